@@ -1,0 +1,1 @@
+"""What every part of Baton shares, and the control plane."""

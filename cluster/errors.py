@@ -1,0 +1,35 @@
+"""Failures that a user should read. Anything else that is raised is a bug."""
+
+
+class BatonError(Exception):
+    """Its message names the cause and stands alone, with no traceback."""
+
+
+class SetupError(BatonError):
+    """The cluster cannot start as asked: a setting, the model or the machine is at fault."""
+
+
+class InvalidRequest(BatonError):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Unauthenticated(BatonError):
+    """The API key is wrong or missing."""
+
+
+class NotFound(BatonError):
+    """The request names a model or a worker that is not here."""
+
+
+class TooLarge(BatonError):
+    """The request's body is over the limit."""
+
+
+class Overloaded(BatonError):
+    """The queue is full; the same request may succeed later."""
+
+
+class Unavailable(BatonError):
+    """No worker could serve the request."""

@@ -1,0 +1,1 @@
+"""Putting it together: the command line and the Ray Serve application."""

@@ -1,0 +1,27 @@
+"""The entry point: gathers the commands, and turns an expected failure into one message."""
+
+import sys
+
+import typer
+
+from cluster.errors import BatonError
+
+app = typer.Typer(
+    help="A disaggregated LLM serving cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+
+def main() -> None:
+    try:
+        app()
+    except BatonError as error:
+        sys.exit(f"baton: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Clients that measure a server: load, soak tests, reports and benchmarks."""

@@ -1,0 +1,1 @@
+"""The wire contracts, and the stubs that `make protos` generates from them."""

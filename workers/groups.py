@@ -1,0 +1,75 @@
+"""Process groups built directly on a store, so that each is independent of every other."""
+
+import socket
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+
+class Work(Protocol):
+    def wait(self) -> bool: ...
+
+    def is_completed(self) -> bool: ...
+
+
+class Group(Protocol):
+    """The part of torch's gloo and NCCL back ends that Baton uses."""
+
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+    def allreduce(self, tensors: list[torch.Tensor], /) -> Work: ...
+
+    def broadcast(self, tensor: torch.Tensor, root: int, /) -> Work: ...
+
+    def _allgather_base(self, output: torch.Tensor, tensor: torch.Tensor, /) -> Work: ...
+
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
+
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
+
+    def abort(self) -> None: ...
+
+
+def host_store(host: str, timeout_s: float) -> dist.TCPStore:
+    """A store on a free port of `host`. It gets its socket from us, because its own binds every interface."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout_s),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join_store(host: str, port: int, timeout_s: float) -> dist.TCPStore:
+    return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_s))
+
+
+def join_group(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    device: torch.device,
+    host: str,
+    timeout_s: float,
+    max_blocks: int | None = None,
+) -> Group:
+    """NCCL for a GPU, held to `max_blocks` thread blocks if given; gloo, listening on `host`, for a CPU."""
+    timeout = timedelta(seconds=timeout_s)
+    if device.type == "cuda":
+        nccl = dist.ProcessGroupNCCL.Options()
+        nccl._timeout = timeout
+        if max_blocks:
+            nccl.config.min_ctas, nccl.config.max_ctas = 1, max_blocks
+        return dist.ProcessGroupNCCL(store, rank, size, nccl)
+    gloo = dist.ProcessGroupGloo._Options()
+    gloo._timeout = timeout
+    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+    return dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -1,0 +1,77 @@
+"""What a kernel back end provides.
+
+A cache is `[layers, 2, pages, kv_heads, page_size, head_dim]`, keys then values. The order inside one
+(page, head) tile is the back end's own, so only its kernels read or write it. Slots that no sequence has
+written may hold anything, NaN included. Activations are contiguous and have the cache's dtype; sums are
+taken in float32.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where a ragged batch's tokens sit. Tensors are int32, on the model's device; see `Batch`.
+
+    A captured graph pads its batch with sequences whose slot is -1 and whose context length is 0. Kernels
+    store nothing for those and give them finite output. The integers are known on the host, and a
+    captured graph freezes them, so a decode kernel's launch must not depend on the context lengths.
+    """
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T]
+    query_starts: Tensor  # [S + 1]
+    context_lens: Tensor  # [S]
+    page_table: Tensor  # [S, pages], rows possibly strided
+    decode_count: int  # the leading sequences, which bring one token each
+    max_query_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """Qwen3's RMSNorm of each query and key head, applied before the rotation."""
+
+    query_weight: Tensor  # [head_dim]
+    key_weight: Tensor  # [head_dim]
+    eps: float
+
+
+class Kernels(Protocol):
+    name: str  # shown to users, such as "cpu-avx2"
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepares `x [T, in] -> [T, out]` from `weight [out, in]`. The result may keep a packed copy
+        instead of `weight`."""
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Adds `update` to `residual [T, hidden]` in place, and returns the sum's RMSNorm."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """`[T, 2 * n] -> [T, n]`: SiLU of the first half times the second."""
+
+    def rope_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+    ) -> Tensor:
+        """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
+
+        `qkv` is `[T, (heads + 2 * kv_heads) * head_dim]`, and the result `[T, heads, head_dim]`. `cos_sin` is
+        float32 `[positions, head_dim]`, cosines then sines; element i turns with element i + head_dim / 2.
+        """
+
+    def attention(self, queries: Tensor, layer_cache: Tensor, layout: Layout, window: int) -> Tensor:
+        """Causal attention over the pages, scaled by `head_dim ** -0.5`: `-> [T, heads * head_dim]`.
+
+        `heads` is a multiple of `kv_heads`. A token sees the last `window` tokens, itself included; 0 is all.
+        """
+
+    def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
+        """Copies the KV of int32 `slots [n]` into `out [kv_heads, layers, 2, n, head_dim]`, the wire's order."""
+
+    def scatter(self, cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
+        """The reverse of `gather`, for the `len(kv)` heads from `first_head` on."""

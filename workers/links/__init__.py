@@ -1,0 +1,1 @@
+"""Moving KV from a prefill rank to a decode rank."""

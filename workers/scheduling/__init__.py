@@ -1,0 +1,1 @@
+"""Who runs next, and in which pages. Nothing here touches a tensor or reads a clock."""
