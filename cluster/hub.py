@@ -1,0 +1,56 @@
+"""Finding a model's files: in a folder, or on the Hugging Face hub."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from cluster.errors import SetupError
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+# Some repositories hold the weights twice, the second time as consolidated.safetensors.
+WEIGHT_FILES = ["model*.safetensors"]
+FINGERPRINT_SAMPLES = 256
+FINGERPRINT_SAMPLE_BYTES = 4096
+
+
+def fetch_model(model: str, *, weights: bool) -> Path:
+    """The folder that holds `model`, downloading whatever is not cached. No code or pickle is fetched."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, DESCRIPTION_FILES + (WEIGHT_FILES if weights else []))
+    if not (folder / "config.json").is_file():
+        raise SetupError(f"{model} has no config.json, so it is not a model in the Hugging Face format")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise SetupError(f"{model} has no .safetensors weights; Baton does not load pickled weights")
+    return folder
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        raise SetupError(
+            f"{model} is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except (HFValidationError, RepositoryNotFoundError):
+        raise SetupError(
+            f"no model {model!r}: it is neither a folder nor a Hugging Face repository that you can read"
+        ) from None
+    except OSError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise SetupError(f"no folder {model!r}, and it could not be downloaded: {reason}") from None
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Tells checkpoints apart from samples spread over each file: hashing 140 GB would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(FINGERPRINT_SAMPLE_BYTES, size // FINGERPRINT_SAMPLES)):
+                digest.update(os.pread(file.fileno(), FINGERPRINT_SAMPLE_BYTES, offset))
+    return digest.hexdigest()[:16]
