@@ -1,0 +1,93 @@
+"""Tiny random checkpoints that can be served end to end, and transformers' answers for any checkpoint."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256, 257 and 258, after the bytes
+EOS_ID = 258
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TINY_CONFIG = {
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "eos_token_id": EOS_ID,
+}
+
+transformers.logging.disable_progress_bar()
+
+
+def tiny_checkpoint(
+    folder, architecture="llama", *, seed=0, max_shard_size="1GB", **config_overrides
+) -> Path:
+    folder = Path(folder)
+    config = transformers.AutoConfig.for_model(architecture, **TINY_CONFIG | config_overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data = _lively(name, torch.randn(parameter.shape, generator=generator))
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    _byte_tokenizer().save_pretrained(folder)
+    _reference_model.cache_clear()
+    return folder
+
+
+def reference_tokens(folder, prompt_ids, count) -> list[int]:
+    """Greedy, in float32, with no stop at EOS and nothing taken from generation_config.json."""
+    model = _reference_model(Path(folder))
+    tokens, cache, new = [], None, list(prompt_ids)
+    with torch.no_grad():
+        for _ in range(count):
+            output = model(torch.tensor([new]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache, new = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            tokens += new
+    return tokens
+
+
+def reference_logits(folder, token_ids) -> torch.Tensor:
+    """`[len(token_ids), vocabulary]`, in float32."""
+    with torch.no_grad():
+        return _reference_model(Path(folder))(torch.tensor([list(token_ids)])).logits[0]
+
+
+@lru_cache(maxsize=4)
+def _reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _lively(name, noise):
+    """With transformers' own initial values, attention is flat and a model repeats one token for ever."""
+    if name.endswith("bias"):
+        return 0.2 * noise
+    if "norm" in name:
+        return 1 + 0.3 * noise
+    gain = 1.5 if "q_proj" in name or "k_proj" in name else 2.0 if "embed" in name or "head" in name else 1.0
+    return gain * noise / noise.shape[1] ** 0.5
+
+
+def _byte_tokenizer():
+    """One token a byte, whose id is the byte's value."""
+    # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL_TOKENS[-1], chat_template=CHAT_TEMPLATE
+    )
