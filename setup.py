@@ -1,3 +1,22 @@
-from setuptools import setup
+"""Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
-setup()
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("workers/kernels/native")
+
+setup(
+    ext_modules=[
+        Extension(
+            "workers.kernels._native",
+            sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
+            depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
+            libraries=["m"],
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"],
+            py_limited_api=True,
+            optional=True,  # Without a compiler, the PyTorch kernels serve instead.
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

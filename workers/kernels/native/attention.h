@@ -1,0 +1,141 @@
+/* Causal attention that reads the pages in place.
+ *
+ * A row is one (token, query head). A task takes up to QUERY_BLOCK rows that share a KV head, and walks the
+ * keys in spans with a running softmax. Spans start at fixed positions and a hidden key adds exactly zero, so
+ * a row's result does not depend on how its sequence was cut into chunks.
+ */
+#include "vector.h"
+
+enum { SPAN_PAGES = 4, SPAN = SPAN_PAGES * PAGE, HEAD_ROWS = 6 };
+
+typedef struct {
+    long begin, end; /* the positions that this row sees */
+    float peak;      /* its highest score so far */
+    vec total;       /* its weights so far, summed by lane */
+} Row;
+
+typedef struct {
+    long start, dim, to_values;       /* to_values: bytes from a key tile to its value tile */
+    const char *keys[2 * SPAN_PAGES]; /* this span's tiles, then the next one's */
+} Span;
+
+/* acc[r] += sum over k of x[r][k] * (left[k], right[k]). Prefetches `ahead` bytes past what it reads. */
+INLINE void accumulate(vec acc[][2], const float *x, long x_stride, const char *left, const char *right,
+                       long stride, long count, long ahead, const int rows, const long type) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < count; k++) {
+        __builtin_prefetch(left + k * stride * SIZE(type) + ahead);
+        if (LANES == PAGE) __builtin_prefetch(right + k * stride * SIZE(type) + ahead);
+        vec a = load(left, k * stride, type), b = load(right, k * stride, type);
+        UNROLLED (int r = 0; r < rows; r++) {
+            vec factor = splat(x[r * x_stride + k]);
+            acc[r][0] = FMA(factor, a, acc[r][0]);
+            acc[r][1] = FMA(factor, b, acc[r][1]);
+        }
+    }
+}
+
+/* Turns one row's scores into weights. Returns the factor by which its earlier weights shrink. */
+INLINE float softmax_step(Row *row, float *scores, long start) {
+    if (row->begin > start || row->end < start + SPAN) { /* also hides whatever unwritten slots gave */
+        for (long i = 0; i < MIN(row->begin - start, SPAN); i++) scores[i] = -INFINITY;
+        for (long i = MAX(row->end - start, 0); i < SPAN; i++) scores[i] = -INFINITY;
+    }
+    vec peaks = load(scores, 0, F32);
+    UNROLLED (int i = LANES; i < SPAN; i += LANES)
+        peaks = choose(load(scores, i, F32) > peaks, load(scores, i, F32), peaks);
+    float peak = row->peak;
+    UNROLLED (int i = 0; i < LANES; i++) peak = MAX(peaks[i], peak);
+    vec shrink = exp_negative(splat(row->peak - peak)), total = row->total * shrink;
+    UNROLLED (int i = 0; i < SPAN; i += LANES) {
+        vec weights = exp_negative(load(scores, i, F32) - peak);
+        store(scores, i, F32, weights);
+        total += weights;
+    }
+    row->peak = peak, row->total = total;
+    return shrink[0];
+}
+
+INLINE void attend_span(const Span *span, Row *state, const float *queries, float *sums, const int rows,
+                        const long type) {
+    const long dim = span->dim, size = SIZE(type);
+    const long begin = MAX(state[0].begin - span->start, 0), end = MIN(state[rows - 1].end - span->start, SPAN);
+    if (begin >= end) return;
+    float scores[HEAD_ROWS * SPAN] __attribute__((aligned(64))), shrink[HEAD_ROWS];
+    vec acc[HEAD_ROWS][2];
+
+    for (long i = begin - begin % (2 * LANES); i < end; i += 2 * LANES) {
+        const char *left = span->keys[i / PAGE] + i % PAGE * size;
+        const char *right = span->keys[(i + LANES) / PAGE] + (i + LANES) % PAGE * size;
+        UNROLLED (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
+        accumulate(acc, queries, dim, left, right, PAGE, dim, span->to_values, rows, type);
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < 2; v++) store(scores, r * SPAN + i + v * LANES, F32, acc[r][v]);
+    }
+    for (int r = 0; r < rows; r++) shrink[r] = softmax_step(state + r, scores + r * SPAN, span->start);
+
+    long d = 0;
+    for (; d + 2 * LANES <= dim; d += 2 * LANES) {
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < 2; v++) acc[r][v] = load(sums, r * dim + d + v * LANES, F32) * shrink[r];
+        for (long i = begin, page = begin / PAGE; i < end; i = ++page * PAGE) {
+            const char *tile = span->keys[page] + span->to_values, *left = tile + (i % PAGE * dim + d) * size;
+            accumulate(acc, scores + i, SPAN, left, left + LANES * size, dim, MIN(end, (page + 1) * PAGE) - i,
+                       span->keys[SPAN_PAGES + page] - tile, rows, type);
+        }
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < 2; v++) store(sums, r * dim + d + v * LANES, F32, acc[r][v]);
+    }
+    for (; d < dim; d += LANES) /* what is left of an unusual head size */
+        for (int r = 0; r < rows; r++) {
+            vec sum = load_until(sums + r * dim, d, dim, F32) * shrink[r];
+            for (long i = begin; i < end; i++) {
+                const char *value = span->keys[i / PAGE] + span->to_values + i % PAGE * dim * size;
+                sum = FMA(splat(scores[r * SPAN + i]), load_until(value, d, dim, type), sum);
+            }
+            store_until(sums + r * dim, d, dim, F32, sum);
+        }
+}
+
+INLINE void attend_rows(const Span *span, Row *state, const float *queries, float *sums, long rows, const long type) {
+    for (long r = 0; r < rows; r += HEAD_ROWS) {
+        long at = r * span->dim;
+        UP_TO_6(0, MIN(HEAD_ROWS, rows - r), attend_span(span, state + r, queries + at, sums + at, N, type))
+    }
+}
+
+static void attention(const void *arg, long task) {
+    const Attention *job = arg;
+    const Cache *cache = &job->cache;
+    const QueryBlock block = job->blocks[task / cache->kv_heads];
+    const long head = task % cache->kv_heads, group = job->heads / cache->kv_heads, dim = cache->dim;
+    const long first_token = job->query_starts[block.sequence], context = job->context_lens[block.sequence];
+    const long tokens = job->query_starts[block.sequence + 1] - first_token;
+    const long rows = MIN(QUERY_BLOCK, tokens * group - block.first_row);
+    const int32_t *pages = job->page_table + block.sequence * job->table_stride;
+    const float scale = 1 / sqrtf(dim);
+
+    Row state[QUERY_BLOCK];
+    long offsets[QUERY_BLOCK];
+    float queries[rows * dim] __attribute__((aligned(64))), sums[rows * dim] __attribute__((aligned(64)));
+    for (long r = 0; r < rows; r++) {
+        long token = (block.first_row + r) / group, end = MAX(context - tokens + token + 1, 0);
+        state[r] = (Row){job->window ? MAX(end - job->window, 0) : 0, end, -1e30f, splat(0)};
+        offsets[r] = (first_token + token) * job->heads + head * group + (block.first_row + r) % group;
+        offsets[r] *= dim * SIZE(cache->type);
+        read_row(queries + r * dim, job->queries + offsets[r], dim, cache->type);
+    }
+    for (long i = 0; i < rows * dim; i++) queries[i] *= scale, sums[i] = 0;
+
+    const long begin = state[0].begin, end = state[rows - 1].end;
+    Span span = {begin - begin % SPAN, dim, tile_at(cache, 1, 0, 0) - cache->tiles, {0}};
+    for (; span.start < end; span.start += SPAN) {
+        for (long p = 0; p < 2 * SPAN_PAGES; p++)
+            span.keys[p] = tile_at(cache, 0, pages[MIN(span.start / PAGE + p, (end - 1) / PAGE)], head);
+        EACH_TYPE(cache->type, attend_rows(&span, state, queries, sums, rows, N))
+    }
+    for (long r = 0; r < rows; r++) {
+        float inverse = state[r].end ? 1 / sum_lanes(state[r].total) : 0; /* padding sees nothing */
+        for (long d = 0; d < dim; d++) sums[r * dim + d] *= inverse;
+        write_row(job->out + offsets[r], sums + r * dim, dim, cache->type);
+    }
+}

@@ -1,0 +1,23 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "jobs.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
+#endif
+
+#define BUILD avx512_build
+#define NAME "avx512"
+#define LANES 16
+#define TILE_ROWS 12
+#define FMA _mm512_fmadd_ps
+#define ZERO_EXTEND(h) _mm512_cvtepu16_epi32((__m256i)(h))
+#include "build.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

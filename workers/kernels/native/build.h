@@ -1,0 +1,6 @@
+/* Every kernel, for the instruction set that the including file describes. */
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+const Build BUILD = {NAME, COLUMNS, pack, stage, linear, norm, silu, rope, attention, transfer};

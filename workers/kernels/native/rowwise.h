@@ -1,0 +1,99 @@
+/* The operations that take one token at a time, and the copies between pages and the wire. */
+#include "vector.h"
+
+/* `to` may be `from`. */
+INLINE void rms_norm(void *to, const void *from, const void *weight, long weight_type, long width, float eps,
+                     const long type) {
+    vec squares = splat(0);
+    for (long i = 0; i < width; i += LANES) {
+        vec x = load_until(from, i, width, type);
+        squares = FMA(x, x, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
+    for (long i = 0; i < width; i += LANES)
+        store_until(to, i, width, type, load_until(from, i, width, type) * scale * load_until(weight, i, width, weight_type));
+}
+
+static void norm(const void *arg, long row) {
+    const Norm *job = arg;
+    const long width = job->width, at = row * width * SIZE(job->type);
+    char *residual = job->residual + at;
+    if (job->update) {
+        const char *update = job->update + at;
+        EACH_TYPE(job->type, for (long i = 0; i < width; i += LANES)
+            store_until(residual, i, width, N, load_until(residual, i, width, N) + load_until(update, i, width, N)))
+    }
+    EACH_TYPE(job->type, rms_norm(job->out + at, residual, job->weight, N, width, job->eps, N))
+}
+
+INLINE vec silu_of(vec x) {
+    vec decay = exp_negative((vec)((bits)x | 0x80000000));
+    return x * choose(x < 0.f, decay, splat(1)) / (1.f + decay);
+}
+
+static void silu(const void *arg, long row) {
+    const Silu *job = arg;
+    const long width = job->width, bytes = width * SIZE(job->type);
+    const char *gate = job->gate_up + 2 * row * bytes, *up = gate + bytes;
+    char *out = job->out + row * bytes;
+    EACH_TYPE(job->type, for (long i = 0; i < width; i += LANES)
+        store_until(out, i, width, N, silu_of(load_until(gate, i, width, N)) * load_until(up, i, width, N)))
+}
+
+/* Copies one head of one token between its slot and a plain row. */
+INLINE void copy_slot(const Cache *cache, long plane, long slot, long head, char *row, const int to_cache) {
+    const long dim = cache->dim, size = SIZE(cache->type);
+    char *tile = tile_at(cache, plane, slot / PAGE, head);
+    if (plane % 2) {
+        char *value = tile + slot % PAGE * dim * size;
+        memcpy(to_cache ? value : row, to_cache ? row : value, dim * size);
+        return;
+    }
+    char *key = tile + slot % PAGE * size;
+#define COPY_KEY _Pragma("GCC unroll 8") for (long d = 0; d < dim; d++) \
+        memcpy(to_cache ? key + d * PAGE * N : row + d * N, to_cache ? row + d * N : key + d * PAGE * N, N)
+    WHEN(2, size, COPY_KEY) WHEN(4, size, COPY_KEY)
+}
+
+static void rope(const void *arg, long token) {
+    const Rope *job = arg;
+    const Cache *cache = &job->cache;
+    const long dim = cache->dim, half = dim / 2, type = cache->type, bytes = dim * SIZE(type);
+    const long slot = job->slots[token], turned = job->heads + cache->kv_heads;
+    const float *cosines = job->cos_sin + job->positions[token] * dim, *sines = cosines + half;
+    const char *from = job->qkv + token * (turned + cache->kv_heads) * bytes;
+    float x[dim], key[dim];
+    for (long head = 0; head < (slot < 0 ? job->heads : turned); head++, from += bytes) {
+        read_row(x, from, dim, type);
+        if (job->query_weight)
+            rms_norm(x, x, head < job->heads ? job->query_weight : job->key_weight, type, dim, job->eps, F32);
+        for (long i = 0; i < half; i += LANES) {
+            vec a = load_until(x, i, half, F32), b = load_until(x + half, i, half, F32);
+            vec c = load_until(cosines, i, half, F32), s = load_until(sines, i, half, F32);
+            store_until(x, i, half, F32, a * c - b * s);
+            store_until(x + half, i, half, F32, b * c + a * s);
+        }
+        if (head < job->heads) {
+            write_row(job->queries + (token * job->heads + head) * bytes, x, dim, type);
+        } else {
+            write_row(key, x, dim, type);
+            copy_slot(cache, 0, slot, head - job->heads, (char *)key, 1);
+            copy_slot(cache, 1, slot, head - job->heads, (char *)from + cache->kv_heads * bytes, 1);
+        }
+    }
+}
+
+/* A task is one (head, layer, keys or values) of the wire. */
+static void transfer(const void *arg, long task) {
+    const Transfer *job = arg;
+    const long plane = task % (2 * job->layers), head = job->first_head + task / (2 * job->layers);
+    const long bytes = job->cache.dim * SIZE(job->cache.type);
+    char *row = job->wire + task * job->tokens * bytes;
+    for (long i = 0; i < job->tokens; i++, row += bytes) {
+        long later = job->slots[MIN(i + PAGE, job->tokens - 1)];
+        const char *ahead = tile_at(&job->cache, plane, later / PAGE, head) + later % PAGE * bytes;
+        for (long byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte);
+        if (job->to_cache) copy_slot(&job->cache, plane, job->slots[i], head, row, 1);
+        else copy_slot(&job->cache, plane, job->slots[i], head, row, 0);
+    }
+}

@@ -1,0 +1,111 @@
+/* Vectors of LANES floats, and their conversion from and to each storage type. */
+#pragma once
+#include "jobs.h"
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+/* Fusing is explicit, and the compiler's own is off, so that every tile shape rounds alike. */
+#ifndef FMA
+#define FMA(a, b, c) ((a) * (b) + (c))
+#endif
+#ifndef ZERO_EXTEND
+#define ZERO_EXTEND(h) __builtin_convertvector(h, bits)
+#endif
+#define UNROLLED _Pragma("GCC unroll 16") for
+
+/* Runs `call` with a constant N equal to `count`, which lets a tile's sums live in registers. */
+#define WHEN(n, count, call) if ((count) == (n)) { enum { N = (n) }; call; }
+#define UP_TO_6(base, count, call)                                                                        \
+    WHEN(base + 1, count, call) WHEN(base + 2, count, call) WHEN(base + 3, count, call)                   \
+    WHEN(base + 4, count, call) WHEN(base + 5, count, call) WHEN(base + 6, count, call)
+#define EACH_TYPE(type, call) WHEN(F32, type, call) WHEN(BF16, type, call) WHEN(F16, type, call)
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+INLINE float sum_lanes(vec v) {
+    float sum = 0;
+    UNROLLED (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+/* e^x for x <= 0: exactly 1 at 0, exactly 0 far below, and within 3e-7 of the truth in between. */
+INLINE vec exp_negative(vec x) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    vec shifted = FMA(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = FMA(n, splat(2.12194440e-4f), FMA(n, splat(-0.693359375f), x)); /* x - n ln 2 */
+    const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vec series = splat(1 / 720.f);
+    UNROLLED (int i = 0; i < 6; i++) series = FMA(series, r, splat(taylor[i]));
+    return choose(x < -80.f, splat(0), series * (vec)(((bits)shifted + 127) << 23));
+}
+
+/* The 16-bit numbers in the low half of each lane, whose high half is zero. */
+INLINE vec widen(bits h, long type) {
+    if (type == BF16) return (vec)(h << 16);
+    ints size = (ints)(h & 0x7fff);
+    vec normal = (vec)((size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23)));
+    vec value = choose(size < 0x400, __builtin_convertvector(size, vec) * 0x1p-24f, normal);
+    return (vec)((bits)value | (h & 0x8000) << 16);
+}
+
+/* Rounds to nearest, ties to even. */
+INLINE bits narrow(vec v, long type) {
+    bits u = (bits)v, size = u & 0x7fffffff;
+    if (type == BF16) return (u + 0x7fff + (u >> 16 & 1)) >> 16 | ((bits)(v != v) & 0x7fc0);
+    bits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    bits subnormal = (bits)((vec)size + 0.5f) - (bits)splat(0.5f);
+    vec finite = choose((vec)size < 0x1p-14f, (vec)subnormal, (vec)normal);
+    vec other = (vec)(0x7c00 | ((bits)(v != v) & 0x200));
+    return (bits)choose((vec)size < 65520.f, finite, other) | (u >> 16 & 0x8000);
+}
+
+INLINE vec load(const void *base, long index, long type) {
+    const char *from = (const char *)base + index * SIZE(type);
+    vec v;
+    halves h;
+    if (type == F32) return memcpy(&v, from, sizeof v), v;
+    memcpy(&h, from, sizeof h);
+    return widen((bits)ZERO_EXTEND(h), type);
+}
+
+INLINE void store(void *base, long index, long type, vec v) {
+    char *to = (char *)base + index * SIZE(type);
+    if (type == F32) {
+        memcpy(to, &v, sizeof v);
+    } else {
+        halves h = __builtin_convertvector(narrow(v, type), halves);
+        memcpy(to, &h, sizeof h);
+    }
+}
+
+/* As `load` and `store`, for a row that ends at `end`. Lanes past it read as zero. */
+INLINE vec load_until(const void *base, long index, long end, long type) {
+    if (__builtin_expect(index + LANES <= end, 1)) return load(base, index, type);
+    float rest[LANES] = {0};
+    memcpy(rest, (const char *)base + index * SIZE(type), (end - index) * SIZE(type));
+    return load(rest, 0, type);
+}
+
+INLINE void store_until(void *base, long index, long end, long type, vec v) {
+    float rest[LANES];
+    if (__builtin_expect(index + LANES <= end, 1)) {
+        store(base, index, type, v);
+    } else {
+        store(rest, 0, type, v);
+        memcpy((char *)base + index * SIZE(type), rest, (end - index) * SIZE(type));
+    }
+}
+
+static void read_row(float *to, const void *from, long count, long type) {
+    EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
+        store_until(to, i, count, F32, load_until(from, i, count, N)))
+}
+
+static void write_row(void *to, const float *from, long count, long type) {
+    EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
+        store_until(to, i, count, N, load_until(from, i, count, F32)))
+}
