@@ -1,0 +1,144 @@
+"""Runs the Triton kernels beside the oracle, which gets the same inputs in float32."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from workers.kernels.cuda import CudaKernels
+from workers.kernels.interface import HeadNorm, Layout
+from workers.kernels.reference import ReferenceKernels
+
+# The relative error allowed in any one row: a few roundings to the dtype.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+PADDING = (0, 1)  # what a graph fills its batch with
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One step. A sequence is (context length, new tokens), and those with one new token come first."""
+
+    sequences: Sequence[tuple[int, int]]
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    hidden: int = 80
+    mlp: int = 1100
+    page_size: int = 16
+    window: int = 0
+    head_norm: bool = False
+    layers: int = 2
+    skipped_pages: int = 0  # They pad the pool's front and are never touched, so they cost a CPU no memory.
+
+    def beyond(self, elements: int, layers: int) -> "Case":
+        """The same step in a pool of `layers` layers, each with `elements` keys before the first in use."""
+        page = self.kv_heads * self.page_size * self.head_dim
+        return replace(self, layers=layers, skipped_pages=-(-elements // page))
+
+
+def row_error(actual: Tensor, expected: Tensor) -> float:
+    """The worst relative error of any row; infinite if the two differ in where they hold NaN."""
+    actual, expected = actual.float(), expected.float()
+    if actual.shape != expected.shape or not torch.equal(actual.isnan(), expected.isnan()):
+        return math.inf
+    gap = (actual - expected).nan_to_num(posinf=math.inf, neginf=math.inf).norm(dim=-1)
+    return (gap / expected.nan_to_num().norm(dim=-1).clamp(min=1e-20)).max().item()
+
+
+def make_layout(case: Case, device: torch.device) -> tuple[Layout, list[int]]:
+    """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens."""
+    size = case.page_size
+    counts = [-(-context // size) for context, _ in case.sequences]
+    free = (torch.randperm(sum(counts)) + 1).tolist()
+    positions: list[int] = []
+    slots: list[int] = []
+    table, cached, starts = [], [], [0]
+    for (context, new), count in zip(case.sequences, counts, strict=True):
+        pages = [free.pop() for _ in range(count)]
+        own = [pages[position // size] * size + position % size for position in range(context)]
+        table.append(pages + [0] * (max(counts) + 1 - count))
+        positions += range(context - new, context) if context else [0]
+        slots += own[context - new :] if context else [-1]
+        cached += own[: context - new]
+        starts.append(starts[-1] + new)
+
+    def ints(values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    layout = Layout(
+        positions=ints(positions),
+        slots=ints(slots),
+        query_starts=ints(starts),
+        context_lens=ints([context for context, _ in case.sequences]),
+        page_table=ints(table)[:, :-1],
+        decode_count=sum(new == 1 for _, new in case.sequences),
+        max_query_len=max(new for _, new in case.sequences),
+    )
+    return layout, cached
+
+
+def kernel_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """Each kernel's `row_error`. Copies are exact or infinitely wrong."""
+    torch.manual_seed(0)
+    return _rowwise_errors(case, dtype, device) | _paged_errors(case, dtype, device)
+
+
+def _rowwise_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    kernels, oracle = CudaKernels(), ReferenceKernels()
+    residual, update, weights = torch.randn(3, 3, case.hidden, device=device).to(dtype)
+    gate_up = 4 * torch.randn(3, 2 * case.mlp, device=device).to(dtype)
+    errors = {"silu_mul": row_error(kernels.silu_mul(gate_up), oracle.silu_mul(gate_up.float()))}
+    for name, added in (("rms_norm", None), ("add_rms_norm", update)):
+        wide = residual.to(torch.float32, copy=True)
+        expected = oracle.add_rms_norm(wide, added, weights[0], 1e-2)
+        errors[name] = row_error(kernels.add_rms_norm(residual, added, weights[0], 1e-2), expected)
+        errors[f"{name}_residual"] = row_error(residual, wide)
+    return errors
+
+
+def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    kernels, oracle = CudaKernels(), ReferenceKernels()
+    dim, skipped = case.head_dim, case.skipped_pages
+    layout, cached = make_layout(case, device)
+    pages = int(layout.page_table.max()) + 1
+    tile = (case.kv_heads, case.page_size, dim)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, device=device).to(dtype)
+
+    def shifted(slots: Tensor) -> Tensor:
+        return torch.where(slots < 0, slots, slots + skipped * case.page_size)
+
+    expected = torch.full((case.layers, 2, pages, *tile), math.nan, device=device)
+    history = random(case.kv_heads, case.layers, 2, len(cached), dim).float()
+    oracle.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
+    pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=dtype, device=device)
+    used = pool[:, :, skipped:].copy_(expected)
+    far = replace(layout, slots=shifted(layout.slots), page_table=layout.page_table + skipped)
+    far = far if skipped else layout  # which keeps its strided rows
+
+    qkv = 2 * random(len(layout.slots), (case.heads + 2 * case.kv_heads) * dim)
+    angles = torch.rand(int(layout.context_lens.max()), dim // 2, device=device) * math.tau
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norm = HeadNorm(random(dim), random(dim), 1e-2) if case.head_norm else None
+    queries = kernels.rope_and_store(qkv, cos_sin, norm, pool[-1], far)
+    rotated = oracle.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], layout)
+    errors = {"rope": row_error(queries, rotated), "kv_write": row_error(used, expected)}
+
+    expected.copy_(used)
+    attended = oracle.attention(queries.float(), expected[-1], layout, case.window)
+    errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window), attended)
+
+    slots = layout.slots[layout.slots >= 0]
+    wire = random(case.kv_heads, case.layers, 2, len(slots), dim)
+    first_head = case.kv_heads // 2
+    kernels.scatter(pool, shifted(slots), first_head, wire[: case.kv_heads - first_head])
+    oracle.scatter(expected, slots, first_head, wire[: case.kv_heads - first_head].float())
+    errors["scatter"] = math.inf if row_error(used, expected) else 0.0
+    gathered = wire.to(torch.float32, copy=True)
+    kernels.gather(pool, shifted(slots), wire)
+    oracle.gather(expected, slots, gathered)
+    errors["gather"] = math.inf if row_error(wire, gathered) else 0.0
+    return errors

@@ -1,0 +1,75 @@
+"""The Triton kernels against the oracle: on a GPU if there is one, else in Triton's interpreter."""
+
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+MIXED = [(1, 1), (150, 1), (0, 1), (64, 1), (37, 37), (2, 2), (171, 45)]
+CASES = {
+    "mixed batch": {"sequences": MIXED},
+    "one decode in many splits": {"sequences": [(700, 1)], "kv_heads": 1},
+    "a long context in a full batch": {"sequences": [(2300, 1), *[(n, 1) for n in range(8)]], "kv_heads": 1},
+    "prefill alone": {"sequences": [(128, 128), (64, 32), (3, 3)], "heads": 2, "kv_heads": 1},
+    "window inside a tile": {"sequences": MIXED, "window": 5, "kv_heads": 1, "heads": 2},
+    "window over several tiles": {"sequences": [(400, 1), (90, 1), (420, 70)], "window": 200, "kv_heads": 1},
+    "no grouping": {"sequences": [(70, 1), (50, 20)], "heads": 3, "kv_heads": 3, "head_dim": 64},
+    "groups of seven": {"sequences": [(70, 1), (50, 20), (9, 9)], "heads": 14, "head_norm": True},
+    "a group wider than a tile": {"sequences": [(70, 1), (9, 3)], "heads": 40, "kv_heads": 1},
+    "heads of 8": {"sequences": [(70, 1), (50, 20)], "head_dim": 8, "page_size": 4},
+    "heads of 80": {"sequences": [(70, 1), (50, 20)], "head_dim": 80, "page_size": 5, "head_norm": True},
+}
+
+
+def choose_mode():
+    # Triton reads this while it is imported, so the kernels get a process of their own.
+    os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
+
+
+@pytest.fixture(scope="module")
+def run():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_mode) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+def faults(settings, dtype, beyond=None):
+    from loadgen.bench.gpu.kernels import TOLERANCE, Case, kernel_errors
+
+    case = Case(**settings).beyond(*beyond) if beyond else Case(**settings)
+    errors = kernel_errors(case, dtype, DEVICE)
+    return {kernel: error for kernel, error in errors.items() if not error <= TOLERANCE[dtype]}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_the_oracle(run, name, dtype):
+    if dtype == torch.bfloat16 and not GPU:
+        pytest.skip("The interpreter has no bfloat16 product")
+    assert run(faults, CASES[name], dtype) == {}
+
+
+@pytest.mark.parametrize(
+    ("elements", "layers"), [(2**31, 1), (2**29, 3)], ids=["in a layer", "across layers"]
+)
+def test_offsets_pass_32_bits(run, elements, layers):
+    assert run(faults, {"sequences": [(70, 1), (50, 20)]}, torch.float16, (elements, layers)) == {}
+
+
+def scatter(first_head, shape):
+    from workers.kernels.cuda import CudaKernels
+
+    cache, slots = torch.zeros(1, 2, 2, 2, 4, 8, device=DEVICE), torch.arange(3, device=DEVICE).int()
+    CudaKernels().scatter(cache, slots, first_head, torch.zeros(shape, device=DEVICE))
+
+
+@pytest.mark.parametrize(("first_head", "shape"), [(1, (2, 1, 2, 3, 8)), (0, (2, 1, 2, 4, 8))])
+def test_kv_that_does_not_fit_is_refused(run, first_head, shape):
+    with pytest.raises(ValueError, match="does not match"):
+        run(scatter, first_head, shape)

@@ -1,0 +1,30 @@
+"""The CUDA back end, in Triton.
+
+Nothing here waits for the device or tunes itself. A kernel is compiled once for a model's shape and dtype,
+whatever the batch. Launches go to the calling thread's current device and stream. Inside a (page, head) tile
+of the cache the order is `[page_size, head_dim]`.
+
+With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run on CPU tensors.
+"""
+
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from workers.kernels.cuda import attention, paging, rowwise
+from workers.kernels.interface import Linear
+
+
+class CudaKernels:
+    name = "cuda-triton"
+
+    add_rms_norm = staticmethod(rowwise.add_rms_norm)
+    silu_mul = staticmethod(rowwise.silu_mul)
+    rope_and_store = staticmethod(paging.rope_and_store)
+    attention = staticmethod(attention.attention)
+    gather = staticmethod(paging.gather)
+    scatter = staticmethod(paging.scatter)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return partial(F.linear, weight=weight, bias=bias)

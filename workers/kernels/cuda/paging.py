@@ -1,0 +1,132 @@
+"""Kernels that move KV between pages and dense tensors: the model's write, and the links' copies."""
+
+# To Triton an annotation is an instruction, so a kernel annotates only its constants.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workers.kernels.cuda.tiling import power_of_two
+from workers.kernels.interface import HeadNorm, Layout
+
+ROPE_HEADS = 16  # a program
+COPY_TOKENS = 32  # a program
+
+
+@triton.jit
+def slot_offset(page, within, head, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr):
+    """Where a token's head starts among one layer's keys. It passes 2**31 in a large pool."""
+    return page.to(tl.int64) * (KV_HEADS * PAGE * DIM) + (head * PAGE + within) * DIM
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def rope_and_store_kernel(
+    qkv, cos_sin, query_weight, key_weight, eps, positions, slots, queries, cache, values_offset,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+):  # fmt: skip
+    """One token's block of heads, counted through the queries, the keys and the values."""
+    half: tl.constexpr = DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    column = tl.arange(0, BLOCK_HALF)[None, :]
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    in_half = column < half
+    inside = (head < HEADS + 2 * KV_HEADS) & in_half
+
+    slot = tl.load(slots + token)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM + column
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
+    low = tl.load(source, inside, other=0.0).to(tl.float32)
+    high = tl.load(source + half, inside, other=0.0).to(tl.float32)
+    cos = tl.load(angles, in_half, other=0.0)
+    sin = tl.load(angles + half, in_half, other=0.0)
+
+    x, y = low, high
+    if query_weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, axis=1)[:, None] / DIM + eps)
+        x *= scale * _head_weight(query_weight + column, key_weight + column, is_query, in_half)
+        y *= scale * _head_weight(query_weight + half + column, key_weight + half + column, is_query, in_half)
+    low = tl.where(is_value, low, x * cos - y * sin)
+    high = tl.where(is_value, high, y * cos + x * sin)
+
+    target = queries + (token * HEADS + head) * DIM + column
+    tl.store(target, low, inside & is_query)
+    tl.store(target + half, high, inside & is_query)
+
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    offset = slot_offset(slot // PAGE, slot % PAGE, kv_head, KV_HEADS, PAGE, DIM)
+    target = cache + offset + is_value.to(tl.int64) * values_offset + column
+    kept = inside & (tl.where(is_query, -1, slot) >= 0)
+    tl.store(target, low, kept)
+    tl.store(target + half, high, kept)
+
+
+@triton.jit
+def _head_weight(for_queries, for_keys, is_query, mask):
+    weight = tl.where(is_query, tl.load(for_queries, mask, other=0.0), tl.load(for_keys, mask, other=0.0))
+    return weight.to(tl.float32)
+
+
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+) -> Tensor:
+    _, _, kv_heads, page_size, dim = layer_cache.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(tokens, heads, dim)
+    weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
+    rope_and_store_kernel[tokens, -(-all_heads // ROPE_HEADS)](
+        qkv, cos_sin, *weights, layout.positions, layout.slots, queries, layer_cache, layer_cache.stride(0),
+        heads, kv_heads, page_size, dim, ROPE_HEADS, power_of_two(dim // 2), num_warps=4,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["slots", "count", "first_head"])
+def copy_kernel(
+    cache, plane_stride, slots, count, first_head, wire,
+    TO_WIRE: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """A block of tokens of one head in one plane, which is a layer's keys or its values."""
+    token = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    plane, head = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (token < count) & (column < DIM)
+    slot = tl.load(slots + token, token < count, other=0)
+    offset = slot_offset(slot // PAGE, slot % PAGE, first_head + head, KV_HEADS, PAGE, DIM)
+    paged = cache + plane * plane_stride + offset + column
+    dense = wire + ((head * tl.num_programs(1) + plane) * count + token) * DIM + column
+    if TO_WIRE:
+        tl.store(dense, tl.load(paged, inside), inside)
+    else:
+        tl.store(paged, tl.load(dense, inside), inside)
+
+
+def gather(cache: Tensor, slots: Tensor, out: Tensor) -> None:
+    _copy(cache, slots, 0, out, to_wire=True)
+
+
+def scatter(cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
+    _copy(cache, slots, first_head, kv, to_wire=False)
+
+
+def _copy(cache: Tensor, slots: Tensor, first_head: int, wire: Tensor, to_wire: bool) -> None:
+    layers, _, _, kv_heads, page_size, dim = cache.shape
+    heads, count = wire.shape[0], slots.shape[0]
+    # The kernel checks no bounds, and these sizes come from another process.
+    if wire.shape[1:] != (layers, 2, count, dim) or not 0 <= first_head <= kv_heads - heads:
+        raise ValueError(
+            f"KV of shape {tuple(wire.shape)} from head {first_head} does not match "
+            f"{count} slots of a cache of shape {tuple(cache.shape)}"
+        )
+    if wire.dtype != cache.dtype or not (wire.is_contiguous() and cache.is_contiguous()):
+        raise ValueError("KV and its cache must be contiguous and of one dtype")
+    copy_kernel[-(-count // COPY_TOKENS), 2 * layers, heads](
+        cache, cache.stride(1), slots, count, first_head, wire,
+        to_wire, kv_heads, page_size, dim, COPY_TOKENS, power_of_two(dim), num_warps=4,
+    )  # fmt: skip
