@@ -1,0 +1,1 @@
+"""The two public APIs. Each only translates between its wire format and `router.service`."""

@@ -1,0 +1,39 @@
+"""Finding stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Holds back only the text that could still become a stop string, so a piece's cost is bounded."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._held = ""
+        self.matched = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to come before any stop string. Not to be called once `matched`."""
+        text = self._held + piece
+        if self._initials.isdisjoint(text):
+            return text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.matched = True
+            self._held = ""
+            return text[: min(starts)]
+        safe = self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """Ends the text: what was held back is no stop string after all."""
+        held, self._held = self._held, ""
+        return held
+
+    def _safe_length(self, text: str) -> int:
+        for start, character in enumerate(text):
+            if character in self._initials:
+                rest = text[start:]
+                if any(stop.startswith(rest) for stop in self._stops):
+                    return start
+        return len(text)
