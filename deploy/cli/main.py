@@ -5,6 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
+from deploy.cli import admin, client
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -12,6 +13,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(client.generate)
+app.command()(client.chat)
+app.command()(admin.status)
+app.command()(admin.drain)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 
