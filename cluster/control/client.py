@@ -1,0 +1,70 @@
+"""Calling the control plane, wherever it now runs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import grpc
+
+from cluster.errors import NotFound, SetupError, Unavailable
+from cluster.rpc import CHANNEL_OPTIONS
+from protos import control_pb2 as pb
+from protos.admin_pb2 import DrainRequest, StatusRequest
+from protos.control_pb2_grpc import ControlPlaneStub
+from protos.worker_pb2 import Load
+
+CALL_TIMEOUT_S = 5.0
+RETRY_S = 0.5
+_REFUSALS = {grpc.StatusCode.NOT_FOUND: NotFound, grpc.StatusCode.FAILED_PRECONDITION: SetupError}
+
+
+class ControlClient:
+    """Calls raise `Unavailable` while the control plane is away. It may come back on another port, so
+    `locate` is asked for its address again after each failure."""
+
+    def __init__(self, locate: Callable[[], Awaitable[str]]) -> None:
+        self._locate = locate
+        self._stub: ControlPlaneStub | None = None
+
+    async def register(self, member: pb.Member) -> None:
+        async with self._connection() as stub:
+            await stub.Register(member, timeout=CALL_TIMEOUT_S)
+
+    async def heartbeat(self, member_id: str, load: Load | None) -> str:
+        """Returns the state in which the member is listed."""
+        async with self._connection() as stub:
+            return (await stub.Heartbeat(pb.Pulse(id=member_id, load=load), timeout=CALL_TIMEOUT_S)).state
+
+    async def leave(self, member_id: str, failure: str) -> None:
+        async with self._connection() as stub:
+            await stub.Leave(pb.Farewell(id=member_id, failure=failure), timeout=CALL_TIMEOUT_S)
+
+    async def drain(self, member_id: str) -> None:
+        async with self._connection() as stub:
+            await stub.Drain(DrainRequest(worker_id=member_id), timeout=CALL_TIMEOUT_S)
+
+    async def status(self) -> pb.Snapshot:
+        async with self._connection() as stub:
+            return await stub.Status(StatusRequest(), timeout=CALL_TIMEOUT_S)
+
+    async def watch(self, on_change: Callable[[pb.Membership], None]) -> None:
+        """Runs until cancelled, across restarts of the control plane."""
+        while True:
+            with suppress(Unavailable):
+                async with self._connection() as stub:
+                    async for membership in stub.Watch(pb.WatchRequest()):
+                        on_change(membership)
+            await asyncio.sleep(RETRY_S)
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[ControlPlaneStub]:
+        try:
+            if self._stub is None:
+                address = await asyncio.wait_for(self._locate(), CALL_TIMEOUT_S)
+                self._stub = ControlPlaneStub(grpc.aio.insecure_channel(address, CHANNEL_OPTIONS))
+            yield self._stub
+        except (grpc.aio.AioRpcError, TimeoutError) as error:
+            if isinstance(error, grpc.aio.AioRpcError) and error.code() in _REFUSALS:
+                raise _REFUSALS[error.code()](error.details() or "") from None
+            self._stub = None
+            raise Unavailable("the control plane is not answering") from None

@@ -1,0 +1,92 @@
+"""Who is in the cluster. It does no I/O and takes the clock as an argument."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from cluster.errors import NotFound, SetupError
+from protos.control_pb2 import Compatibility, Farewell, Member, Membership, Snapshot
+from protos.worker_pb2 import Load
+
+HEARTBEAT_S = 0.5
+SILENCE_LIMIT_S = 15.0
+FAILURES_KEPT = 16
+
+
+@dataclass
+class _Entry:
+    member: Member
+    heard_at: float
+    load: Load = field(default_factory=Load)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._departed: dict[str, Load] = {}
+        self._failures: deque[Farewell] = deque(maxlen=FAILURES_KEPT)
+
+    def register(self, member: Member, now: float) -> str:
+        """Returns the member's state. A drain that was asked for outlasts a later registration."""
+        for entry in self._entries.values():
+            if member.HasField("profile") and entry.member.HasField("profile"):
+                _check_compatible(member, entry.member)
+        entry = self._entries.setdefault(member.id, _Entry(member, now))
+        if entry.member.state == "draining":
+            member.state = "draining"
+        entry.member, entry.heard_at = member, now
+        return member.state
+
+    def heartbeat(self, member_id: str, load: Load, now: float) -> str:
+        entry = self._entry(member_id)
+        entry.heard_at = now
+        self.update_load(member_id, load)
+        return entry.member.state
+
+    def update_load(self, member_id: str, load: Load) -> None:
+        """Readings may overtake each other, so a counter keeps its highest."""
+        if entry := self._entries.get(member_id):
+            for name, value in entry.load.counters.items():
+                load.counters[name] = max(value, load.counters[name])
+            load.resident_memory_bytes = load.resident_memory_bytes or entry.load.resident_memory_bytes
+            load.open_files = load.open_files or entry.load.open_files
+            entry.load = load
+
+    def drain(self, member_id: str) -> None:
+        self._entry(member_id).member.state = "draining"
+
+    def leave(self, farewell: Farewell) -> None:
+        if farewell.failure:
+            self._failures.append(farewell)
+        if entry := self._entries.pop(farewell.id, None):
+            totals = self._departed.setdefault(entry.member.role, Load()).counters
+            for name, value in entry.load.counters.items():
+                totals[name] += value
+
+    def expire(self, now: float) -> None:
+        for member_id, entry in list(self._entries.items()):
+            if now - entry.heard_at > SILENCE_LIMIT_S:
+                self.leave(Farewell(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s"))
+
+    def membership(self) -> Membership:
+        return Membership(members=[entry.member for entry in self._entries.values()])
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            members=self.membership().members,
+            loads={member_id: entry.load for member_id, entry in self._entries.items()},
+            departed=self._departed,
+            failures=self._failures,
+        )
+
+    def _entry(self, member_id: str) -> _Entry:
+        if member_id not in self._entries:
+            raise NotFound(f"no worker {member_id[:60]!r}; `baton status` lists them")
+        return self._entries[member_id]
+
+
+def _check_compatible(newcomer: Member, member: Member) -> None:
+    for name in Compatibility.DESCRIPTOR.fields_by_name:
+        theirs = getattr(newcomer.profile.compatibility, name)
+        ours = getattr(member.profile.compatibility, name)
+        if theirs != ours:
+            raise SetupError(f"{newcomer.id} cannot join: its {name} is {theirs}, but {member.id} has {ours}")

@@ -1,0 +1,23 @@
+"""What a worker counts. Each field becomes the metric `baton_<name>_total{role}`."""
+
+from dataclasses import dataclass, field
+
+
+def _counter(meaning: str) -> float:
+    return field(default=0, metadata={"meaning": meaning})
+
+
+@dataclass(slots=True)
+class Counters:
+    steps: float = _counter("Forward passes.")
+    step_sequences: float = _counter("Sequences in those passes; over steps, the mean batch size.")
+    queued_steps: float = _counter("Steps that ran while a request waited to start, summed over requests.")
+    prefill_tokens: float = _counter("Prompt tokens really computed, recomputation included.")
+    prompt_slots: float = _counter("Prompt tokens computed, and the padding beside them.")
+    useful_slot_steps: float = _counter("Tokens sampled for a request that still wanted one.")
+    held_slot_steps: float = _counter(
+        "Tokens sampled, those for finished requests that held a slot included."
+    )
+    preemptions: float = _counter("Sequences that lost their pages to older ones.")
+    expired_leases: float = _counter("Requests dropped because their router went silent.")
+    kv_transfer_bytes: float = _counter("KV received over links.")

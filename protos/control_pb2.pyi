@@ -1,0 +1,116 @@
+from protos import admin_pb2 as _admin_pb2
+from protos import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Member(_message.Message):
+    __slots__ = ("id", "role", "state", "node", "pids", "rank_addresses", "profile")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PIDS_FIELD_NUMBER: _ClassVar[int]
+    RANK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: str
+    state: str
+    node: str
+    pids: _containers.RepeatedScalarFieldContainer[int]
+    rank_addresses: _containers.RepeatedScalarFieldContainer[str]
+    profile: Profile
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+
+class Profile(_message.Message):
+    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels")
+    COMPATIBILITY_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    compatibility: Compatibility
+    kv_pages_total: int
+    device: str
+    kernels: str
+    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+
+class Compatibility(_message.Message):
+    __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MODEL_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    dtype: str
+    page_size: int
+    max_model_len: int
+    model_config: str
+    weights: str
+    def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
+
+class Pulse(_message.Message):
+    __slots__ = ("id", "load")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    load: _worker_pb2.Load
+    def __init__(self, id: _Optional[str] = ..., load: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("state",)
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    def __init__(self, state: _Optional[str] = ...) -> None: ...
+
+class Farewell(_message.Message):
+    __slots__ = ("id", "failure")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    failure: str
+    def __init__(self, id: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Acknowledgement(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Membership(_message.Message):
+    __slots__ = ("members",)
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("members", "loads", "departed", "failures")
+    class LoadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _worker_pb2.Load
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
+    class DepartedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _worker_pb2.Load
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTED_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    loads: _containers.MessageMap[str, _worker_pb2.Load]
+    departed: _containers.MessageMap[str, _worker_pb2.Load]
+    failures: _containers.RepeatedCompositeFieldContainer[Farewell]
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., departed: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,100 @@
+from protos import control_pb2 as _control_pb2
+from protos import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RankLaunch(_message.Message):
+    __slots__ = ("worker_id", "role", "rank", "settings_json", "device", "sharers", "host", "peer_fds")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SHARERS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PEER_FDS_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    role: str
+    rank: int
+    settings_json: str
+    device: str
+    sharers: int
+    host: str
+    peer_fds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[str] = ..., rank: _Optional[int] = ..., settings_json: _Optional[str] = ..., device: _Optional[str] = ..., sharers: _Optional[int] = ..., host: _Optional[str] = ..., peer_fds: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RankStarted(_message.Message):
+    __slots__ = ("failure", "address", "profile")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    failure: str
+    address: str
+    profile: _control_pb2.Profile
+    def __init__(self, failure: _Optional[str] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[_control_pb2.Profile, _Mapping]] = ...) -> None: ...
+
+class Orders(_message.Message):
+    __slots__ = ("stores", "sends", "batch")
+    STORES_FIELD_NUMBER: _ClassVar[int]
+    SENDS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    stores: _containers.RepeatedCompositeFieldContainer[Store]
+    sends: _containers.RepeatedCompositeFieldContainer[Send]
+    batch: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, stores: _Optional[_Iterable[_Union[Store, _Mapping]]] = ..., sends: _Optional[_Iterable[_Union[Send, _Mapping]]] = ..., batch: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Store(_message.Message):
+    __slots__ = ("rank", "buffer_id", "slots")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    buffer_id: int
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rank: _Optional[int] = ..., buffer_id: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Send(_message.Message):
+    __slots__ = ("send_id", "ticket", "start", "slots", "destination", "next_token")
+    SEND_ID_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    send_id: int
+    ticket: int
+    start: int
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    destination: _worker_pb2.Destination
+    next_token: int
+    def __init__(self, send_id: _Optional[int] = ..., ticket: _Optional[int] = ..., start: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., destination: _Optional[_Union[_worker_pb2.Destination, _Mapping]] = ..., next_token: _Optional[int] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("arrival", "departure")
+    ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    arrival: Arrival
+    departure: Departure
+    def __init__(self, arrival: _Optional[_Union[Arrival, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ...) -> None: ...
+
+class Arrival(_message.Message):
+    __slots__ = ("rank", "buffer_id", "piece")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    buffer_id: int
+    piece: _worker_pb2.Piece
+    def __init__(self, rank: _Optional[int] = ..., buffer_id: _Optional[int] = ..., piece: _Optional[_Union[_worker_pb2.Piece, _Mapping]] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("send_id", "failure")
+    SEND_ID_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    send_id: int
+    failure: str
+    def __init__(self, send_id: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,159 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Commands(_message.Message):
+    __slots__ = ("submits", "cancels", "renewals")
+    SUBMITS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    RENEWALS_FIELD_NUMBER: _ClassVar[int]
+    submits: _containers.RepeatedCompositeFieldContainer[Submit]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    renewals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Submit(_message.Message):
+    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    max_tokens: int
+    stop_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling: Sampling
+    awaits_kv: bool
+    destination: Destination
+    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class Destination(_message.Message):
+    __slots__ = ("worker_id", "rank_addresses")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    rank_addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("admitted", "tickets", "positions", "token_ids", "failures")
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    admitted: _containers.RepeatedScalarFieldContainer[int]
+    tickets: _containers.RepeatedScalarFieldContainer[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., tickets: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("ticket", "reason")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    reason: str
+    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class InspectRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_HELD_FIELD_NUMBER: _ClassVar[int]
+    OPEN_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FILES_FIELD_NUMBER: _ClassVar[int]
+    waiting: int
+    running: int
+    kv_pages_held: int
+    open_transfers: int
+    counters: _containers.ScalarMap[str, float]
+    resident_memory_bytes: int
+    open_files: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
+
+class LinkRequest(_message.Message):
+    __slots__ = ("offer", "piece")
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    offer: LinkOffer
+    piece: Piece
+    def __init__(self, offer: _Optional[_Union[LinkOffer, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class LinkOffer(_message.Message):
+    __slots__ = ("worker_id", "gpu_uuid")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    gpu_uuid: str
+    def __init__(self, worker_id: _Optional[str] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("sequence_number", "ticket", "start", "token_count", "first_head", "head_count", "next_token")
+    SEQUENCE_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEAD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    sequence_number: int
+    ticket: int
+    start: int
+    token_count: int
+    first_head: int
+    head_count: int
+    next_token: int
+    def __init__(self, sequence_number: _Optional[int] = ..., ticket: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...
+
+class LinkReply(_message.Message):
+    __slots__ = ("terms", "ready", "received")
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    terms: LinkTerms
+    ready: int
+    received: int
+    def __init__(self, terms: _Optional[_Union[LinkTerms, _Mapping]] = ..., ready: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+
+class LinkTerms(_message.Message):
+    __slots__ = ("store_port", "nccl")
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    NCCL_FIELD_NUMBER: _ClassVar[int]
+    store_port: int
+    nccl: bool
+    def __init__(self, store_port: _Optional[int] = ..., nccl: bool = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Placing requests on workers, and seeing each through to its last token."""

@@ -1,0 +1,163 @@
+"""Putting one rank together from settings: model, links, gRPC server and, on rank 0, the engine."""
+
+import hashlib
+import json
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import grpc
+import torch
+
+from cluster import rpc
+from cluster.hub import weights_fingerprint
+from cluster.model_spec import read_model_spec
+from cluster.settings import PAGE_SIZE, Settings
+from cluster.sharding import shards_of
+from protos import worker_pb2_grpc
+from protos.control_pb2 import Compatibility, Profile
+from protos.rank_pb2 import Notice, RankLaunch
+from workers.engine import Engine, Inbox
+from workers.groups import Group, host_store, join_group, join_store
+from workers.links.inbound import Inbound
+from workers.links.outbound import Outbound
+from workers.links.wire import LinkEnd
+from workers.model.runner import ModelRunner, RunnerOptions
+from workers.rank import Rank
+from workers.scheduling.scheduler import Limits, Scheduler
+from workers.service import WorkerService
+
+# Ranks meet again after loading, and one may read its weights much more slowly than another.
+TP_TIMEOUT_S = 3600.0
+MAX_NCCL_LINKS = 8
+# One for each router's session and each incoming link. Threads are made only when needed.
+SERVER_THREADS = 1024
+
+
+class AssembledRank:
+    """`peers` are rank 0's sockets to the other ranks, or another rank's one socket to rank 0."""
+
+    def __init__(self, launch: RankLaunch, peers: Sequence[Connection]) -> None:
+        settings = Settings.from_mapping(json.loads(launch.settings_json))
+        tp = settings.tp_of(launch.role)
+        self._peers = peers
+        self._peer_lock = threading.Lock()
+        self._options = options = _runner_options(launch, settings)
+        self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
+
+        inbox = Inbox()
+        notify: Callable[[Notice], None] = self._tell_leader if launch.rank else inbox.put
+        end = LinkEnd(
+            worker_id=launch.worker_id,
+            rank=launch.rank,
+            host=launch.host,
+            spec=runner.spec,
+            heads=runner.shard.kv_heads,
+            device=runner.device,
+            dtype=runner.dtype,
+            nccl_permits=threading.Semaphore(options.link_count),
+        )
+        inbound = Inbound(end, options.staging_tokens, notify)
+        self._rank = Rank(runner, inbound, Outbound(end, tp, notify), () if launch.rank else peers)
+        self._engine = None if launch.rank else self._build_engine(settings, inbox)
+
+        self._server = grpc.server(ThreadPoolExecutor(SERVER_THREADS), options=rpc.SERVER_OPTIONS)
+        if launch.role == "decode":
+            worker_pb2_grpc.add_LinkServicer_to_server(inbound, self._server)
+        if self._engine:
+            worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine), self._server)
+        self.address = rpc.address(launch.host, self._server.add_insecure_port(rpc.address(launch.host, 0)))
+        self._server.start()
+
+    def run(self) -> None:
+        """Ends only by raising, as it does when another rank has gone."""
+        if self._engine is None:
+            self._rank.follow(self._peers[0].recv_bytes)
+            return
+        for peer in self._peers:
+            threading.Thread(target=_relay_notices, args=(peer, self._engine.inbox), daemon=True).start()
+        self._engine.run()
+
+    def profile(self) -> Profile:
+        runner = self._runner
+        shape = json.dumps(asdict(runner.spec), default=sorted)
+        return Profile(
+            compatibility=Compatibility(
+                protocol_version=rpc.PROTOCOL_VERSION,
+                dtype=str(runner.dtype).removeprefix("torch."),
+                page_size=PAGE_SIZE,
+                max_model_len=self._options.max_model_len,
+                model_config=hashlib.sha256(shape.encode()).hexdigest()[:16],
+                weights=weights_fingerprint(self._options.folder),
+            ),
+            kv_pages_total=runner.page_count,
+            device=str(runner.device),
+            kernels=runner.kernels.name,
+        )
+
+    def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
+        runner, options, spec = self._runner, self._options, self._runner.spec
+        limits = Limits(
+            page_count=runner.page_count,
+            page_size=PAGE_SIZE,
+            max_model_len=options.max_model_len,
+            max_batch_size=options.max_batch_size,
+            max_step_tokens=options.max_step_tokens,
+            staging_tokens=options.staging_tokens,
+            ranks=runner.shard.size,
+            stored_heads=sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size)),
+        )
+        scheduler = Scheduler(limits, settings.batching, settings.batch_wait)
+        head_token_bytes = spec.layers * 2 * spec.head_dim * runner.dtype.itemsize
+        return Engine(scheduler, self._rank, inbox, spec.vocab_size, head_token_bytes)
+
+    def _tell_leader(self, notice: Notice) -> None:
+        with self._peer_lock:
+            self._peers[0].send_bytes(notice.SerializeToString())
+
+
+def _relay_notices(follower: Connection, inbox: Inbox) -> None:
+    try:
+        while True:
+            inbox.put(Notice.FromString(follower.recv_bytes()))
+    except (EOFError, OSError):
+        return  # The supervisor ends the whole worker when any rank ends.
+
+
+def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
+    folder, device = Path(settings.model), torch.device(launch.device)
+    max_batch_size, max_step_tokens = settings.step_size(on_gpu=device.type == "cuda")
+    peer_role = {"prefill": "decode", "decode": "prefill"}.get(launch.role)
+    links = 0
+    if peer_role:
+        links_per_peer = math.ceil(settings.tp_of(peer_role) / settings.tp_of(launch.role))
+        # One peer more than the pool has, for a replacement that links before the old link is found dead.
+        links = min(MAX_NCCL_LINKS, links_per_peer * ((getattr(settings, peer_role) or 1) + 1))
+    return RunnerOptions(
+        folder=folder,
+        device=device,
+        dtype=settings.dtype,
+        page_size=PAGE_SIZE,
+        max_model_len=settings.context_limit(read_model_spec(folder).max_positions),
+        max_batch_size=max_batch_size,
+        max_step_tokens=max_step_tokens,
+        kv_tokens=settings.kv_tokens,
+        staging_tokens=2 * max_step_tokens if peer_role else 0,  # one chunk travels while the next is copied
+        link_count=links,
+        sharers=launch.sharers,
+    )
+
+
+def _tensor_group(launch: RankLaunch, tp: int, peers: Sequence[Connection]) -> Group:
+    """A worker's ranks share a machine, so they meet on loopback."""
+    if launch.rank:
+        store = join_store("127.0.0.1", int(peers[0].recv_bytes()), TP_TIMEOUT_S)
+    else:
+        store = host_store("127.0.0.1", TP_TIMEOUT_S)
+        for peer in peers:
+            peer.send_bytes(str(store.port).encode())
+    return join_group(store, launch.rank, tp, torch.device(launch.device), "127.0.0.1", TP_TIMEOUT_S)

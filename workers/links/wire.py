@@ -1,0 +1,107 @@
+"""One end of a link: a two-rank process group that carries tensors one way.
+
+A link is strictly ordered, because NCCL ignores tags. Its gRPC stream announces each tensor, and a
+receive is posted only once the sender holds the data, so no NCCL kernel waits on a peer's engine.
+Each end has a thread of its own and, on a GPU, a stream of its own. After any error it is discarded.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from cluster.model_spec import ModelSpec
+from workers.groups import Work, join_group
+
+SENDER, RECEIVER = 0, 1
+# Bounds one tensor's journey. Time spent waiting for a buffer does not count.
+TRANSFER_TIMEOUT_S = 20.0
+# Leaves the GPU room for a tensor-parallel all-reduce to run beside a transfer.
+NCCL_BLOCKS = 4
+GPU_POLL_S = 0.0002
+
+
+class LinkError(RuntimeError):
+    """The link is unusable. torch.distributed raises RuntimeError too, so catch that."""
+
+
+@dataclass(frozen=True)
+class LinkEnd:
+    """What a rank's links share."""
+
+    worker_id: str
+    rank: int
+    host: str
+    spec: ModelSpec
+    heads: range  # the KV heads that this rank holds
+    device: torch.device
+    dtype: torch.dtype
+    # Each NCCL communicator costs GPU memory. A link that finds no permit goes through host memory instead.
+    nccl_permits: threading.Semaphore
+
+    @contextmanager
+    def nccl_offer(self) -> Iterator[str]:
+        """This rank's GPU id while holding a permit, or the empty string."""
+        if self.device.type != "cuda" or not self.nccl_permits.acquire(blocking=False):
+            yield ""
+            return
+        try:
+            yield str(torch.cuda.get_device_properties(self.device).uuid)
+        finally:
+            self.nccl_permits.release()
+
+
+class Wire:
+    """Used by one thread, except that any may set `broken`."""
+
+    def __init__(self, end: LinkEnd, store: dist.Store, side: int, nccl: bool, broken: threading.Event):
+        self._end = end
+        self._broken = broken
+        self._medium = end.device if nccl else torch.device("cpu")
+        if end.device.type == "cuda":
+            torch.cuda.set_device(end.device)
+            torch.cuda.set_stream(torch.cuda.Stream(end.device))
+        # NCCL's watchdog must never be the one to notice a timeout: `_finish` does.
+        timeout_s = TRANSFER_TIMEOUT_S * (10 if nccl else 1)
+        self._group = join_group(store, side, 2, self._medium, end.host, timeout_s, NCCL_BLOCKS)
+        try:
+            self._exercise(side)
+        except RuntimeError:
+            self.close()
+            raise
+
+    def _exercise(self, side: int) -> None:
+        """NCCL connects on first use, which should not happen in the middle of a request's transfer."""
+        probe = torch.arange(8, device=self._end.device).to(self._end.dtype)
+        if side == SENDER:
+            self.send(probe)
+        elif not torch.equal(self.receive((8,)), probe):
+            raise LinkError("the link's probe arrived changed")
+
+    def send(self, tensor: torch.Tensor) -> None:
+        outgoing = tensor.to(self._medium)
+        self._finish(lambda: self._group.send([outgoing], RECEIVER, 0))
+
+    def receive(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """The result is complete, and on this rank's device."""
+        incoming = torch.empty(shape, dtype=self._end.dtype, device=self._medium)
+        self._finish(lambda: self._group.recv([incoming], SENDER, 0))
+        return incoming.to(self._end.device)
+
+    def _finish(self, start: Callable[[], Work]) -> None:
+        start().wait()
+        if self._medium.type != "cuda":
+            return
+        # NCCL's wait only orders the stream, and a blocking wait on the stream could not be interrupted.
+        done = torch.cuda.current_stream().record_event()
+        deadline = time.monotonic() + TRANSFER_TIMEOUT_S
+        while not done.query():
+            if self._broken.wait(GPU_POLL_S) or time.monotonic() > deadline:
+                raise LinkError("the peer stopped in the middle of a transfer")
+
+    def close(self) -> None:
+        self._group.abort()

@@ -1,0 +1,1 @@
+"""A worker as operating-system processes: starting its ranks, and keeping it listed."""

@@ -1,0 +1,148 @@
+"""Starting and ending the processes of one worker. This runs in the supervisor, which never loads torch."""
+
+import asyncio
+import ipaddress
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import psutil
+
+import workers
+from cluster.errors import SetupError
+from cluster.settings import Settings
+from protos.rank_pb2 import RankLaunch, RankStarted
+
+
+@dataclass(frozen=True)
+class Placement:
+    host: str  # an address of this machine that the cluster can reach
+    devices: Sequence[str]  # one for each rank
+    sharers: int  # ranks of any worker that share one of those devices
+
+
+class RankProcesses:
+    """`settings.model` must be a folder."""
+
+    def __init__(self, role: str, settings: Settings, placement: Placement) -> None:
+        self.worker_id = f"{role}-{secrets.token_hex(2)}"
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._sockets: list[Connection] = []
+        pairs = [socket.socketpair() for _ in placement.devices[1:]]
+        peers_of_rank = [[leader for leader, _ in pairs]] + [[follower] for _, follower in pairs]
+        for rank, (device, peers) in enumerate(zip(placement.devices, peers_of_rank, strict=True)):
+            launch = RankLaunch(
+                worker_id=self.worker_id,
+                role=role,
+                rank=rank,
+                settings_json=settings.to_json(),
+                device=device,
+                sharers=placement.sharers,
+                host=placement.host,
+                peer_fds=[peer.fileno() for peer in peers],
+            )
+            self._spawn(launch, _environment(settings, placement))
+            for peer in peers:
+                peer.close()
+
+    def _spawn(self, launch: RankLaunch, environment: dict[str, str]) -> None:
+        ours, theirs = Pipe()
+        with theirs:
+            # -P: a folder named `workers` or `cluster` in the working directory must not shadow ours.
+            command = [sys.executable, "-P", "-m", "workers.process.main", str(theirs.fileno())]
+            self._processes.append(
+                subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno(), *launch.peer_fds],
+                    start_new_session=True,  # Ctrl-C is for the command, which ends the ranks in good order.
+                )
+            )
+        ours.send_bytes(launch.SerializeToString())
+        self._sockets.append(ours)
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    async def started(self) -> list[RankStarted]:
+        """Each rank's address and profile. Raises the first rank's failure."""
+        replies: dict[int, RankStarted] = {}
+        while len(replies) < len(self._sockets):
+            rank, reply = await self._next_message()
+            if reply.failure:
+                raise SetupError(reply.failure)
+            replies[rank] = reply
+        return [replies[rank] for rank in sorted(replies)]
+
+    async def ended(self) -> str:
+        """Waits until a started rank fails, and says how."""
+        _, reply = await self._next_message()
+        return reply.failure
+
+    async def _next_message(self) -> tuple[int, RankStarted]:
+        loop = asyncio.get_running_loop()
+        readable: asyncio.Queue[int] = asyncio.Queue()
+        for rank, connection in enumerate(self._sockets):
+            loop.add_reader(connection.fileno(), readable.put_nowait, rank)
+        try:
+            rank = await readable.get()
+        finally:
+            for connection in self._sockets:
+                loop.remove_reader(connection.fileno())
+        try:
+            return rank, RankStarted.FromString(self._sockets[rank].recv_bytes())
+        except (EOFError, OSError):
+            code = await asyncio.to_thread(self._processes[rank].wait)
+            how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
+            hint = " (as the system does when memory runs out)" if code == -9 else ""
+            return rank, RankStarted(failure=f"rank {rank} {how}{hint}")
+
+    def usage(self) -> tuple[int, int]:
+        """Resident bytes and open files, over all ranks."""
+        memory = files = 0
+        for pid in self.pids:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                memory += process.memory_info().rss
+                files += process.num_fds()
+        return memory, files
+
+    def kill(self) -> None:
+        """Ranks hold nothing that needs saving. Idempotent."""
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+
+
+def usable_cores() -> int:
+    """Physical cores among those that this process may use: a second thread on a core adds no arithmetic."""
+    logical = psutil.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    return min(allowed, psutil.cpu_count(logical=False) or logical)
+
+
+def _environment(settings: Settings, placement: Placement) -> dict[str, str]:
+    on_cpu = placement.devices[0] == "cpu"
+    threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
+    # A link to a dead peer is ours to discard; by default NCCL's watchdog would end the whole process.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    if ipaddress.ip_address(placement.host).is_loopback:
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    search_path = [os.environ.get("PYTHONPATH"), str(Path(workers.__file__).parents[1])]
+    return {
+        **defaults,
+        **os.environ,
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+    }

@@ -1,0 +1,171 @@
+"""Batching policies: which of the waiting prompts join the batch, and when."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Protocol
+
+from cluster.settings import Batching
+from workers.scheduling.pages import PagePool
+from workers.scheduling.sequence import Sequence
+
+AGEING_S = 2.0
+DEFAULT_BATCH_WAIT_S = {"static": 1.0, "bucketed": 1.0, "dynamic": 0.05}
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What the next step has left for new prompts."""
+
+    seats: int
+    pages: int
+    tokens: int
+    backlog: int  # tokens of prompts that are already under way
+    idle: bool  # nothing is running
+
+
+class BatchingPolicy(Protocol):
+    lockstep: bool  # whether a batch starts to generate together, and holds every slot to its end
+
+    def __len__(self) -> int: ...
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def discard(self, sequence: Sequence) -> None: ...
+
+    def admit(self, now: float, room: Room) -> list[Sequence]:
+        """Takes sequences off the queue and gives them pages."""
+
+    def wake_at(self) -> float:
+        """When time alone may change what `admit` returns."""
+
+
+def length_bucket(sequence: Sequence) -> int:
+    """n for prompts of more than 2^(n-1) and at most 2^n uncomputed tokens."""
+    return (sequence.uncomputed - 1).bit_length()
+
+
+class Continuous:
+    """Admits at every step, from one length bucket, so that a short prompt does not wait for a long one.
+
+    The shortest bucket goes first, unless a prompt has waited `AGEING_S`: from then on only older prompts,
+    and those that share a step with them, start before it.
+    """
+
+    lockstep = False
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._buckets: dict[int, OrderedDict[Sequence, None]] = {}
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, sequence: Sequence) -> None:
+        self._buckets.setdefault(length_bucket(sequence), OrderedDict())[sequence] = None
+        self._count += 1
+
+    def discard(self, sequence: Sequence) -> None:
+        key = length_bucket(sequence)
+        if sequence in self._buckets.get(key, ()):
+            del self._buckets[key][sequence]
+            self._count -= 1
+            if not self._buckets[key]:
+                del self._buckets[key]
+
+    def admit(self, now: float, room: Room) -> list[Sequence]:
+        if not self._buckets:
+            return []
+        oldest = min((next(iter(bucket)) for bucket in self._buckets.values()), key=lambda s: s.arrived_at)
+        overdue = now - oldest.arrived_at >= AGEING_S
+        admitted: list[Sequence] = []
+        tokens = pages = 0
+        for sequence in self._buckets[length_bucket(oldest) if overdue else min(self._buckets)]:
+            step_is_full = room.backlog + tokens >= room.tokens
+            can_overtake = tokens + sequence.uncomputed <= room.tokens // 2
+            pages += self._pool.pages_for(sequence.known + 1)
+            if len(admitted) >= room.seats or pages > room.pages or (step_is_full and not can_overtake):
+                break
+            tokens += sequence.uncomputed
+            admitted.append(sequence)
+        for sequence in admitted:
+            self.discard(sequence)
+            self._pool.grow(sequence, sequence.known + 1)
+        return admitted
+
+    def wake_at(self) -> float:
+        return math.inf
+
+
+class Padded:
+    """The baselines: one batch at a time, padded to its longest prompt and its longest answer.
+
+    A batch closes when it is full. Short of that, `static` and `bucketed` close it once nothing has arrived
+    for `wait_s`, and `dynamic` once its oldest request has waited that long. `bucketed` fills it with the
+    prompts nearest in length to the oldest. The padding is really computed, as sequences nobody reads.
+    """
+
+    lockstep = True
+
+    def __init__(self, pool: PagePool, kind: Batching, wait_s: float, max_model_len: int) -> None:
+        self._pool = pool
+        self._kind = kind
+        self._wait_s = wait_s
+        self._max_model_len = max_model_len
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence] = None
+
+    def discard(self, sequence: Sequence) -> None:
+        self._waiting.pop(sequence, None)
+
+    def admit(self, now: float, room: Room) -> list[Sequence]:
+        if not room.idle or (len(self) < room.seats and now < self.wake_at()):
+            return []
+        members = list(self._waiting)
+        if self._kind == "bucketed":
+            lead = length_bucket(members[0])
+            members.sort(key=lambda member: abs(length_bucket(member) - lead))
+        del members[room.seats :]
+        while self._pages_for(members) > room.pages:
+            members.pop()
+
+        longest_prompt = max(member.prompt_len for member in members)
+        longest_answer = max(member.max_tokens for member in members)
+        padding = []
+        for member in members:
+            self.discard(member)
+            member.last_step_len = min(member.prompt_len + longest_answer, self._max_model_len)
+            if member.prompt_len < longest_prompt:
+                padding.append(Sequence(0, [0] * (longest_prompt - member.prompt_len), 0, finished=True))
+        for sequence in members + padding:
+            self._pool.grow(sequence, sequence.last_step_len)
+        return members + padding
+
+    def _pages_for(self, members: list[Sequence]) -> int:
+        longest_prompt = max(member.prompt_len for member in members)
+        longest_answer = max(member.max_tokens for member in members)
+        pages_for = self._pool.pages_for
+        return sum(
+            pages_for(member.prompt_len + longest_answer) + pages_for(longest_prompt - member.prompt_len)
+            for member in members
+        )
+
+    def wake_at(self) -> float:
+        if not self._waiting:
+            return math.inf
+        timed = iter(self._waiting) if self._kind == "dynamic" else reversed(self._waiting)
+        return next(timed).arrived_at + self._wait_s
+
+
+def batching_policy(
+    kind: Batching, wait_s: float | None, pool: PagePool, max_model_len: int
+) -> BatchingPolicy:
+    if kind == "continuous":
+        return Continuous(pool)
+    return Padded(pool, kind, DEFAULT_BATCH_WAIT_S[kind] if wait_s is None else wait_s, max_model_len)
