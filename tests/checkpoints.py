@@ -47,14 +47,11 @@ def tiny_checkpoint(
 
 def reference_tokens(folder, prompt_ids, count) -> list[int]:
     """Greedy, in float32, with no stop at EOS and nothing taken from generation_config.json."""
-    model = _reference_model(Path(folder))
-    tokens, cache, new = [], None, list(prompt_ids)
-    with torch.no_grad():
-        for _ in range(count):
-            output = model(torch.tensor([new]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache, new = output.past_key_values, [int(output.logits[0, -1].argmax())]
-            tokens += new
-    return tokens
+    prompt = torch.tensor([list(prompt_ids)])
+    output = _reference_model(Path(folder)).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False
+    )
+    return output[0, prompt.shape[1] :].tolist()
 
 
 def reference_logits(folder, token_ids) -> torch.Tensor:
@@ -65,13 +62,17 @@ def reference_logits(folder, token_ids) -> torch.Tensor:
 
 @lru_cache(maxsize=4)
 def _reference_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.generation_config = transformers.GenerationConfig()
+    return model.eval()
 
 
 def _lively(name, noise):
     """With transformers' own initial values, attention is flat and a model repeats one token for ever."""
     if name.endswith("bias"):
         return 0.2 * noise
+    if name == "model.norm.weight":
+        return noise  # Mixed signs keep a tied head from echoing its input.
     if "norm" in name:
         return 1 + 0.3 * noise
     gain = 1.5 if "q_proj" in name or "k_proj" in name else 2.0 if "embed" in name or "head" in name else 1.0

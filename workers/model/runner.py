@@ -1,0 +1,214 @@
+"""One rank's model, KV pool and sampler, behind the few calls that the engine makes.
+
+One thread makes all calls. Every rank of a group launches the same batches in the same order. On a GPU
+nothing here waits for the device except `PendingTokens.result`: the sampled ids stay there for the next
+step to read, so that step can be queued before this one has run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster import memory
+from cluster.errors import SetupError
+from cluster.model_spec import ModelSpec, read_model_spec
+from cluster.requests import Sampling
+from cluster.sharding import shard_of
+from workers.batch import Batch, Draw, Ints
+from workers.groups import Group
+from workers.kernels.interface import Kernels, Layout
+from workers.kernels.reference import ReferenceKernels
+from workers.kernels.select import resolve_dtype, select_kernels
+from workers.model import sizing
+from workers.model.decoder import Decoder
+from workers.model.graphs import DecodeGraphs
+from workers.model.inputs import upload, upload_batch
+from workers.model.options import RunnerOptions
+from workers.model.sampler import NO_DRAWS, DrawPlan, plan_draws, sample
+from workers.model.weights import Checkpoint, RandomWeights
+
+__all__ = ["ModelRunner", "PendingTokens", "RunnerOptions"]
+
+
+@dataclass(frozen=True, slots=True)
+class PendingTokens:
+    tokens: Tensor  # on the host, and valid once `finished` has fired
+    finished: torch.cuda.Event | None
+
+    def result(self) -> list[int]:
+        """Waits for the step, and returns one token for each of its sample rows."""
+        if self.finished is not None:
+            self.finished.synchronize()
+        return self.tokens.tolist()
+
+
+class ModelRunner:
+    """Loads the model, sizes the pool and warms up.
+
+    With `random_spec` the weights are random and `options.folder` is not read. `kernels` replaces the
+    device's usual back end.
+    """
+
+    def __init__(
+        self,
+        options: RunnerOptions,
+        group: Group | None = None,
+        *,
+        random_spec: ModelSpec | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
+        self.options, self.device = options, options.device
+        self.overlaps = self.device.type == "cuda"
+        if self.overlaps and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self._claim_device()
+        self._group = group if group is not None and group.size() > 1 else None
+        self.spec = random_spec or read_model_spec(options.folder)
+        self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
+        self.dtype = resolve_dtype(options.dtype, self.device)
+        self.kernels = kernels or select_kernels(self.device)
+        if options.max_model_len > self.spec.max_positions:
+            raise SetupError(
+                f"--max-model-len {options.max_model_len} is over the model's {self.spec.max_positions}"
+            )
+        uncapturable = self.overlaps and isinstance(self.kernels, ReferenceKernels)
+        if options.graphs and uncapturable:
+            raise SetupError("the plain PyTorch kernels wait for the GPU, so they cannot run in CUDA graphs")
+
+        self._graphs: DecodeGraphs | None = None
+        self._sampled = torch.zeros(options.max_batch_size, dtype=torch.int32, device=self.device)
+        try:
+            self._load(random=random_spec is not None)
+            if options.graphs or (options.graphs is None and self.overlaps and not uncapturable):
+                max_pages = options.pages_for(options.max_model_len)
+                self._graphs = DecodeGraphs(self.decoder, self._forward, options.max_batch_size, max_pages)
+        except torch.OutOfMemoryError as error:
+            figures = str(error).split(" If reserved")[0]
+            raise SetupError(
+                f"not enough memory on {self.device}; raise --tp or lower --max-batch-size. {figures}"
+            ) from None
+
+    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+        """Starts a step. Rank 0 passes a draw for each sample row; the others pass none and get no tokens."""
+        leads, count = self.shard.rank == 0, len(batch.sample_rows)
+        if len(draws) != (count if leads else 0) or count > len(self._sampled):
+            raise ValueError(f"rank {self.shard.rank} got {len(draws)} draws for {count} sample rows")
+        plan = plan_draws(draws, self.spec.vocab_size)
+        logits, draw_table = self._run(batch, plan)
+        sampled = self._sampled[:count]
+        if count and leads:
+            sampled.copy_(sample(logits, plan, draw_table))
+        if count and self._group is not None:
+            self._group.broadcast(sampled, 0).wait()
+        tokens = torch.empty(len(draws), dtype=torch.int32, pin_memory=self.overlaps)
+        tokens.copy_(sampled[: len(draws)], non_blocking=True)
+        finished = None
+        if self.overlaps and leads:
+            finished = torch.cuda.Event()
+            finished.record()
+        return PendingTokens(tokens, finished)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Runs a step without sampling: `[sample rows, vocabulary]`."""
+        return self._run(batch, NO_DRAWS)[0]
+
+    def gather(self, slots: Ints) -> Tensor:
+        """A copy of the slots' KV, `[local KV heads, layers, 2, n, head_dim]`, made on the current stream."""
+        self._claim_device()
+        kv = self.cache.new_empty(
+            len(self.shard.kv_heads), self.spec.layers, 2, len(slots), self.spec.head_dim
+        )
+        self.kernels.gather(self.cache, upload([slots], self.device)[0], kv)
+        return kv
+
+    def scatter(self, slots: Ints, first_head: int, kv: Tensor) -> None:
+        """Stores gathered KV from local head `first_head` on. The caller keeps `kv` until that has run."""
+        expected = (self.spec.layers, 2, len(slots), self.spec.head_dim)
+        fits = 0 <= first_head <= len(self.shard.kv_heads) - len(kv)
+        if kv.shape[1:] != expected or kv.dtype != self.dtype or not fits:
+            raise ValueError(f"{kv.dtype} {list(kv.shape)} at head {first_head} does not fit this cache")
+        self._claim_device()
+        kv = kv.to(self.device, non_blocking=True).contiguous()
+        self.kernels.scatter(self.cache, upload([slots], self.device)[0], first_head, kv)
+
+    def _run(self, batch: Batch, plan: DrawPlan) -> tuple[Tensor, Tensor]:
+        """The sample rows' logits, and the plan's table on the device."""
+        self._claim_device()
+        if self._graphs is not None and self._graphs.accepts(batch):
+            inputs, hidden = self._graphs.run(batch, plan.table)
+        else:
+            inputs = upload_batch(batch, plan.table, self.device)
+            hidden = self._forward(inputs.token_ids, inputs.layout)
+        if len(batch.sample_rows) == 0:
+            return hidden.new_empty(0, self.spec.vocab_size), inputs.draw_table
+        return self.decoder.logits(hidden.index_select(0, inputs.sample_rows)), inputs.draw_table
+
+    def _forward(self, token_ids: Tensor, layout: Layout) -> Tensor:
+        earlier = self._sampled.index_select(0, (-1 - token_ids).clamp_(min=0))
+        return self.decoder.forward(torch.where(token_ids < 0, earlier, token_ids), layout, self.cache)
+
+    def _claim_device(self) -> None:
+        """The current GPU is a setting of each thread, and Triton launches on it."""
+        if self.overlaps:
+            torch.cuda.set_device(self.device)
+
+    def _load(self, *, random: bool) -> None:
+        options, spec, item_bytes = self.options, self.spec, self.dtype.itemsize
+        used = memory.footprint(spec, self.shard, item_bytes, options.limits, gpu=self.overlaps)
+        sizing.check_weights_fit(used, self.device)
+        self.decoder = Decoder(
+            spec,
+            self.shard,
+            self._group,
+            self.kernels,
+            RandomWeights() if random else Checkpoint(options.folder),
+            dtype=self.dtype,
+            device=self.device,
+            positions=options.max_model_len,
+        )
+        self.cache = self.decoder.empty_cache(1, options.page_size).zero_()
+        if self.overlaps:
+            torch.cuda.empty_cache()
+            self._rehearse(options.max_batch_size, options.max_step_tokens)
+            used, room = sizing.measure_gpu(used, self.device, options.sharers)
+        else:
+            self._rehearse(min(2, options.max_batch_size), min(8, options.max_step_tokens))
+            room = memory.host_pool_bytes(used, memory.available_host_bytes(), options.sharers)
+        token_bytes = memory.kv_bytes_per_token(spec, len(self.shard.kv_heads), item_bytes)
+        self.footprint = used
+        self.page_count = sizing.agree_on_pages(options, used, room, token_bytes, self._group)
+        self.cache = self.decoder.empty_cache(self.page_count, options.page_size)
+        if self.overlaps:  # Kernels are compiled for the pool's strides.
+            self._rehearse(min(2, options.max_batch_size), options.max_step_tokens)
+
+    def _rehearse(self, sequences: int, tokens: int) -> None:
+        """Runs each kind of step at this size, with the costliest sampling, on the cache's first page."""
+        self.cache[:, :, 0] = 0
+        tokens, longest = max(tokens, sequences), self.options.max_model_len
+        even = [min(longest, (tokens + index) // sequences) for index in range(sequences)]
+        mixed = [1] * (sequences - 1) + [min(longest, tokens - sequences + 1)]
+        for lengths in (even, mixed, [1] * sequences):
+            draws = [
+                Draw(Sampling(temperature=1, top_p=0.9, top_k=50 * (row % 2)), 0) for row in range(sequences)
+            ]
+            self.launch(_trial_batch(lengths, self.options), draws if self.shard.rank == 0 else ())
+        slots = np.arange(self.options.page_size, dtype=np.int32)
+        self.scatter(slots, 0, self.gather(slots))
+
+
+def _trial_batch(lengths: list[int], options: RunnerOptions) -> Batch:
+    """New sequences of these lengths, whose every page is page 0."""
+    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+    starts = np.cumsum([0, *lengths], dtype=np.int32)
+    return Batch(
+        token_ids=np.zeros_like(positions),
+        positions=positions,
+        slots=positions % options.page_size,
+        query_starts=starts,
+        context_lens=np.array(lengths, np.int32),
+        page_table=np.zeros((len(lengths), options.pages_for(max(lengths))), np.int32),
+        sample_rows=starts[1:] - 1,
+    )

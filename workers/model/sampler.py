@@ -1,0 +1,158 @@
+"""Choosing tokens from logits: temperature, then top-k, top-p and min-p, in transformers' order.
+
+Each filter is a threshold, so a token that ties with the last one kept is kept too.
+
+A draw is an exponential race: the largest `weight / Exp(1)` wins. It is run between blocks of the
+vocabulary and then inside the winning block, which needs only 2 * sqrt(vocabulary) random numbers. Unlike a
+walk along cumulative sums, a race is almost never changed by the rounding that differs from one batch to
+the next. The numbers are a hash of (seed, position), made on the host, so no generator holds state.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cluster.memory import SAMPLER_ROWS
+from cluster.requests import Sampling
+from workers.batch import Draw
+
+Floats = NDArray[np.float32]
+
+SETTINGS = 4  # the table's leading columns: 1 / temperature (0 is greedy), top-k, top-p, min-p
+EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 * inf.
+CANDIDATES = 128  # A CPU looks for the nucleus among this many tokens first,
+CANDIDATE_GROWTH = 16  # and among this many times more whenever they fall short.
+MASS_UNIT = 2.0**40  # Weights are summed as integers, which gives one answer in any order.
+
+
+@dataclass(frozen=True, slots=True)
+class DrawPlan:
+    """The host's half of sampling. The table goes to the device with the batch."""
+
+    samplings: list[Sampling]
+    table: Floats  # [R, table_width], or empty when every row is greedy
+
+
+NO_DRAWS = DrawPlan([], np.zeros(0, np.float32))
+
+
+def table_width(vocab_size: int) -> int:
+    return SETTINGS + 2 * _block_size(vocab_size)
+
+
+def plan_draws(draws: Sequence[Draw], vocab_size: int) -> DrawPlan:
+    if all(_is_greedy(draw.sampling) for draw in draws):
+        return NO_DRAWS
+    samplings = [Sampling() if _is_greedy(draw.sampling) else draw.sampling for draw in draws]
+    table = np.empty((len(draws), table_width(vocab_size)), np.float32)
+    table[:, :SETTINGS] = [(_sharpness(s), min(s.top_k, vocab_size), s.top_p, s.min_p) for s in samplings]
+    table[:, SETTINGS:] = _race_speeds(draws, table.shape[1] - SETTINGS)
+    return DrawPlan(samplings, table)
+
+
+def sample(logits: Tensor, plan: DrawPlan, table: Tensor) -> Tensor:
+    """`[R, vocabulary] -> [R]`, given the plan's table on the device. Never waits for a GPU."""
+    if not plan.samplings:
+        return _argmax(logits)
+    parts = [slice(start, start + SAMPLER_ROWS) for start in range(0, len(logits), SAMPLER_ROWS)]
+    return torch.cat([_sample_rows(logits[rows], plan.samplings[rows], table[rows]) for rows in parts])
+
+
+def _sample_rows(logits: Tensor, samplings: list[Sampling], table: Tensor) -> Tensor:
+    vocab_size = logits.shape[1]
+    sharpness, top_k, top_p, min_p = table[:, :SETTINGS].split(1, dim=1)
+    logits = logits.float()
+    best = _argmax(logits)
+    weights = (logits - logits.gather(1, best[:, None])).mul_(sharpness).exp_()  # The best token's is 1.
+    if widest := min(max(s.top_k for s in samplings), vocab_size):
+        last = logits.topk(widest).values.gather(1, (top_k.long() - 1).clamp_(min=0))
+        weights.mul_(logits >= last.masked_fill_(top_k == 0, -math.inf))
+    floor = min_p
+    if nucleus_limits := [s.top_k or vocab_size for s in samplings if s.top_p < 1]:
+        floor = torch.maximum(floor, _nucleus_floor(weights, top_p, min(max(nucleus_limits), vocab_size)))
+    if nucleus_limits or any(s.min_p for s in samplings):
+        weights.mul_(weights >= floor)
+    return torch.where(sharpness[:, 0] == 0, best, _race(weights, table[:, SETTINGS:]))
+
+
+def _nucleus_floor(weights: Tensor, top_p: Tensor, limit: int) -> Tensor:
+    """`[R, 1]`: the least weight inside top-p, which is among the `limit` largest; 0 for rows without it."""
+    wanted = (_mass(weights).sum(1, keepdim=True).double() * top_p).ceil_().long()
+    if not weights.is_cpu:  # Trying a few candidates first would mean waiting to hear whether they sufficed.
+        return _floor_among(limit, weights, wanted)[0].masked_fill_(top_p >= 1, 0)
+    floor = torch.zeros_like(top_p)
+    rows, count = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES
+    while len(rows):
+        unsettled = weights if len(rows) == len(weights) else weights[rows]
+        floor[rows], reached = _floor_among(min(count, limit), unsettled, wanted[rows])
+        if count >= limit:
+            break
+        rows, count = rows[~reached], count * CANDIDATE_GROWTH
+    return floor
+
+
+def _floor_among(count: int, weights: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight at which the `count` largest reach the `wanted` mass, and whether they do."""
+    whole = count == weights.shape[1]
+    largest = (weights.sort(descending=True) if whole else weights.topk(count)).values
+    index = torch.searchsorted(_mass(largest).cumsum_(1), wanted)
+    return largest.gather(1, index.clamp(max=count - 1)), index[:, 0] < count
+
+
+def _mass(weights: Tensor) -> Tensor:
+    return (weights * MASS_UNIT).long()
+
+
+def _race(weights: Tensor, speeds: Tensor) -> Tensor:
+    (rows, vocab_size), size = weights.shape, speeds.shape[1] // 2
+    blocks = F.pad(weights, (0, size * size - vocab_size)).view(rows, size, size)
+    block = (blocks.sum(2) * speeds[:, :size]).argmax(1)
+    inside = blocks.gather(1, block.view(rows, 1, 1).expand(rows, 1, size))[:, 0]
+    # The clamp is for a row of NaN, whose token must still be in the vocabulary.
+    return (block * size + (inside * speeds[:, size:]).argmax(1)).clamp_(max=vocab_size - 1)
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # NumPy's is vectorised; torch's is not.
+        return torch.from_numpy(logits.float().numpy().argmax(1))
+    return logits.argmax(1)
+
+
+def _race_speeds(draws: Sequence[Draw], count: int) -> NDArray[np.float64]:
+    """`[R, count]` of `1 / Exp(1)`, all positive and finite."""
+    seeds = np.array([draw.sampling.seed for draw in draws], np.uint64)
+    positions = np.array([draw.position for draw in draws], np.uint64)
+    bits = _mix(
+        _mix(_mix(seeds, np.zeros_like(seeds)), positions)[:, None], np.arange(count, dtype=np.uint64)
+    )
+    return -1 / np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+
+def _mix(state: NDArray[np.uint64], index: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Output number `index` of the SplitMix64 generator that starts at `state`."""
+    bits = state + (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(multiplier)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature == 0 or sampling.top_k == 1
+
+
+def _sharpness(sampling: Sampling) -> float:
+    if sampling.temperature == 0:
+        return 0.0
+    return 1 / min(max(sampling.temperature, 1 / EXTREME_TEMPERATURE), EXTREME_TEMPERATURE)
+
+
+def _block_size(vocab_size: int) -> int:
+    """The side of a square that holds the vocabulary; a multiple of 16 so that every row sums alike."""
+    return 16 * (math.isqrt(vocab_size - 1) // 16 + 1)
