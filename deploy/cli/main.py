@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, client
+from deploy.cli import admin, client, load
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -17,6 +17,8 @@ app.command()(client.generate)
 app.command()(client.chat)
 app.command()(admin.status)
 app.command()(admin.drain)
+app.command()(load.load)
+app.command()(load.report)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 

@@ -1,0 +1,96 @@
+"""Streaming from Baton's gRPC port."""
+
+from collections.abc import AsyncGenerator
+from urllib.parse import urlsplit
+
+import grpc
+
+from loadgen.clients.base import CONTROL_TIMEOUT_S, Client
+from loadgen.errors import LoadError
+from loadgen.records import STAGES, Record, Request
+from protos import inference_pb2 as pb
+from protos.admin_pb2 import ClusterStatus, StatusRequest
+from protos.admin_pb2_grpc import AdminStub
+from protos.inference_pb2_grpc import InferenceStub
+
+# A server or proxy may allow as few as 100 streams on a connection, and queues the rest unseen.
+STREAMS_PER_CHANNEL = 64
+CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+
+
+class _Lane:
+    def __init__(self, url: str) -> None:
+        self.channel = grpc.aio.insecure_channel(urlsplit(url).netloc, options=CHANNEL_OPTIONS)
+        self.inference = InferenceStub(self.channel)
+        self.streams = 0
+
+
+class GrpcClient(Client):
+    async def open(self) -> None:
+        self._lanes = [_Lane(self.url)]
+        self._metadata = tuple(self._headers.items())
+        try:
+            status = await self._status()
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise LoadError(f"{self.url} refused the API key: set --api-key or BATON_API_KEY") from None
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise LoadError(f"cannot reach {self.url}: {error.details()}") from None
+        else:
+            self.model = self.model or status.model
+
+    async def close(self) -> None:
+        for lane in self._lanes:
+            await lane.channel.close()
+
+    async def status(self) -> ClusterStatus | None:
+        try:
+            return await self._status()
+        except grpc.aio.AioRpcError:
+            return None
+
+    async def _status(self) -> ClusterStatus:
+        admin = AdminStub(self._lanes[0].channel)
+        return await admin.Status(StatusRequest(), metadata=self._metadata, timeout=CONTROL_TIMEOUT_S)
+
+    async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
+        lane = next((lane for lane in self._lanes if lane.streams < STREAMS_PER_CHANNEL), None)
+        if lane is None:
+            self._lanes.append(lane := _Lane(self.url))
+        call = lane.inference.Generate(self._message(request), metadata=self._metadata)
+        lane.streams += 1
+        try:
+            while (reply := await call.read()) is not grpc.aio.EOF:
+                record.output_tokens += len(reply.token_ids)
+                if reply.finish_reason:
+                    _read_last(reply, record)
+                if reply.token_ids or reply.text:
+                    yield reply.text
+            if not record.finish_reason:
+                record.fail("truncated", "the stream closed with no finish reason")
+        except grpc.aio.AioRpcError as error:
+            record.fail(f"grpc_{error.code().name.lower()}", error.details())
+        finally:
+            lane.streams -= 1
+            call.cancel()
+
+    def _message(self, request: Request) -> pb.GenerateRequest:
+        sampling = pb.SamplingParams(
+            max_tokens=request.max_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            ignore_eos=request.ignore_eos,
+        )
+        if isinstance(request.prompt, str):
+            return pb.GenerateRequest(model=self.model, sampling=sampling, prompt=request.prompt)
+        messages = [pb.ChatMessage(role=role, content=content) for role, content in request.prompt]
+        return pb.GenerateRequest(model=self.model, sampling=sampling, chat=pb.Chat(messages=messages))
+
+
+def _read_last(reply: pb.GenerateResponse, record: Record) -> None:
+    record.finish_reason = "length" if reply.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
+    record.counted_by_server = True
+    record.prompt_tokens = reply.usage.prompt_tokens
+    record.output_tokens = reply.usage.completion_tokens or record.output_tokens
+    if reply.HasField("timings"):
+        record.stages = {stage: getattr(reply.timings, f"{stage}_seconds") for stage in STAGES}

@@ -1,0 +1,146 @@
+"""Streaming from any OpenAI-compatible server."""
+
+from collections.abc import AsyncGenerator
+
+import aiohttp
+import orjson
+from google.protobuf import json_format
+
+from loadgen.clients.base import Client
+from loadgen.errors import LoadError
+from loadgen.records import STAGES, Record, Request
+from protos.admin_pb2 import ClusterStatus
+
+MAX_EVENT_BYTES = 1 << 24
+ERROR_BODY_BYTES = 4096
+MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError)  # JSON that is not what the API promises
+
+
+class OpenAIClient(Client):
+    _has_status = True
+
+    async def open(self) -> None:
+        self.url = self.url.removesuffix("/v1")
+        self._metrics_url = self._metrics_url or f"{self.url}/metrics"
+        try:
+            code, body = await self._get(f"{self.url}/v1/models")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise LoadError(f"cannot reach {self.url}: {str(error) or 'it does not answer'}") from None
+        if code in (401, 403):
+            raise LoadError(f"{self.url} refused the API key (HTTP {code}): set --api-key or BATON_API_KEY")
+        try:
+            contexts = {str(each["id"]): each.get("max_model_len") for each in orjson.loads(body)["data"]}
+        except MISSHAPEN:
+            contexts = {}
+        self.model = self.model or next(iter(contexts), "")
+        if not self.model:
+            raise LoadError(f"{self.url}/v1/models lists no model (HTTP {code}): name one with --model")
+        if isinstance(context := contexts.get(self.model), int):
+            self.context = context
+
+    async def close(self) -> None:
+        """The session is the caller's."""
+
+    async def status(self) -> ClusterStatus | None:
+        if not self._has_status:
+            return None
+        try:
+            code, body = await self._get(f"{self.url}/v1/cluster")
+            self._has_status = code != 404
+            if code == 200 and "workers" in (fields := orjson.loads(body)):
+                return json_format.ParseDict(fields, ClusterStatus(), ignore_unknown_fields=True)
+        except (aiohttp.ClientError, TimeoutError, json_format.ParseError, *MISSHAPEN):
+            pass
+        return None
+
+    async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
+        path = "completions" if isinstance(request.prompt, str) else "chat/completions"
+        try:
+            async with self._session.post(
+                f"{self.url}/v1/{path}",
+                data=self._body(request),
+                headers={"content-type": "application/json", **self._headers},
+                allow_redirects=False,
+            ) as reply:
+                if reply.status != 200:
+                    body = await reply.content.read(ERROR_BODY_BYTES)
+                    record.fail(f"http_{reply.status}", _error_message(body) or reply.reason)
+                    return
+                done, rest = False, b""
+                async for data in reply.content.iter_any():
+                    *lines, rest = (rest + data).split(b"\n")
+                    if len(rest) > MAX_EVENT_BYTES:
+                        raise ValueError(f"an event of over {MAX_EVENT_BYTES} bytes")
+                    for line in lines:
+                        if not line.startswith((b"data:", b"error:")):
+                            continue
+                        name, _, payload = line.partition(b":")
+                        if payload.strip() == b"[DONE]":
+                            done = True
+                        elif name == b"error":
+                            record.fail("stream_error", _error_message(payload))
+                        elif payload.strip() and (text := _read_event(payload, record)):
+                            yield text
+                    if record.error:
+                        return
+                if not done and not record.finish_reason:
+                    record.fail("truncated", "the stream closed with neither a finish reason nor [DONE]")
+        except aiohttp.ClientPayloadError:
+            record.fail("truncated", "the connection closed in the middle of the answer")
+        except aiohttp.ClientError as error:
+            record.fail("connection", error)
+        except MISSHAPEN as error:
+            record.fail("bad_response", f"not an OpenAI stream: {error}")
+
+    def _body(self, request: Request) -> bytes:
+        body: dict[str, object] = {
+            "model": self.model,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if isinstance(request.prompt, str):
+            body["prompt"] = request.prompt
+        else:
+            body["messages"] = [message._asdict() for message in request.prompt]
+        if request.ignore_eos:
+            body["ignore_eos"] = True
+        if request.top_p is not None:
+            body["top_p"] = request.top_p
+        return orjson.dumps(body)
+
+
+def _read_event(payload: bytes, record: Record) -> str:
+    """The event's text, which is empty for a chunk that holds only a role or usage."""
+    event = orjson.loads(payload)
+    if event.get("error") or event.get("object") == "error":
+        record.fail("stream_error", _error_message(payload))
+        return ""
+    if (usage := event.get("usage")) and usage.get("completion_tokens") is not None:
+        record.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        record.output_tokens = int(usage["completion_tokens"])
+        record.counted_by_server = True
+    if (timings := event.get("timings")) and any(f"{stage}_seconds" in timings for stage in STAGES):
+        record.stages = {stage: float(timings.get(f"{stage}_seconds", 0)) for stage in STAGES}
+    if not event.get("choices"):
+        return ""
+    choice = event["choices"][0]
+    if reason := choice.get("finish_reason"):
+        record.finish_reason = str(reason)
+        if reason in ("error", "abort"):
+            record.fail("stream_error", f"the finish reason is {reason!r}")
+    delta = choice.get("delta") or {}
+    text = (
+        choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
+    )
+    return str(text or "")
+
+
+def _error_message(body: bytes) -> str:
+    try:
+        fields = orjson.loads(body)
+        error = fields.get("error", fields)
+        return str(error["message"] if isinstance(error, dict) else error)
+    except MISSHAPEN:
+        return body.decode(errors="replace")

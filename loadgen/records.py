@@ -1,0 +1,61 @@
+"""What is sent, and what is remembered of the answer."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+STAGES = ("queue", "prefill", "transfer", "decode")
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: str | tuple[Message, ...]
+    max_tokens: int
+    ignore_eos: bool = True
+    temperature: float = 0.0
+    top_p: float | None = None
+
+
+@dataclass(slots=True)
+class Record:
+    """One request's fate. Times are seconds on one clock; a finished run's count from its start."""
+
+    scheduled: float  # when it should have been sent: every latency counts from here
+    sent: float = 0.0
+    ended: float = 0.0
+    chunks: "array[float]" = field(default_factory=lambda: array("d"))  # when each piece of text came
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    max_tokens: int = 0
+    counted_by_server: bool = False
+    finish_reason: str | None = None
+    stages: dict[str, float] | None = None  # the server's own account, in seconds
+    error: str | None = None  # the kind: "timeout", "http_429", "grpc_unavailable", ...
+    detail: str | None = None
+
+    def fail(self, kind: str, detail: object) -> None:
+        self.error, self.detail = kind, " ".join(str(detail).split())[:300]
+
+    @property
+    def lag(self) -> float:
+        return self.sent - self.scheduled
+
+    @property
+    def ttft(self) -> float:
+        return (self.chunks[0] if self.chunks else self.ended) - self.scheduled
+
+    @property
+    def e2e(self) -> float:
+        return self.ended - self.scheduled
+
+    @property
+    def tpot(self) -> float | None:
+        """The mean time for each token after the first."""
+        if self.output_tokens < 2 or not self.chunks:
+            return None
+        return (self.chunks[-1] - self.chunks[0]) / (self.output_tokens - 1)

@@ -1,0 +1,1 @@
+"""What to send and when: text, lengths, traces and arrivals."""
