@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, client, load
+from deploy.cli import admin, client, load, serve
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(serve.serve)
 app.command()(client.generate)
 app.command()(client.chat)
 app.command()(admin.status)

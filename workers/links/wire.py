@@ -58,7 +58,9 @@ class LinkEnd:
 class Wire:
     """Used by one thread, except that any may set `broken`."""
 
-    def __init__(self, end: LinkEnd, store: dist.Store, side: int, nccl: bool, broken: threading.Event):
+    def __init__(
+        self, end: LinkEnd, store: dist.Store, side: int, nccl: bool, broken: threading.Event
+    ) -> None:
         self._end = end
         self._broken = broken
         self._medium = end.device if nccl else torch.device("cpu")

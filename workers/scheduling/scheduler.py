@@ -37,7 +37,9 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, batching: Batching = "continuous", batch_wait_s: float | None = None):
+    def __init__(
+        self, limits: Limits, batching: Batching = "continuous", batch_wait_s: float | None = None
+    ) -> None:
         self.limits = limits
         self.pool = PagePool(limits.page_count, limits.page_size)
         self.window = SendWindow(limits.staging_tokens, limits.ranks)

@@ -1,0 +1,87 @@
+"""`baton serve`."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.settings import DEFAULT_MODEL, Settings, read_config
+
+
+def _option(panel: str, meaning: str, metavar: str = "N", envvar: str | None = None) -> object:
+    return typer.Option(
+        help=meaning, metavar=metavar, envvar=envvar, rich_help_panel=panel, show_default=False
+    )
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face id or a folder.", show_default=DEFAULT_MODEL)
+    ] = None,
+    config: Annotated[
+        Path | None, _option("Options", "YAML with these flags as keys. Flags win.", "FILE")
+    ] = None,
+    prefill: Annotated[int | None, _option("Pools", "Prefill workers (1).")] = None,
+    decode: Annotated[int | None, _option("Pools", "Decode workers (1).")] = None,
+    colocated: Annotated[
+        int | None, _option("Pools", "Workers that do both, instead of the two pools.")
+    ] = None,
+    tp: Annotated[int | None, _option("Pools", "Tensor-parallel ranks in a worker (1).")] = None,
+    prefill_tp: Annotated[int | None, _option("Pools", "--tp for the prefill pool alone.")] = None,
+    decode_tp: Annotated[int | None, _option("Pools", "--tp for the decode pool alone.")] = None,
+    disaggregate: Annotated[
+        str | None, _option("Pools", "When a prompt goes to the prefill pool.", "always")
+    ] = None,
+    device: Annotated[
+        str | None, _option("Engine", "auto (a GPU if there is one), cpu or cuda.", "KIND")
+    ] = None,
+    dtype: Annotated[str | None, _option("Engine", "auto, float32, bfloat16 or float16.", "TYPE")] = None,
+    threads: Annotated[
+        int | None, _option("Engine", "CPU threads in a rank (its share of the cores).")
+    ] = None,
+    max_model_len: Annotated[int | None, _option("Engine", "Context limit (the model's).")] = None,
+    max_batch_size: Annotated[int | None, _option("Engine", "Sequences in a step (CPU 64, GPU 256).")] = None,
+    max_step_tokens: Annotated[int | None, _option("Engine", "Tokens in a step (CPU 256, GPU 2048).")] = None,
+    kv_tokens: Annotated[int | None, _option("Engine", "KV capacity of a worker (from free memory).")] = None,
+    batching: Annotated[
+        str | None,
+        _option("Engine", "continuous; or a colocated baseline: static, dynamic, bucketed.", "POLICY"),
+    ] = None,
+    batch_wait: Annotated[
+        float | None, _option("Engine", "How long a baseline waits to fill a batch.", "S")
+    ] = None,
+    host: Annotated[str | None, _option("API", "Address to listen on (127.0.0.1).", "ADDRESS")] = None,
+    http_port: Annotated[int | None, _option("API", "OpenAI API, health and metrics (8000).", "PORT")] = None,
+    grpc_port: Annotated[int | None, _option("API", "gRPC API (9000).", "PORT")] = None,
+    api_key: Annotated[str | None, _option("API", "Require this key.", "KEY", "BATON_API_KEY")] = None,
+    served_model_name: Annotated[
+        str | None, _option("API", "The name that clients use (MODEL).", "NAME")
+    ] = None,
+    max_queue: Annotated[
+        int | None, _option("API", "Waiting requests before new ones are refused (1024).")
+    ] = None,
+) -> None:
+    """Start a cluster on this machine, and serve until Ctrl-C."""
+    flags = {name: value for name, value in context.params.items() if name != "config" and value is not None}
+    settings = Settings.from_mapping({**(read_config(config) if config else {}), **flags})
+
+    from deploy.announcer import Announcer
+    from deploy.embedded_ray import embedded_ray
+    from deploy.preflight import prepare
+
+    announcer = Announcer(settings)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.
+        announcer.say(f"Fetching {settings.model}")
+        settings, devices, gpus = prepare(settings)
+        announcer.devices(devices)
+        announcer.say("Starting Ray")
+        with embedded_ray(processes=len(settings.worker_tps) + 3, gpus=gpus) as logs:
+            from deploy.foreground import serve_until_stopped
+
+            serve_until_stopped(settings, devices, announcer, logs)
+    announcer.say("Stopped")

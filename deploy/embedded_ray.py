@@ -1,0 +1,92 @@
+"""The one place where Baton starts Ray."""
+
+import logging
+import os
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+# Ray insists on an object store, though no token or tensor passes through it.
+OBJECT_STORE_BYTES = 80 << 20
+
+
+@contextmanager
+def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
+    """Runs a one-machine Ray that listens on and calls only loopback, and yields its log folder.
+
+    Call it from the main thread, before anything has imported Ray, which reads its environment on import.
+    The process's environment stays changed. The logs are deleted unless an unexpected error ends the block.
+    """
+    # Not the platform's temporary folder: Ray's socket paths must stay under about 100 bytes.
+    folder = Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp"))
+    _isolate(folder)
+    import ray
+
+    keep_logs = False
+    try:
+        # Ray puts the working directory on its workers' import path, where it could shadow our packages.
+        with chdir(folder):
+            ray.init(
+                address="local",
+                num_cpus=processes,  # Only so that Ray starts them ahead of need; replicas ask for no CPU.
+                num_gpus=gpus,
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+        yield folder / "session_latest" / "logs"
+    except Exception as error:
+        keep_logs = str(folder) in str(error)
+        raise
+    finally:
+        descendants = psutil.Process().children(recursive=True)
+        try:
+            ray.shutdown()
+        finally:
+            _end(descendants)
+            if not keep_logs:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _isolate(home: Path) -> None:
+    """Ray asks cloud metadata addresses what machine it is on, even with usage statistics off, unless it
+    finds this file in its home. So it gets a home of its own, with the user's caches still in reach."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    defaults = {
+        "XDG_CACHE_HOME": str(cache),
+        "HF_HOME": str(cache / "huggingface"),
+        "TRITON_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Serve's control loop shares the cores with the model, and nothing here needs it ten times a second.
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    }
+    for name, value in defaults.items():
+        os.environ[name] = os.path.expanduser(os.environ.get(name, value))  # noqa: PTH111
+    os.environ.update(
+        HOME=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this makes the node's address loopback.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would copy the working directory.
+    )
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([process for process in processes if _is_running(process)], timeout=3)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

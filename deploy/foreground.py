@@ -1,0 +1,78 @@
+"""Running the application in the foreground: deploy it, wait until it answers, and stop it on a signal."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+from ray import serve
+from ray.serve.schema import LoggingConfig
+
+from cluster.control.client import ControlClient
+from cluster.errors import SetupError, Unavailable
+from cluster.settings import Settings
+from deploy import app, replicas
+from deploy.announcer import Announcer
+from deploy.devices import Devices
+
+APP_NAME = "baton"
+STARTING_POLL_S = 0.25
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve_until_stopped(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
+    """Needs a running Ray."""
+    quiet = LoggingConfig(log_level="WARNING", enable_access_log=False)
+    serve.start(proxy_location="Disabled", logging_config=quiet)
+    target = serve.RunTarget(app.application(settings, devices, listen=True), APP_NAME, logging_config=quiet)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    serve.run_many([target], wait_for_applications_running=False)
+    asyncio.run(_supervise(settings, announcer, logs))
+
+
+async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> None:
+    """The first signal lets running requests finish, and the second does not."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    await _until_signal(_run(settings, announcer, logs), signals)
+    if announcer.is_ready:
+        announcer.stopping(replicas.SHUTDOWN_GRACE_S)
+        await _until_signal(serve.shutdown_async(), signals)
+
+
+async def _until_signal(work: Coroutine[None, None, None], signals: asyncio.Queue[None]) -> None:
+    tasks = [asyncio.create_task(work), asyncio.create_task(signals.get())]
+    done, unfinished = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in unfinished:
+        task.cancel()
+    for task in done:
+        task.result()
+
+
+async def _run(settings: Settings, announcer: Announcer, logs: Path) -> None:
+    control = replicas.control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
+    while not await _is_up(settings, control, announcer, logs):
+        await asyncio.sleep(STARTING_POLL_S)
+    announcer.ready(logs)
+    await control.watch(lambda membership: announcer.members(membership.members))
+
+
+async def _is_up(settings: Settings, control: ControlClient, announcer: Announcer, logs: Path) -> bool:
+    with suppress(Unavailable):
+        snapshot = await control.status()
+        if snapshot.failures:
+            raise SetupError(f"{snapshot.failures[0].id} could not start: {snapshot.failures[0].failure}")
+        announcer.members(snapshot.members)
+        if sum(member.state == "ready" for member in snapshot.members) == len(settings.worker_tps):
+            with suppress(aiohttp.ClientError):
+                async with aiohttp.request("GET", f"{announcer.http_url}/health") as response:
+                    return response.ok
+    status = serve.status().applications[APP_NAME]
+    if status.status == "DEPLOY_FAILED":
+        cause = " ".join(d.message for d in status.deployments.values() if d.message) or status.message
+        raise SetupError(f"the cluster could not start: {cause.strip().splitlines()[-1]} (logs: {logs})")
+    return False
