@@ -19,23 +19,14 @@ typedef struct {
     const char *keys[2 * SPAN_PAGES]; /* this span's tiles, then the next one's */
 } Span;
 
-/* acc[r] += sum over k of x[r][k] * (left[k], right[k]). Prefetches `ahead` bytes past what it reads. */
-INLINE void accumulate(vec acc[][2], const float *x, long x_stride, const char *left, const char *right,
-                       long stride, long count, long ahead, const int rows, const long type) {
-    _Pragma("GCC unroll 2") for (long k = 0; k < count; k++) {
-        __builtin_prefetch(left + k * stride * SIZE(type) + ahead);
-        if (LANES == PAGE) __builtin_prefetch(right + k * stride * SIZE(type) + ahead);
-        vec a = load(left, k * stride, type), b = load(right, k * stride, type);
-        UNROLLED (int r = 0; r < rows; r++) {
-            vec factor = splat(x[r * x_stride + k]);
-            acc[r][0] = FMA(factor, a, acc[r][0]);
-            acc[r][1] = FMA(factor, b, acc[r][1]);
-        }
-    }
+/* Element d + odd of LANES keys, for an even d. */
+INLINE vec load_keys(const char *keys, long d, const int odd, const long type) {
+    const char *from = keys + d * PAGE * SIZE(type);
+    return type == F32 ? load(from, odd * PAGE, F32) : load_half(from, odd, type);
 }
 
 /* Turns one row's scores into weights. Returns the factor by which its earlier weights shrink. */
-INLINE float softmax_step(Row *row, float *scores, long start) {
+OUTLINE float softmax_step(Row *row, float *scores, long start) {
     if (row->begin > start || row->end < start + SPAN) { /* also hides whatever unwritten slots gave */
         for (long i = 0; i < MIN(row->begin - start, SPAN); i++) scores[i] = -INFINITY;
         for (long i = MAX(row->end - start, 0); i < SPAN; i++) scores[i] = -INFINITY;
@@ -64,10 +55,18 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
     vec acc[HEAD_ROWS][2];
 
     for (long i = begin - begin % (2 * LANES); i < end; i += 2 * LANES) {
-        const char *left = span->keys[i / PAGE] + i % PAGE * size;
-        const char *right = span->keys[(i + LANES) / PAGE] + (i + LANES) % PAGE * size;
+        const char *left = span->keys[i / PAGE] + i % PAGE * 4;
+        const char *right = span->keys[(i + LANES) / PAGE] + (i + LANES) % PAGE * 4;
         UNROLLED (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
-        accumulate(acc, queries, dim, left, right, PAGE, dim, span->to_values, rows, type);
+        for (long d = 0; d < dim; d += 2) {
+            UNROLLED (int byte = 0; byte < 2 * PAGE * size; byte += 64) {
+                __builtin_prefetch(left + span->to_values + d * PAGE * size + byte);
+                if (LANES == PAGE) __builtin_prefetch(right + span->to_values + d * PAGE * size + byte);
+            }
+            add_products(acc, queries + d, dim, load_keys(left, d, 0, type), load_keys(right, d, 0, type), rows);
+            if (rows == HEAD_ROWS) __asm__("" ::: "memory"); /* reloading the keys beats spilling a sum */
+            add_products(acc, queries + d + 1, dim, load_keys(left, d, 1, type), load_keys(right, d, 1, type), rows);
+        }
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) store(scores, r * SPAN + i + v * LANES, F32, acc[r][v]);
     }
@@ -77,10 +76,14 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
     for (; d + 2 * LANES <= dim; d += 2 * LANES) {
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) acc[r][v] = load(sums, r * dim + d + v * LANES, F32) * shrink[r];
-        for (long i = begin, page = begin / PAGE; i < end; i = ++page * PAGE) {
-            const char *tile = span->keys[page] + span->to_values, *left = tile + (i % PAGE * dim + d) * size;
-            accumulate(acc, scores + i, SPAN, left, left + LANES * size, dim, MIN(end, (page + 1) * PAGE) - i,
-                       span->keys[SPAN_PAGES + page] - tile, rows, type);
+        for (long i = begin; i < end;) {
+            const char *value = span->keys[i / PAGE] + span->to_values + (i % PAGE * dim + d) * size;
+            const char *ahead = span->keys[SPAN_PAGES + i / PAGE] + d * PAGE * size;
+            const long stop = MIN(end, (i / PAGE + 1) * PAGE), step = 2 * LANES * size;
+            for (; i < stop; i++, value += dim * size, ahead += step) {
+                UNROLLED (int byte = 0; byte < step; byte += 64) __builtin_prefetch(ahead + byte);
+                add_products(acc, scores + i, SPAN, load_half(value, 0, type), load_half(value, 1, type), rows);
+            }
         }
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) store(sums, r * dim + d + v * LANES, F32, acc[r][v]);
@@ -135,7 +138,12 @@ static void attention(const void *arg, long task) {
     }
     for (long r = 0; r < rows; r++) {
         float inverse = state[r].end ? 1 / sum_lanes(state[r].total) : 0; /* padding sees nothing */
-        for (long d = 0; d < dim; d++) sums[r * dim + d] *= inverse;
-        write_row(job->out + offsets[r], sums + r * dim, dim, cache->type);
+        float *sum = sums + r * dim, *out = queries;
+        long d = 0;
+        for (; cache->type != F32 && d + 2 * LANES <= dim; d += 2 * LANES) /* undo `load_half` */
+            for (long i = 0; i < LANES; i++)
+                out[d + 2 * i] = sum[d + i] * inverse, out[d + 2 * i + 1] = sum[d + LANES + i] * inverse;
+        for (; d < dim; d++) out[d] = sum[d] * inverse;
+        write_row(job->out + offsets[r], out, dim, cache->type);
     }
 }

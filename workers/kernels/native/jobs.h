@@ -3,8 +3,8 @@
  * A job is cut into numbered tasks that write disjoint memory, so any thread may take any task. The leading
  * fields of a job are the arguments of its Python call, in order, and each is eight bytes wide.
  *
- * A cache is [layers, 2, pages, kv_heads] tiles. A value tile is [PAGE][dim]. A key tile is [dim][PAGE], so
- * that a vector holds one element of several keys and a score needs no horizontal sum.
+ * A cache is [layers, 2, pages, kv_heads] tiles. A value tile is [PAGE][dim]. A key tile is that transposed,
+ * four bytes at a time, so that a vector holds one element of several keys and a score needs no horizontal sum.
  */
 #pragma once
 #include <math.h>
@@ -16,6 +16,7 @@
 #else
 #define INLINE static inline
 #endif
+#define OUTLINE static __attribute__((noinline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -6,7 +6,7 @@
  */
 #include "vector.h"
 
-enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL, PREFETCH_BYTES = 2048 };
+enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
 
 static void pack(const void *arg, long task) {
     const Pack *job = arg;
@@ -39,32 +39,25 @@ static void stage(const void *arg, long row) {
                  job->x + (row * job->inputs + start) * SIZE(job->type), MIN(DEPTH, job->inputs - start), job->type);
 }
 
-INLINE void load_weights(vec pair[2], const char *from, long type) {
-    bits both = (bits)load(from, 0, F32);
-    pair[0] = type == F32 ? (vec)both : type == BF16 ? (vec)(both << 16) : widen(both & 0xffff, F16);
-    pair[1] = type == F32 ? load(from, LANES, F32) : type == BF16 ? (vec)(both & 0xffff0000) : widen(both >> 16, F16);
-}
-
 /* Adds `rows` rows of x times `panels` panels to `sums`, and prefetches `step` bytes an input from `ahead`. */
 INLINE void linear_tile(float *sums, const float *x, const char *weights, long depth, const char *ahead,
                         long step, const int rows, const int panels, const long type) {
     const long line = PANEL * SIZE(type);
-    vec acc[12][2 * PANELS], pair[2];
+    const char *other = ahead + depth / 2 * step; /* memory serves two streams faster than one */
+    vec acc[PANELS][TILE_ROWS][2];
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < 2 * panels; v++) acc[r][v] = load(sums, r * COLUMNS + v * LANES, F32);
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, ahead += step) {
+        UNROLLED (int v = 0; v < 2 * panels; v++) acc[v / 2][r][v % 2] = load(sums, r * COLUMNS + v * LANES, F32);
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++) {
         UNROLLED (int p = 0; p < panels; p++) {
-            UNROLLED (int byte = 0; byte < line; byte += 64) __builtin_prefetch(ahead + p * depth * line + byte, 0, 2);
-            load_weights(pair, weights + (p * depth + k) * line, type);
-            UNROLLED (int r = 0; r < rows; r++) {
-                vec input = splat(x[r * DEPTH + k]);
-                acc[r][2 * p] = FMA(input, pair[0], acc[r][2 * p]);
-                acc[r][2 * p + 1] = FMA(input, pair[1], acc[r][2 * p + 1]);
-            }
+            UNROLLED (int byte = 0; byte < line; byte += 64) __builtin_prefetch(ahead + p * depth * line + byte);
+            const char *from = weights + (p * depth + k) * line;
+            add_products(acc[p], x + k, DEPTH, load_half(from, 0, type), load_half(from, 1, type), rows);
         }
+        const char *later = ahead + step;
+        ahead = other, other = later;
     }
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < 2 * panels; v++) store(sums, r * COLUMNS + v * LANES, F32, acc[r][v]);
+        UNROLLED (int v = 0; v < 2 * panels; v++) store(sums, r * COLUMNS + v * LANES, F32, acc[v / 2][r][v % 2]);
 }
 
 INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows, const long type) {

@@ -49,10 +49,9 @@ INLINE void copy_slot(const Cache *cache, long plane, long slot, long head, char
         memcpy(to_cache ? value : row, to_cache ? row : value, dim * size);
         return;
     }
-    char *key = tile + slot % PAGE * size;
-#define COPY_KEY _Pragma("GCC unroll 8") for (long d = 0; d < dim; d++) \
-        memcpy(to_cache ? key + d * PAGE * N : row + d * N, to_cache ? row + d * N : key + d * PAGE * N, N)
-    WHEN(2, size, COPY_KEY) WHEN(4, size, COPY_KEY)
+    char *key = tile + slot % PAGE * 4;
+    _Pragma("GCC unroll 4") for (long byte = 0; byte < dim * size; byte += 4)
+        memcpy(to_cache ? key + byte * PAGE : row + byte, to_cache ? row + byte : key + byte * PAGE, 4);
 }
 
 static void rope(const void *arg, long token) {

@@ -14,7 +14,11 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 #ifndef ZERO_EXTEND
 #define ZERO_EXTEND(h) __builtin_convertvector(h, bits)
 #endif
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)") for
+#else
 #define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 
 /* Runs `call` with a constant N equal to `count`, which lets a tile's sums live in registers. */
 #define WHEN(n, count, call) if ((count) == (n)) { enum { N = (n) }; call; }
@@ -72,6 +76,15 @@ INLINE vec load(const void *base, long index, long type) {
     return widen((bits)ZERO_EXTEND(h), type);
 }
 
+/* Half of 2 * LANES numbers. Of float32: the first or the second vector. Of a 16-bit type: the even or the
+ * odd numbers, which takes one bit operation and no shuffle. */
+INLINE vec load_half(const char *from, const int second, const long type) {
+    if (type == F32) return load(from, second * LANES, F32);
+    bits both = (bits)load(from, 0, F32);
+    if (type == BF16) return (vec)(second ? both & 0xffff0000 : both << 16);
+    return widen(second ? both >> 16 : both & 0xffff, F16);
+}
+
 INLINE void store(void *base, long index, long type, vec v) {
     char *to = (char *)base + index * SIZE(type);
     if (type == F32) {
@@ -100,12 +113,21 @@ INLINE void store_until(void *base, long index, long end, long type, vec v) {
     }
 }
 
-static void read_row(float *to, const void *from, long count, long type) {
+/* The step of every matrix product here: acc[r] += x[r * stride] * (left, right). */
+INLINE void add_products(vec acc[][2], const float *x, long stride, vec left, vec right, const int rows) {
+    UNROLLED (int r = 0; r < rows; r++) {
+        vec factor = splat(x[r * stride]);
+        acc[r][0] = FMA(factor, left, acc[r][0]);
+        acc[r][1] = FMA(factor, right, acc[r][1]);
+    }
+}
+
+OUTLINE void read_row(float *to, const void *from, long count, long type) {
     EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
         store_until(to, i, count, F32, load_until(from, i, count, N)))
 }
 
-static void write_row(void *to, const float *from, long count, long type) {
+OUTLINE void write_row(void *to, const float *from, long count, long type) {
     EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
         store_until(to, i, count, N, load_until(from, i, count, F32)))
 }
