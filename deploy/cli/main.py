@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, client, load, serve
+from deploy.cli import admin, client, fit, load, serve
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -18,6 +18,7 @@ app.command()(client.generate)
 app.command()(client.chat)
 app.command()(admin.status)
 app.command()(admin.drain)
+app.command()(fit.fit)
 app.command()(load.load)
 app.command()(load.report)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
