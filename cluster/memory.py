@@ -19,6 +19,7 @@ CUDA_CONTEXT_BYTES = 640 * MIB  # the context, loaded kernels and cuBLAS
 TP_GROUP_BYTES = 384 * MIB
 LINK_BYTES = 100 * MIB
 GRAPH_BYTES_PER_LAYER = 96 << 10
+CAPTURE_WORKSPACE_BYTES = 32 * MIB  # cuBLAS takes one for each stream
 HOST_PROCESS_BYTES = 300 * MIB  # Python with torch loaded
 GPU_HEADROOM = 0.01  # of the card, for fragmentation and kernels loaded late
 HOST_HEADROOM = 0.2  # of what is available, for the machine's other programs
@@ -88,7 +89,7 @@ def footprint(spec: ModelSpec, shard: Shard, item_bytes: int, limits: Limits, *,
     return Footprint(
         weights=weight_bytes(spec, shard, item_bytes),
         activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,
-        graphs=graphs if gpu else 0,
+        graphs=graphs + CAPTURE_WORKSPACE_BYTES if gpu else 0,
         links=limits.link_count * LINK_BYTES if gpu else 0,
         staging=limits.staging_tokens * kv_bytes_per_token(spec, len(shard.kv_heads), item_bytes),
         runtime=CUDA_CONTEXT_BYTES + (shard.size > 1) * TP_GROUP_BYTES if gpu else HOST_PROCESS_BYTES,

@@ -45,6 +45,11 @@ _DEFAULTS: Mapping[str, Config] = {
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
 }
+_REFUSED_KEYS = {
+    "quantization_config": "unquantized weights",
+    "per_layer_config": "layers of one shape",
+    "dual_chunk_attention_config": "full and sliding attention",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,14 +106,13 @@ def spec_from_config(config: Config, generation_config: Config | None = None) ->
     """From the contents of config.json and generation_config.json."""
     architecture = _architecture(config)
     config = {**_SHARED_DEFAULTS, **_DEFAULTS[architecture], **config}
-    if config.get("quantization_config"):
-        raise SetupError("config.json has a quantization_config; Baton runs unquantized weights only")
+    for key, supported in _REFUSED_KEYS.items():
+        if config.get(key):
+            raise SetupError(f"{key} in config.json is not supported; Baton implements {supported}")
     if config["hidden_act"] not in ("silu", "swish"):
         raise _unsupported("hidden_act", config["hidden_act"], "silu")
     if config.get("is_causal") is False:
         raise _unsupported("is_causal", False, "causal attention")
-    if config.get("per_layer_config"):
-        raise SetupError("config.json has a per_layer_config; Baton needs layers of one shape")
 
     layers, hidden_size = _count(config, "num_hidden_layers"), _count(config, "hidden_size")
     heads = _count(config, "num_attention_heads")
@@ -177,23 +181,20 @@ def _rope(config: Config) -> Rope:
 
 
 def _windows(architecture: str, config: Config, layers: int) -> tuple[int, ...]:
-    enabled = architecture == "mistral" or (architecture != "llama" and config.get("use_sliding_window"))
-    if not enabled or config["sliding_window"] is None:
-        return (0,) * layers
-    window = _count(config, "sliding_window")
-    kinds = config.get("layer_types")
+    kinds, known = config.get("layer_types"), ("full_attention", "sliding_attention")
     if kinds is None:
-        first = 0 if architecture == "mistral" else _count(config, "max_window_layers", least=0)
-        return tuple(window if layer >= first else 0 for layer in range(layers))
-    known = ("full_attention", "sliding_attention")
+        first = _count(config, "max_window_layers", least=0) if architecture.startswith("qwen") else 0
+        kinds = [known[layer >= first] for layer in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in known for kind in kinds):
         raise _unsupported("layer_types", kinds, f"{' or '.join(known)} for each of {layers} layers")
+    enabled = architecture == "mistral" or (architecture != "llama" and config.get("use_sliding_window"))
+    window = _count(config, "sliding_window", 0, least=0) if enabled else 0
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
 def _eos_ids(config: Config) -> frozenset[int]:
     value = config.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    ids: list = [] if value is None else value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in ids):
         raise SetupError(f"the model's eos_token_id must be an integer or a list of them, not {value!r}")
     return frozenset(ids)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints that can be served end to end, and transformers' answers for any checkpoint."""
 
+import json
 from functools import lru_cache
 from pathlib import Path
 
@@ -26,6 +27,35 @@ TINY_CONFIG = {
     "bos_token_id": None,
     "eos_token_id": EOS_ID,
 }
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+QWEN_72B = {
+    "model_type": "qwen2",
+    "vocab_size": 152_064,
+    "hidden_size": 8192,
+    "intermediate_size": 29_568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 1_000_000.0,
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -43,6 +73,12 @@ def tiny_checkpoint(
     _byte_tokenizer().save_pretrained(folder)
     _reference_model.cache_clear()
     return folder
+
+
+def config_folder(folder, config) -> Path:
+    """A model that is only its config.json."""
+    (Path(folder) / "config.json").write_text(json.dumps(config))
+    return Path(folder)
 
 
 def reference_tokens(folder, prompt_ids, count) -> list[int]:

@@ -42,7 +42,8 @@ class DecodeGraphs:
             self._replays = {bucket: self._bind(bucket) for bucket in self._buckets}
 
     def accepts(self, batch: Batch) -> bool:
-        return len(batch.token_ids) == len(batch.context_lens) <= self._buckets[-1]
+        (sequences, pages), (most_sequences, most_pages) = batch.page_table.shape, self._page_table.shape
+        return len(batch.token_ids) == sequences <= most_sequences and pages <= most_pages
 
     def run(self, batch: Batch, draw_table: Floats) -> tuple[StepInputs, Tensor]:
         """The inputs and hidden states, both valid until the next run."""

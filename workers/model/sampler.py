@@ -84,8 +84,15 @@ def _sample_rows(logits: Tensor, samplings: list[Sampling], table: Tensor) -> Te
 def _nucleus_floor(weights: Tensor, top_p: Tensor, limit: int) -> Tensor:
     """`[R, 1]`: the least weight inside top-p, which is among the `limit` largest; 0 for rows without it."""
     wanted = (_mass(weights).sum(1, keepdim=True).double() * top_p).ceil_().long()
-    if not weights.is_cpu:  # Trying a few candidates first would mean waiting to hear whether they sufficed.
-        return _floor_among(limit, weights, wanted)[0].masked_fill_(top_p >= 1, 0)
+    return (_floor_by_steps if weights.is_cpu else _floor_at_once)(weights, wanted, top_p, limit)
+
+
+def _floor_at_once(weights: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
+    """On a GPU, trying a few candidates first would mean waiting to hear whether they sufficed."""
+    return _floor_among(limit, weights, wanted)[0].masked_fill_(top_p >= 1, 0)
+
+
+def _floor_by_steps(weights: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
     floor = torch.zeros_like(top_p)
     rows, count = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES
     while len(rows):

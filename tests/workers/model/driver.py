@@ -7,9 +7,14 @@ import torch
 import torch.distributed as dist
 
 from cluster.requests import Sampling
+from cluster.sharding import shard_of
 from workers.batch import Batch, Draw
 from workers.groups import join_group
+from workers.kernels.reference import ReferenceKernels
+from workers.model.decoder import Decoder
+from workers.model.lone_rank import LoneRank
 from workers.model.runner import ModelRunner, RunnerOptions
+from workers.model.weights import RandomWeights
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 16
@@ -38,6 +43,11 @@ def poisoned_runner(folder, group=None, **overrides):
     runner = ModelRunner(options(folder, **overrides), group)
     runner.cache.fill_(float("nan"))
     return runner
+
+
+def meta_decoder(spec, rank, size):
+    parts = shard_of(spec, rank, size), LoneRank(rank, size), ReferenceKernels(), RandomWeights()
+    return Decoder(spec, *parts, dtype=torch.bfloat16, device=torch.device("meta"), positions=16)
 
 
 def random_prompts(*lengths, seed=0):

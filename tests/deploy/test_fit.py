@@ -1,0 +1,74 @@
+import json
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from cluster.errors import SetupError
+from cluster.model_spec import read_model_spec
+from deploy.cli.main import app
+from tests.checkpoints import LLAMA_70B, QWEN_72B, config_folder
+from tests.workers.model.driver import meta_decoder
+
+
+def fit(folder, *flags):
+    return CliRunner().invoke(app, ["fit", str(folder), *flags], catch_exceptions=False).stdout
+
+
+def fit_json(folder, *flags):
+    return json.loads(fit(folder, *flags, "--json"))
+
+
+@pytest.mark.parametrize("config", [LLAMA_70B, QWEN_72B], ids=["llama-70b", "qwen2.5-72b"])
+def test_it_agrees_with_the_decoder_and_with_transformers(tmp_path, config):
+    answer = fit_json(config_folder(tmp_path, config), "--gpu", "h100", "--tp", "2")
+    with torch.device("meta"):
+        whole = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
+    # At two bytes a parameter, a rank holds half of each tensor but the whole of each norm.
+    half = sum(p.numel() * (2 if "norm" in name else 1) for name, p in whole.named_parameters())
+    for rank in range(2):
+        decoder = meta_decoder(read_model_spec(tmp_path), rank, 2)
+        assert decoder.weight_bytes == answer["weight_bytes_per_gpu"] == half
+        assert decoder.empty_cache(1, 1).nbytes == answer["kv_bytes_per_token_per_gpu"]
+    assert answer["fits"] and answer["kv_bytes_per_token"] == 320 * 1024
+    pool = answer["kv_tokens"] * answer["kv_bytes_per_token_per_gpu"]
+    assert 0.98 < (pool + sum(answer["bytes_per_gpu"].values())) / answer["gpu_bytes"] < 1
+
+
+def test_a_pair_of_h100s_holds_less_than_one_full_context(tmp_path):
+    answer = fit_json(config_folder(tmp_path, LLAMA_70B), "--tp", "2")
+    assert 54_000 < answer["kv_tokens"] < 80_000
+    assert f"--max-model-len {answer['kv_tokens']}" in answer["suggestions"][0]
+    assert fit_json(tmp_path, "--tp", "2", "--max-model-len", "8192")["suggestions"] == []
+    assert f"{answer['kv_tokens']:,} KV tokens" in fit(tmp_path, "--tp", "2")
+
+
+@pytest.mark.parametrize("flags", [["--tp", "1"], ["--tp", "2", "--dtype", "float32"], ["--gpu", "48"]])
+def test_every_suggestion_works(tmp_path, flags):
+    answer = fit_json(config_folder(tmp_path, LLAMA_70B), *flags)
+    assert (answer["fits"], answer["kv_tokens"]) == (False, 0)
+    assert "does not fit" in fit(tmp_path, *flags)
+    assert answer["suggestions"]
+    for suggestion in answer["suggestions"]:
+        change, promise = suggestion.split(" leaves ")
+        changed = fit_json(tmp_path, *flags, *change.split())
+        assert changed["fits"] and promise == f"{changed['kv_tokens']:,} KV tokens"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu", "h900"], "h900.*h100"),
+        (["--gpu", "inf"], "--gpu"),
+        (["--tp", "0"], "--tp"),
+        (["--tp", "65"], "64 attention heads"),
+        (["--dtype", "int4"], "--dtype"),
+        (["--max-model-len", "200000"], "131072"),
+    ],
+)
+def test_bad_flags_are_named(tmp_path, flags, message):
+    with pytest.raises(SetupError, match=message):
+        fit(config_folder(tmp_path, LLAMA_70B), *flags)
