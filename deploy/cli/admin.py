@@ -12,7 +12,7 @@ from cluster.errors import BatonError
 from deploy.cli.client import DEFAULT_URL, ApiKey, Url, printable
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, RenderableType
 
     from deploy.cli.connection import Endpoint
 
@@ -27,31 +27,17 @@ def status(
     api_key: ApiKey = None,
 ) -> None:
     """Show pools, workers, queues and KV use."""
-    from rich.console import Console
-    from rich.live import Live
-
     from deploy.cli.connection import Endpoint, fetch_status
 
     endpoint = Endpoint(url, api_key, ("grpc", "http", "https"))
-    first = fetch_status(endpoint)
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not watch and as_json:
-        print(json.dumps(first, indent=2))
-    elif not watch:
-        console.print(_picture(first))
-    elif as_json or not console.is_terminal:
-        for cluster in _watch(endpoint, first):
-            if isinstance(cluster, BatonError):
-                typer.echo(f"baton: {printable(str(cluster))}", err=True)
-            elif as_json:
-                print(json.dumps(cluster), flush=True)
-            else:
-                console.print(_picture(cluster))
+    cluster = fetch_status(endpoint)
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _show_each(_watch(endpoint, cluster), as_json)
+    elif as_json:
+        print(json.dumps(cluster, indent=2))
     else:
-        with Live(console=console, auto_refresh=False) as live:
-            for cluster in _watch(endpoint, first):
-                view = printable(str(cluster)) if isinstance(cluster, BatonError) else _picture(cluster)
-                live.update(view, refresh=True)
+        _console().print(_picture(cluster))
 
 
 def drain(
@@ -74,13 +60,37 @@ def _watch(endpoint: "Endpoint", first: dict) -> Iterator[dict | BatonError]:
     from deploy.cli.connection import fetch_status
 
     yield first
-    with suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(WATCH_INTERVAL_S)
-            try:
-                yield fetch_status(endpoint)
-            except BatonError as error:
-                yield error
+    while True:
+        time.sleep(WATCH_INTERVAL_S)
+        try:
+            yield fetch_status(endpoint)
+        except BatonError as error:
+            yield error
+
+
+def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
+    from rich.live import Live
+
+    console = _console()
+    if console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False) as live:
+            for update in updates:
+                view = printable(str(update)) if isinstance(update, BatonError) else _picture(update)
+                live.update(view, refresh=True)
+        return
+    for update in updates:
+        if isinstance(update, BatonError):
+            typer.echo(f"baton: {printable(str(update))}", err=True)
+        elif as_json:
+            print(json.dumps(update), flush=True)
+        else:
+            console.print(_picture(update), "")
+
+
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def _picture(cluster: dict) -> "RenderableType":
@@ -109,7 +119,8 @@ def _picture(cluster: dict) -> "RenderableType":
     pools = [_pool_line(role, workers) for role in dict.fromkeys(worker["role"] for worker in workers)]
     held = [f"{count} waiting for a worker"] if (count := cluster["waiting_for_worker"]) else []
     lines = [cluster["model"], *(pools or ["no workers"]), *held]
-    return Group(*map(printable, lines), *(["", table] if workers else []))
+    summary = printable("\n".join(lines))
+    return Group(summary, "", table) if workers else summary
 
 
 def _pool_line(role: str, workers: list[dict]) -> str:

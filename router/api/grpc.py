@@ -102,9 +102,9 @@ def _read_prompt(request: GenerateRequest) -> Prompt:
 
 def _refuse_unknown_fields(message: ProtoMessage) -> None:
     """A client with newer stubs may ask for something that would otherwise be dropped in silence."""
-    for field in UnknownFieldSet(message):
+    if unknown := UnknownFieldSet(message):
         name = message.DESCRIPTOR.name
-        raise errors.InvalidRequest(f"field number {field.field_number} of {name} is not supported")
+        raise errors.InvalidRequest(f"field number {unknown[0].field_number} of {name} is not supported")
 
 
 def _response(delta: Delta, request_id: str) -> GenerateResponse:

@@ -26,7 +26,11 @@ from router.validation import MAX_BODY_BYTES, quoted
 
 logger = logging.getLogger(__name__)
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    500: {"Connection": "close"},  # uvicorn closes it after a bug, so the client must not use it again
+}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

@@ -10,6 +10,7 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from cluster.errors import InvalidRequest, SetupError
 
@@ -35,6 +36,9 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_format_now)
+        # A template comes with the model, so it is given functions and never the classes themselves.
+        environment.globals["dict"] = lambda *items, **named: dict(*items, **named)
+        environment.globals["namespace"] = lambda *items, **named: _DataNamespace(*items, **named)
         try:
             self._template = environment.from_string(source)
         except TemplateError as error:
@@ -70,6 +74,15 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _DataNamespace(Namespace):
+    """Hides special attributes: library code would call a template's `__html__` outside the sandbox."""
+
+    def __getattribute__(self, name: str) -> object:
+        if name.startswith("__") and name != "__class__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:  # noqa: ANN401

@@ -15,12 +15,14 @@ class FakeStream:
         self.id = id_
         self.request = request
         self.closed = asyncio.Event()
+        self.hanging = asyncio.Event()
         self._script = script
 
     async def __aiter__(self):
         for step in self._script:
             await asyncio.sleep(0)
             if step is HANG:
+                self.hanging.set()
                 await self.closed.wait()
             if self.closed.is_set():
                 return
