@@ -5,7 +5,7 @@ PROTO_OUT ?= .
 # The oldest generator whose stubs load on the protobuf and grpcio floors in pyproject.toml.
 GRPCIO_TOOLS := grpcio-tools==1.71.0
 
-.PHONY: run test lint protos check-protos
+.PHONY: run test lint protos check-protos gpu-check
 
 run: .venv/.run
 	@exec $(BIN)/baton serve $(ARGS)
@@ -18,6 +18,11 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing: it takes this checkout's environment if there is one, else the machine's own PyTorch.
+CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	$(CHECK_PYTHON) -m loadgen.bench.gpu $(ARGS)
 
 protos: .venv-protoc/.ready
 	.venv-protoc/bin/python -m grpc_tools.protoc -I. --python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) \

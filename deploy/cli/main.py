@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, client, fit, load, serve
+from deploy.cli import admin, bench_engine, client, fit, load, serve
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -23,6 +23,7 @@ app.command()(load.load)
 app.command()(load.report)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+bench.command()(bench_engine.engine)
 
 
 def main() -> None:

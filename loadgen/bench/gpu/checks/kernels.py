@@ -1,12 +1,13 @@
 """Runs the Triton kernels beside the oracle, which gets the same inputs in float32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from loadgen.bench.gpu.suite import Finding
 from workers.kernels.cuda import CudaKernels
 from workers.kernels.interface import HeadNorm, Layout
 from workers.kernels.reference import ReferenceKernels
@@ -142,3 +143,29 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     oracle.gather(expected, slots, gathered)
     errors["gather"] = math.inf if row_error(wire, gathered) else 0.0
     return errors
+
+
+def check_kernels(device: torch.device) -> Iterator[Finding]:
+    """In bfloat16 at the real shapes; or in the interpreter, which lacks that, in float16 at small ones."""
+    if device.type == "cuda":
+        dtype, far = torch.bfloat16, 2**31
+        mixed = [(1, 1), (1024, 1), PADDING, (9001, 1), (2048, 2048), (2, 2), (3000, 301)]
+        wide = Case(mixed, heads=32, kv_heads=8, head_dim=128, hidden=4096, mlp=14_336)
+    else:
+        dtype, far = torch.float16, 2**16
+        wide = Case([(150, 1), PADDING, (40, 20)])
+    context = wide.sequences[-1][0]
+    cases = {
+        "a mixed batch": wide,
+        "half the KV heads, as in 70B at TP 2": replace(
+            wide, kv_heads=wide.kv_heads // 2, hidden=2 * wide.hidden
+        ),
+        "a full decode batch": replace(wide, sequences=[(n, 1) for n in range(1, context, 23)]),
+        "window and head norm": replace(wide, window=context // 3, head_norm=True),
+        "a large pool": wide.beyond(far, layers=1),
+    }
+    for name, case in cases.items():
+        errors = kernel_errors(case, dtype, device)
+        wrong = [kernel for kernel, error in errors.items() if not error <= TOLERANCE[dtype]]
+        shown = {"worst_error": max(errors.values())} | {kernel: errors[kernel] for kernel in wrong}
+        yield Finding(name, {"dtype": str(dtype), "head_dim": case.head_dim, **shown}, not wrong)

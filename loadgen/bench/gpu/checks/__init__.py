@@ -1,0 +1,1 @@
+"""The parts that can find a wrong answer."""

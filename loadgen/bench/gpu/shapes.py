@@ -1,0 +1,53 @@
+"""The models that are checked and timed. Their weights are always random."""
+
+from dataclasses import dataclass
+
+from cluster.model_spec import ModelSpec, spec_from_config
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    mlp: int
+    vocab: int
+    tp: int = 1
+
+    @property
+    def config(self) -> dict[str, object]:
+        """As in a Llama 3.1 config.json."""
+        return {
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "intermediate_size": self.mlp,
+            "vocab_size": self.vocab,
+            "max_position_embeddings": 131_072,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500_000.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 8192,
+            },
+        }
+
+    @property
+    def spec(self) -> ModelSpec:
+        return spec_from_config(self.config)
+
+
+SHAPES = {
+    "8b": Shape(32, 4096, 32, 8, 14_336, 128_256),
+    "70b-tp2": Shape(80, 8192, 64, 8, 28_672, 128_256, tp=2),
+}
+# Small enough to save and load in a moment, yet with the real models' heads, and so their attention kernels.
+CHECKED_ON_GPU = Shape(3, 1024, 8, 2, 2048, 4001)
+# Small enough for Triton's interpreter.
+CHECKED_ON_CPU = Shape(2, 64, 4, 2, 96, 301)

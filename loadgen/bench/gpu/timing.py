@@ -1,0 +1,163 @@
+"""Times a rank's steps beside what the card can do, and beside transformers."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from cluster import memory
+from cluster.requests import Sampling
+from cluster.sharding import shard_of
+from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, SHAPES, Shape
+from loadgen.bench.gpu.steps import make_batch, next_decode, runner_options
+from loadgen.bench.gpu.suite import Finding
+from workers.batch import Batch, Draw
+from workers.kernels.select import resolve_dtype
+from workers.model.lone_rank import LoneRank
+from workers.model.runner import ModelRunner
+
+TARGET_BATCH = 8
+DECODE_TARGET = 1.25  # times the memory floor, at most
+PREFILL_TARGET = 0.65  # of the matmul rate, at least
+GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.8, top_p=0.9)
+DECODES = [(1, GREEDY), (TARGET_BATCH, GREEDY), (32, GREEDY), (32, NUCLEUS)]
+SPARE_BYTES = 8 * memory.GIB  # beside the weights, for the largest of those and working memory
+TOO_LARGE = Finding("not timed", {"reason": "the card has too little memory for this shape"})
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    context: int
+    prompt: int
+    steps: int  # in one timed round
+    copy_bytes: int
+    matrix_side: int
+
+
+ON_GPU = Scale(context=1024, prompt=2048, steps=32, copy_bytes=2 * memory.GIB, matrix_side=8192)
+ON_CPU = Scale(context=32, prompt=64, steps=4, copy_bytes=16 * memory.MIB, matrix_side=256)
+
+
+def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Of one action, over five rounds of `repeats` that follow a round to warm up."""
+    rounds = []
+    for _ in range(6):
+        _wait_for(device)
+        started = time.perf_counter()
+        for _ in range(repeats):
+            action()
+        _wait_for(device)
+        rounds.append((time.perf_counter() - started) / repeats)
+    return statistics.median(rounds[1:])
+
+
+def time_engine(device: torch.device, name: str) -> Iterator[Finding]:
+    shape, scale = _sized(name, device)
+    spec, dtype = shape.spec, resolve_dtype("auto", device)
+    shard = shard_of(spec, 0, shape.tp)
+    weight_bytes = memory.weight_bytes(spec, shard, dtype.itemsize)
+    copy_rate, matmul_rate = _card_rates(device, dtype, scale)
+    torch.cuda.empty_cache()  # so that the runner finds those buffers free
+    yield Finding("measured rates", {"copy_gb_per_s": copy_rate / 1e9, "matmul_tflops": matmul_rate / 1e12})
+    if not _fits(shape, device):
+        yield TOO_LARGE
+        return
+
+    options = runner_options(
+        device, "auto", sequences=max(n for n, _ in DECODES), length=scale.context, step_tokens=scale.prompt
+    )
+    runner = ModelRunner(options, LoneRank(0, shape.tp), random_spec=spec)
+    runner.cache.normal_()  # Zeros would draw less power, and so run faster than real data.
+    yield _model_finding(name, device, weight_bytes, runner.kernels.name)
+
+    def step_seconds(batch: Batch, sampling: Sampling, steps: int) -> float:
+        draws = [Draw(sampling, row) for row in range(len(batch.sample_rows))]
+        pending = [runner.launch(batch, draws)]
+
+        def step() -> None:  # like the engine, which reads a step's tokens once the next is queued
+            pending.append(runner.launch(batch, draws))
+            pending.pop(0).result()
+
+        return median_seconds(step, device, steps)
+
+    table_bytes = len(shard.vocab) * spec.hidden_size * dtype.itemsize
+    token_bytes = memory.kv_bytes_per_token(spec, len(shard.kv_heads), dtype.itemsize)
+    judged = device.type == "cuda"
+    for size, sampling in DECODES:
+        seconds = step_seconds(next_decode([scale.context - 1] * size, scale.context), sampling, scale.steps)
+        # A step reads all its KV and every weight but the embedding's.
+        floor = (weight_bytes - table_bytes + size * scale.context * token_bytes) / copy_rate
+        values = {"ms": 1e3 * seconds, "tokens_per_s": size / seconds, "times_memory_floor": seconds / floor}
+        if judged and size == TARGET_BATCH:
+            values["target_met"] = seconds <= DECODE_TARGET * floor
+        label = "" if sampling is GREEDY else ", top-p"
+        yield Finding(f"decode, batch {size}, context {scale.context}{label}", {**values})
+
+    prompt = torch.randint(len(shard.vocab), (scale.prompt,)).tolist()
+    seconds = step_seconds(make_batch([(0, prompt)], scale.prompt), GREEDY, 2)
+    products = ((weight_bytes - 2 * table_bytes) * scale.prompt + table_bytes) // dtype.itemsize
+    products += spec.layers * len(shard.heads) * spec.head_dim * scale.prompt**2  # the causal half, twice
+    share = 2 * products / seconds / matmul_rate
+    values = {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds, "share_of_matmul_rate": share}
+    if judged:
+        values["target_met"] = share >= PREFILL_TARGET
+    yield Finding(f"prefill, {scale.prompt} tokens", {**values})
+
+
+def time_transformers(device: torch.device, name: str) -> Iterator[Finding]:
+    from loadgen.bench.gpu.reference import random_model  # Importing transformers takes seconds.
+
+    shape, scale = _sized(name, device)
+    if not _fits(shape, device):
+        yield TOO_LARGE
+        return
+    model = random_model(shape, device, resolve_dtype("auto", device))
+    yield _model_finding(name, device, model.get_memory_footprint(), str(model.config._attn_implementation))
+
+    def seconds_for(sequences: int, length: int, new: int) -> float:
+        ids = torch.randint(shape.vocab, (sequences, length), device=device)
+        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+        mask = torch.ones_like(ids)
+        return median_seconds(lambda: model.generate(ids, attention_mask=mask, **options), device)  # type: ignore[operator]
+
+    seconds = seconds_for(1, scale.prompt, 1)
+    yield Finding(
+        f"prefill, {scale.prompt} tokens", {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds}
+    )
+    longer, shorter = (seconds_for(TARGET_BATCH, scale.context, new) for new in (1 + scale.steps, 1))
+    seconds = (longer - shorter) / scale.steps
+    yield Finding(
+        f"decode, batch {TARGET_BATCH}, context {scale.context}",
+        {"ms": 1e3 * seconds, "tokens_per_s": TARGET_BATCH / seconds},
+    )
+
+
+def _sized(name: str, device: torch.device) -> tuple[Shape, Scale]:
+    shape = SHAPES[name]
+    return (shape, ON_GPU) if device.type == "cuda" else (replace(CHECKED_ON_CPU, tp=shape.tp), ON_CPU)
+
+
+def _fits(shape: Shape, device: torch.device) -> bool:
+    needed = memory.weight_bytes(shape.spec, shard_of(shape.spec, 0, shape.tp), 2) + SPARE_BYTES
+    return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[1]
+
+
+def _model_finding(name: str, device: torch.device, weight_bytes: int, kernels: str) -> Finding:
+    shape = name if device.type == "cuda" else "a tiny stand-in"
+    return Finding("model", {"shape": shape, "weights_gib": weight_bytes / memory.GIB, "kernels": kernels})
+
+
+def _card_rates(device: torch.device, dtype: torch.dtype, scale: Scale) -> tuple[float, float]:
+    """Bytes read and written a second by a copy, and operations a second in a matrix product."""
+    source, target = torch.randn(2, scale.copy_bytes // dtype.itemsize, dtype=dtype, device=device)
+    left, right = torch.randn(2, scale.matrix_side, scale.matrix_side, dtype=dtype, device=device)
+    copy_s = median_seconds(lambda: target.copy_(source), device, 5)
+    matmul_s = median_seconds(lambda: left @ right.T, device, 5)
+    return 2 * scale.copy_bytes / copy_s, 2 * scale.matrix_side**3 / matmul_s
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

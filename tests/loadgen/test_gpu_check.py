@@ -1,0 +1,94 @@
+"""`make gpu-check` without a GPU, and what its harness does with parts that go wrong."""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster.errors import SetupError
+from loadgen.bench.gpu import suite
+from loadgen.bench.gpu.plan import CHECKS, timing_parts
+from loadgen.bench.gpu.suite import Finding, Part, run_part, run_suite
+
+CHECKOUT = Path(__file__).parents[2]
+NOT_IN_A_BARE_IMAGE = [
+    *("ray", "pydantic", "fastapi", "starlette", "uvicorn", "orjson", "grpc_health", "grpc_reflection"),
+    "workers.kernels._native",
+]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_BARE_IMAGE}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    out = tmp_path / "report.json"
+    run = subprocess.run(
+        ["make", "gpu-check", f"CHECK_PYTHON={sys.executable}", f"ARGS=--out {out}"],
+        cwd=CHECKOUT,
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert suite.NO_GPU in run.stdout
+    report = json.loads(out.read_text())
+    assert (report["format_version"], report["passed"], report["gpu_result"]) == (1, True, False)
+    parts = {part["name"]: part for part in report["parts"]}
+    assert list(parts) == [part.name for part in (suite.MACHINE, *CHECKS, *timing_parts())]
+    assert parts["tp2"]["findings"][0]["values"] == {"devices": "cpu cpu cpu cpu", "kernels": "pytorch"}
+    assert "target_met" not in out.read_text()
+
+
+def test_the_limits_come_to_under_eight_minutes():
+    assert sum(part.seconds for part in (suite.MACHINE, *CHECKS, *timing_parts())) <= 470
+
+
+def wrong(device):
+    yield Finding("sum", {"error": math.inf}, passed=False)
+
+
+def crashes(device):
+    yield Finding("before", {})
+    raise RuntimeError("the card fell off the bus")
+
+
+def hangs(device):
+    child = subprocess.Popen(["sleep", "600"])
+    yield Finding("child", {"pid": child.pid})
+    threading.Event().wait()
+
+
+def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(CHECKOUT)
+    parts = [Part(name, 60, f"{__name__}:{name}") for name in ("crashes", "wrong")]
+    report = run_suite(parts, tmp_path / "report.json")
+    _, crashed, mistaken = report.parts
+    assert not report.passed
+    assert (crashed.status, crashed.findings) == ("failed", [Finding("before", {})])
+    assert (mistaken.status, mistaken.findings[0].values) == ("failed", {"error": "inf"})
+    assert "fell off the bus" in capsys.readouterr().out
+
+
+def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    for limit_s in (4, 16, 64):  # A busy machine may need longer to get as far as the hang.
+        outcome = run_part(Part("hangs", 0, f"{__name__}:hangs"), limit_s)
+        if outcome.findings:
+            break
+    assert outcome.status == "timed out"
+    assert "in hangs" in outcome.log
+    children = [child for child in psutil.process_iter() if child.pid == outcome.findings[0].values["pid"]]
+    _, left = psutil.wait_procs(children, timeout=5)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+
+
+def test_an_unwritable_report_is_refused_before_any_work(tmp_path):
+    with pytest.raises(SetupError, match="cannot write"):
+        run_suite(CHECKS, tmp_path)
