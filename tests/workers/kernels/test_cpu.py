@@ -11,6 +11,7 @@ import os
 import random
 import shlex
 import subprocess
+import sys
 import sysconfig
 import weakref
 from pathlib import Path
@@ -27,6 +28,9 @@ from workers.kernels.reference import ReferenceKernels
 ORACLE = ReferenceKernels()
 PAGE = cpu.PAGE_SIZE
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+each_linear_shape = pytest.mark.parametrize(
+    ("outputs", "inputs"), [(1, 1), (7, 19), (64, 64), (70, 640), (33, 1300)]
+)
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +109,7 @@ def gathered(kernels, cache, slots):
 
 
 @each_dtype
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 19), (64, 64), (70, 640), (33, 1300)])
+@each_linear_shape
 def test_linear_matches_float64(kernels, dtype, outputs, inputs):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     x = torch.randn(100, inputs).to(dtype)
@@ -149,9 +153,10 @@ def test_packing_lets_go_of_the_weight():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_onednn_linear():
-    weight, x = torch.randn(70, 50), torch.randn(20, 50)
-    for bias in (None, torch.randn(70)):
+@each_linear_shape
+def test_onednn_linear(outputs, inputs):
+    weight, x = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(20, inputs)
+    for bias in (None, torch.randn(outputs)):
         linear = cpu.onednn_linear(weight, bias)
         for rows in (0, 1, 20):
             assert_close(linear(x[:rows]), F.linear(x[:rows], weight, bias))
@@ -244,6 +249,11 @@ def test_scatter_writes_only_its_heads_and_gather_reads_them_back(kernels, dtype
     assert torch.equal(gathered(kernels, cache, slots), torch.cat([wire[:1], middle, wire[3:]]))
     assert gathered(kernels, cache, sorted(set(range(5 * PAGE)) - set(slots))).isnan().all()
     assert gathered(kernels, cache, []).numel() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds of torch are known to have OpenMP")
+def test_torchs_thread_pool_is_found():
+    assert cpu._share_torch_threads()
 
 
 def test_the_environment_chooses_the_build(monkeypatch):

@@ -46,10 +46,12 @@ OUTLINE float softmax_step(Row *row, float *scores, long start) {
     return shrink[0];
 }
 
+/* Scoring the keys prefetches their values, and summing the values prefetches the next keys. */
 INLINE void attend_span(const Span *span, Row *state, const float *queries, float *sums, const int rows,
                         const long type) {
     const long dim = span->dim, size = SIZE(type);
-    const long begin = MAX(state[0].begin - span->start, 0), end = MIN(state[rows - 1].end - span->start, SPAN);
+    const long begin = MAX(state[0].begin - span->start, 0);
+    const long end = MIN(state[rows - 1].end - span->start, SPAN);
     if (begin >= end) return;
     float scores[HEAD_ROWS * SPAN] __attribute__((aligned(64))), shrink[HEAD_ROWS];
     vec acc[HEAD_ROWS][2];
@@ -63,9 +65,11 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
                 __builtin_prefetch(left + span->to_values + d * PAGE * size + byte);
                 if (LANES == PAGE) __builtin_prefetch(right + span->to_values + d * PAGE * size + byte);
             }
-            add_products(acc, queries + d, dim, load_keys(left, d, 0, type), load_keys(right, d, 0, type), rows);
+            add_products(acc, queries + d, dim, load_keys(left, d, 0, type),
+                         load_keys(right, d, 0, type), rows);
             if (rows == HEAD_ROWS) __asm__("" ::: "memory"); /* reloading the keys beats spilling a sum */
-            add_products(acc, queries + d + 1, dim, load_keys(left, d, 1, type), load_keys(right, d, 1, type), rows);
+            add_products(acc, queries + d + 1, dim, load_keys(left, d, 1, type),
+                         load_keys(right, d, 1, type), rows);
         }
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) store(scores, r * SPAN + i + v * LANES, F32, acc[r][v]);
@@ -82,7 +86,8 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
             const long stop = MIN(end, (i / PAGE + 1) * PAGE), step = 2 * LANES * size;
             for (; i < stop; i++, value += dim * size, ahead += step) {
                 UNROLLED (int byte = 0; byte < step; byte += 64) __builtin_prefetch(ahead + byte);
-                add_products(acc, scores + i, SPAN, load_half(value, 0, type), load_half(value, 1, type), rows);
+                add_products(acc, scores + i, SPAN, load_half(value, 0, type),
+                             load_half(value, 1, type), rows);
             }
         }
         UNROLLED (int r = 0; r < rows; r++)
@@ -99,7 +104,8 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
         }
 }
 
-INLINE void attend_rows(const Span *span, Row *state, const float *queries, float *sums, long rows, const long type) {
+INLINE void attend_rows(const Span *span, Row *state, const float *queries, float *sums, long rows,
+                        const long type) {
     for (long r = 0; r < rows; r += HEAD_ROWS) {
         long at = r * span->dim;
         UP_TO_6(0, MIN(HEAD_ROWS, rows - r), attend_span(span, state + r, queries + at, sums + at, N, type))

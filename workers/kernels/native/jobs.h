@@ -4,7 +4,7 @@
  * fields of a job are the arguments of its Python call, in order, and each is eight bytes wide.
  *
  * A cache is [layers, 2, pages, kv_heads] tiles. A value tile is [PAGE][dim]. A key tile is that transposed,
- * four bytes at a time, so that a vector holds one element of several keys and a score needs no horizontal sum.
+ * four bytes at a time, so that a vector spans several keys and a score needs no horizontal sum.
  */
 #pragma once
 #include <math.h>

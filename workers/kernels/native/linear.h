@@ -19,7 +19,8 @@ static void pack(const void *arg, long task) {
             float row[DEPTH] = {0};
             uint16_t narrowed[DEPTH];
             if (output < job->outputs)
-                read_row(row, job->weight + (output * job->inputs + start) * SIZE(job->type), depth, job->type);
+                read_row(row, job->weight + (output * job->inputs + start) * SIZE(job->type), depth,
+                         job->type);
             if (size == 4) {
                 for (long k = 0; k < depth; k++) ((float *)to)[panel + k * PANEL + c % PANEL] = row[k];
             } else {
@@ -36,20 +37,23 @@ static void stage(const void *arg, long row) {
     const Linear *job = arg;
     for (long start = 0; start < job->inputs; start += DEPTH)
         read_row(job->staged + start * job->rows + row * DEPTH,
-                 job->x + (row * job->inputs + start) * SIZE(job->type), MIN(DEPTH, job->inputs - start), job->type);
+                 job->x + (row * job->inputs + start) * SIZE(job->type), MIN(DEPTH, job->inputs - start),
+                 job->type);
 }
 
-/* Adds `rows` rows of x times `panels` panels to `sums`, and prefetches `step` bytes an input from `ahead`. */
+/* Adds `rows` rows of x times `panels` panels to `sums`. Prefetches `step` bytes an input from `ahead`. */
 INLINE void linear_tile(float *sums, const float *x, const char *weights, long depth, const char *ahead,
                         long step, const int rows, const int panels, const long type) {
     const long line = PANEL * SIZE(type);
     const char *other = ahead + depth / 2 * step; /* memory serves two streams faster than one */
     vec acc[PANELS][TILE_ROWS][2];
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < 2 * panels; v++) acc[v / 2][r][v % 2] = load(sums, r * COLUMNS + v * LANES, F32);
+        UNROLLED (int v = 0; v < 2 * panels; v++)
+            acc[v / 2][r][v % 2] = load(sums, r * COLUMNS + v * LANES, F32);
     _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++) {
         UNROLLED (int p = 0; p < panels; p++) {
-            UNROLLED (int byte = 0; byte < line; byte += 64) __builtin_prefetch(ahead + p * depth * line + byte);
+            UNROLLED (int byte = 0; byte < line; byte += 64)
+                __builtin_prefetch(ahead + p * depth * line + byte);
             const char *from = weights + (p * depth + k) * line;
             add_products(acc[p], x + k, DEPTH, load_half(from, 0, type), load_half(from, 1, type), rows);
         }
@@ -57,10 +61,12 @@ INLINE void linear_tile(float *sums, const float *x, const char *weights, long d
         ahead = other, other = later;
     }
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < 2 * panels; v++) store(sums, r * COLUMNS + v * LANES, F32, acc[v / 2][r][v % 2]);
+        UNROLLED (int v = 0; v < 2 * panels; v++)
+            store(sums, r * COLUMNS + v * LANES, F32, acc[v / 2][r][v % 2]);
 }
 
-INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows, const long type) {
+INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows,
+                        const long type) {
     const long line = PANEL * SIZE(type), tiles = CEIL_DIV(rows, TILE_ROWS);
     if (rows <= 2) { /* too few sums in one panel to hide the latency of an FMA */
         const char *ahead = weights + PANELS * depth * line;
@@ -86,9 +92,9 @@ INLINE void linear_pass(float *sums, const float *x, const char *weights, long d
 
 static void linear(const void *arg, long task) {
     const Linear *job = arg;
-    long across = CEIL_DIV(job->outputs, COLUMNS), blocks = CEIL_DIV(job->rows, ROW_BLOCK), block = task / across;
+    long across = CEIL_DIV(job->outputs, COLUMNS), blocks = CEIL_DIV(job->rows, ROW_BLOCK);
+    long block = task / across, column = task % across * COLUMNS;
     long first = job->rows * block / blocks, rows = job->rows * (block + 1) / blocks - first;
-    long column = task % across * COLUMNS;
     float sums[ROW_BLOCK * COLUMNS] __attribute__((aligned(64)));
     for (long r = 0; r < rows; r++)
         UNROLLED (int c = 0; c < COLUMNS; c += LANES)

@@ -31,7 +31,7 @@ typedef struct {
     long count, shares, next;
 } Queue;
 
-/* Takes a shrinking share of what is left: long runs keep prefetching useful, and short ones finish evenly. */
+/* Takes a shrinking share of what is left: long runs keep prefetching useful, short ones finish evenly. */
 static void drain(void *arg) {
     Queue *queue = arg;
     for (;;) {
@@ -44,17 +44,18 @@ static void drain(void *arg) {
 
 static void run(Call call, Task *task, const void *job, long count, long elements) {
     int shared = start_team && call.threads > 1 && count > 1 && elements >= SHARED_ELEMENTS;
-    int uneven = task == call.build->attention;
-    Queue queue = {task, job, count, !shared ? 1 : uneven ? count : 2 * call.threads, 0};
+    int uneven = task == call.build->attention; /* its tasks differ in size, so they go one by one */
+    Queue queue = {task, job, count, uneven ? count : 2 * call.threads, 0};
     if (shared) start_team(drain, &queue, call.threads, 0);
-    else drain(&queue);
+    else for (long i = 0; i < count; i++) task(job, i);
 }
 
 #define WITHOUT_GIL(work) Py_BEGIN_ALLOW_THREADS work; Py_END_ALLOW_THREADS
 #define REQUIRE(condition, message) if (!(condition)) return PyErr_Format(PyExc_ValueError, message)
 
 static int parse(PyObject *const *args, Py_ssize_t count, Call *call, void *job, size_t bytes) {
-    if ((size_t)count != 2 + bytes / 8) return PyErr_SetString(PyExc_TypeError, "wrong number of arguments"), 0;
+    if ((size_t)count != 2 + bytes / 8)
+        return PyErr_SetString(PyExc_TypeError, "wrong number of arguments"), 0;
     long build = PyLong_AsLong(args[0]);
     if (build < 0 || build >= build_count) return PyErr_SetString(PyExc_ValueError, "no such build"), 0;
     *call = (Call){builds[build], PyLong_AsLong(args[1])};
@@ -109,7 +110,7 @@ KERNEL(silu_mul) {
 
 KERNEL(rope_and_store) {
     PARSE(Rope, sizeof job);
-    REQUIRE(within(job.positions, job.tokens, 0, job.max_positions), "a position is outside the rotation table");
+    REQUIRE(within(job.positions, job.tokens, 0, job.max_positions), "a position is outside cos_sin");
     REQUIRE(within(job.slots, job.tokens, -1, job.cache.pages * PAGE), "a slot is outside the cache");
     WITHOUT_GIL(run(call, call.build->rope, &job, job.tokens, 2 * job.tokens * job.heads * job.cache.dim))
     Py_RETURN_NONE;
@@ -121,11 +122,13 @@ KERNEL(attention) {
     long group = job.heads / job.cache.kv_heads, blocks = 0, elements = 0;
     REQUIRE(starts[0] == 0 && starts[job.sequences] == job.tokens, "query_starts does not span the tokens");
     for (long s = 0; s < job.sequences; s++) {
-        long tokens = (long)starts[s + 1] - starts[s], context = job.context_lens[s], pages = CEIL_DIV(context, PAGE);
+        long tokens = (long)starts[s + 1] - starts[s], context = job.context_lens[s];
+        long pages = CEIL_DIV(context, PAGE);
+        const int32_t *table = job.page_table + s * job.table_stride;
         REQUIRE(tokens >= 0, "query_starts decreases");
         REQUIRE(context == 0 || context >= tokens, "a context is shorter than its new tokens");
         REQUIRE(pages <= job.table_width, "a context is longer than its page table");
-        REQUIRE(within(job.page_table + s * job.table_stride, pages, 0, job.cache.pages), "a page is outside the cache");
+        REQUIRE(within(table, pages, 0, job.cache.pages), "a page is outside the cache");
         elements += tokens * context * job.heads * job.cache.dim;
     }
     job.blocks = malloc((job.sequences + job.tokens * group / QUERY_BLOCK + 1) * sizeof(QueryBlock));
@@ -156,7 +159,7 @@ static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
     METHOD(attention), METHOD(transfer), {"use_openmp", use_openmp, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     int has_bfloat16 = 0;
@@ -166,7 +169,8 @@ PyMODINIT_FUNC PyInit__native(void) {
 #define HAS __builtin_cpu_supports
     if (HAS("avx2") && HAS("fma")) {
         builds[build_count++] = &avx2_build;
-        if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) builds[build_count++] = &avx512_build;
+        if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
+            builds[build_count++] = &avx512_build;
     }
     has_bfloat16 = HAS("avx512bf16") != 0;
 #endif

@@ -10,8 +10,10 @@ INLINE void rms_norm(void *to, const void *from, const void *weight, long weight
         squares = FMA(x, x, squares);
     }
     float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
-    for (long i = 0; i < width; i += LANES)
-        store_until(to, i, width, type, load_until(from, i, width, type) * scale * load_until(weight, i, width, weight_type));
+    for (long i = 0; i < width; i += LANES) {
+        vec x = load_until(from, i, width, type) * scale;
+        store_until(to, i, width, type, x * load_until(weight, i, width, weight_type));
+    }
 }
 
 static void norm(const void *arg, long row) {
@@ -20,8 +22,10 @@ static void norm(const void *arg, long row) {
     char *residual = job->residual + at;
     if (job->update) {
         const char *update = job->update + at;
-        EACH_TYPE(job->type, for (long i = 0; i < width; i += LANES)
-            store_until(residual, i, width, N, load_until(residual, i, width, N) + load_until(update, i, width, N)))
+        EACH_TYPE(job->type, for (long i = 0; i < width; i += LANES) {
+            vec sum = load_until(residual, i, width, N) + load_until(update, i, width, N);
+            store_until(residual, i, width, N, sum);
+        })
     }
     EACH_TYPE(job->type, rms_norm(job->out + at, residual, job->weight, N, width, job->eps, N))
 }
