@@ -1,4 +1,4 @@
-"""The settings of `baton load`, from flags and from a YAML file."""
+"""The settings of `baton load` and `baton soak`, and the YAML file of the first."""
 
 import difflib
 import math
@@ -96,6 +96,29 @@ class LoadConfig:
         return self.concurrency or (None if self.rate or self.trace or self.sweep else DEFAULT_CONCURRENCY)
 
 
+@dataclass(frozen=True)
+class SoakConfig:
+    duration: float = 900
+    concurrency: int = 8
+    prompt_tokens: str = CHAT_PROMPT_TOKENS
+    output_tokens: str = CHAT_OUTPUT_TOKENS
+    max_model_len: int | None = None
+    seed: int = 0
+    max_memory_growth_mb: float = 64
+    max_file_growth: int = 16
+    max_drift: float = 1.5
+    settle: float = 60  # seconds within which an idle cluster must hold no page
+    keep_going: bool = False
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            check_positive(each.name, getattr(self, each.name))
+        distribution(self.prompt_tokens)
+        distribution(self.output_tokens)
+        if self.max_drift <= 1:
+            raise LoadError(f"--max-drift is a ratio and must be above 1, not {self.max_drift:g}")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -115,8 +138,12 @@ def _check(name: str, value: object) -> None:
         raise LoadError(f"--arrivals is {value!r}: choose from {', '.join(PATTERNS)}")
 
 
-def read_config(path: Path) -> dict[str, object]:
-    """The file's settings, for `LoadConfig`. Its paths are relative to itself."""
+def load_config(path: Path | None, flags: dict[str, object]) -> LoadConfig:
+    """Flags override the file, whose paths are relative to itself."""
+    return LoadConfig(**(_read(path) if path else {}) | flags)  # type: ignore[arg-type]
+
+
+def _read(path: Path) -> dict[str, object]:
     import yaml
 
     try:
@@ -165,4 +192,4 @@ def _parse(name: str, text: str | None, folder: Path) -> object:
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
         raise LoadError(f"{name} is {text!r}: it must be {wanted}") from None
     _check(name, value)
-    return folder / value.expanduser() if kind is Path else value
+    return folder / value.expanduser() if isinstance(value, Path) else value

@@ -135,7 +135,7 @@ def _caveats(run: Run, done: list[Record], summary: Summary) -> list[str]:
     late_ms = max(summary["client_lag_ms"]["p99"] or 0, summary["client_stall_ms"]["p99"] or 0)
     if late_ms > LATE_CLIENT_MS or (summary["client_cpu_fraction"] > BUSY_CLIENT_CPU and run.duration_s > 1):
         notes.append(
-            f"The client was busy ({summary['client_cpu_fraction']:.0%} of a core, and {late_ms:,.0f} ms late "
+            f"The client was busy ({summary['client_cpu_fraction']:.0%} of a core, {late_ms:,.0f} ms late "
             "at p99). Latencies include that: give it a core of its own."
         )
     return notes

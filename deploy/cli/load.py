@@ -9,7 +9,7 @@ import typer
 from typer.models import OptionInfo
 
 from cluster.errors import BatonError
-from loadgen.config import DEFAULT_URL, LoadConfig, read_config
+from loadgen.config import DEFAULT_URL, LoadConfig, load_config
 from loadgen.errors import LoadError
 
 INTERRUPTED = 130
@@ -104,7 +104,7 @@ def load(
         and source.name != "DEFAULT"
     }
     with one_line_errors():
-        settings = LoadConfig(**(read_config(config) if config else {}) | flags)
+        settings = load_config(config, flags)
         if dry_run:
             _describe(settings)
         else:

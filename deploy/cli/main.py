@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, bench_engine, client, fit, load, serve
+from deploy.cli import admin, bench_engine, client, fit, load, serve, soak
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -21,6 +21,7 @@ app.command()(admin.drain)
 app.command()(fit.fit)
 app.command()(load.load)
 app.command()(load.report)
+app.command()(soak.soak)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 bench.command()(bench_engine.engine)

@@ -47,7 +47,7 @@ def load_page(runs: Runs) -> Page:
     rows = [[title, *map(number, spread.values())] for title, spread in spreads]
     return Page(
         title=f"Load test: {result['label']}",
-        subtitle=f"{result['model']} at {result['url']} · {result['workload']['loop']} · {result['finished_at']}",
+        subtitle=" · ".join([_server(result), result["workload"]["loop"], result["finished_at"]]),
         verdicts=[_verdict(result)],
         tiles=[
             ("Requests", f"{result['requests']:,}", f"{result['failed']:,} failed"),
@@ -167,6 +167,10 @@ def _targets(result: Result) -> str:
     return ", ".join(f"{title} ≤ {number(limit)} ms" for title, limit in limits) or "no failure"
 
 
+def _server(result: Result) -> str:
+    return f"{result['model']} at {result['url']}"
+
+
 def _time(milliseconds: float | None) -> str:
     if milliseconds is None:
         return "–"
@@ -242,8 +246,12 @@ def _against_load(results: Sequence[Result]) -> Section:
         about += " The rest of the report shows the fastest step that passed, or else the slowest."
         head = ["Requests/s", "Met targets", "Failed", "Tokens/s", "First token p90, ms", "Per token p90, ms"]
         rows = [
-            [number(rate), f"{s['good_fraction']:.1%}", f"{s['failed']:,}", number(s["output_tokens_per_s"])]
-            + [number(s["ttft_ms"]["p90"]), number(s["tpot_ms"]["p90"])]
+            [
+                number(rate),
+                f"{s['good_fraction']:.1%}",
+                f"{s['failed']:,}",
+                *map(number, (s["output_tokens_per_s"], s["ttft_ms"]["p90"], s["tpot_ms"]["p90"])),
+            ]
             for rate, s in curves[0][2]
         ]
         table = Table(head, rows)
@@ -301,7 +309,7 @@ def _timelines(runs: Runs) -> Section:
 def _setup(results: Sequence[Result]) -> Section:
     columns = [
         [
-            ["Server", f"{r['model']} at {r['url']}"],
+            ["Server", _server(r)],
             *outline_rows(r["workload"]),
             ["Tokenizer", r["tokenizer"] or "none: lengths are estimates"],
             ["Seed", str(r["config"]["seed"])],
@@ -309,7 +317,7 @@ def _setup(results: Sequence[Result]) -> Section:
             ["Duration", f"{number(r['duration_s'])} s, until {r['finished_at']}"],
             [
                 "Client's CPU",
-                f"{r['client_cpu_fraction']:.0%} of a core, {number(r['client_cpu_us_per_chunk'])} µs a chunk",
+                f"{r['client_cpu_fraction']:.0%} of a core, {r['client_cpu_us_per_chunk']:,.0f} µs a chunk",
             ],
         ]
         for r in results

@@ -81,7 +81,7 @@ def span_chart(
     width: int = 1080,
     row_height: float = 7,
 ) -> str:
-    """Rows of coloured spans: requests by stage, or slots by what holds them. `x_max` aligns several charts."""
+    """Rows of coloured spans, such as requests by stage or slots by use. `x_max` aligns several charts."""
     used = {kind for row in rows for kind, _, _ in row}
     legend = {kind: color for kind, color in colors.items() if kind in used}
     canvas = _Canvas(width, round(len(rows) * row_height) + 48, legend, left=16)

@@ -9,7 +9,7 @@ BURSTY_SHAPE = 1 / 9  # gamma gaps whose deviation is three times their mean
 
 
 def arrival_times(pattern: str, rate: float, count: int, seed: int) -> list[float]:
-    """Seconds from the start. The gaps average exactly 1 / rate, so a short run offers the rate that it claims."""
+    """Seconds from the start. The gaps average exactly 1 / rate, so even a short run offers that rate."""
     draw = random.Random(f"arrivals/{seed}")
     if pattern == "constant":
         times = [float(index) for index in range(count)]

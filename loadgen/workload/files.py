@@ -47,8 +47,12 @@ def read_prompts(path: Path, counter: TokenCounter, output_tokens: str, seed: in
                 prompt = _prompt(row)
                 text = prompt if isinstance(prompt, str) else " ".join(each.content for each in prompt)
                 text.encode()  # JSON can spell half a surrogate pair, which no server accepts
-                wanted = output_length(draw) if row.get("max_tokens") is None else _count(row, "max_tokens")
-                turn = Turn(counter.count(text) + counter.special_tokens, max(1, wanted), verbatim=prompt)
+                wanted = (
+                    output_length(draw)
+                    if row.get("max_tokens") is None
+                    else _count(row, "max_tokens", least=1)
+                )
+                turn = Turn(counter.count(text) + counter.special_tokens, wanted, verbatim=prompt)
             conversations.append(Conversation((turn,)))
         if not conversations:
             raise LoadError("it holds no prompts")
@@ -172,11 +176,13 @@ def _message(message: object) -> Message:
     raise ValueError('each message needs "role" and "content", both text')
 
 
-def _count(row: Mapping[str, object], name: str) -> int:
+def _count(row: Mapping[str, object], name: str, least: int = 0) -> int:
     # "1.000" may be a thousand, so a fraction of three digits is refused.
     whole = re.fullmatch(r"\+?(\d{1,12})(\.00?)?", str(row.get(name)).strip())
-    if not whole or int(whole[1]) > MAX_TOKENS:
-        raise ValueError(f"{name} is {_shown(row, name)}: it must be plain digits, from 0 to {MAX_TOKENS}")
+    if not whole or not least <= int(whole[1]) <= MAX_TOKENS:
+        raise ValueError(
+            f"{name} is {_shown(row, name)}: it must be plain digits, from {least} to {MAX_TOKENS}"
+        )
     return int(whole[1])
 
 

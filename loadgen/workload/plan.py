@@ -30,7 +30,7 @@ class Turn:
         return cls(sum(passage.tokens for passage in kept), output_tokens, kept)
 
     def clipped(self, room: int) -> "Turn":
-        """Keeps the start of the prompt, so shared prefixes stay shared. The answer may take half the room."""
+        """Keeps the prompt's start, so shared prefixes stay shared. The answer may take half the room."""
         output_tokens = min(self.output_tokens, max(room // 2, room - self.prompt_tokens))
         left, passages = room - output_tokens, []
         for passage in self.passages:
@@ -88,7 +88,7 @@ class Workload:
         return replace(self, conversations=timed)
 
     def fitted(self, context: int) -> "Workload":
-        """Shortens what would overflow the context. The user's own prompts and late turns are left out instead."""
+        """Shortens what would overflow, but leaves out the user's own prompts and late turns that would."""
         kept, clipped = [], 0
         for conversation in self.conversations:
             room, turns = context - (CHAT_TEMPLATE_TOKENS if self.chat else 0), list[Turn]()

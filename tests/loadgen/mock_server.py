@@ -16,6 +16,7 @@ from google.protobuf.json_format import MessageToDict
 
 from protos import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from protos import inference_pb2 as pb
+from router.validation import LengthLimit
 
 
 def event(**fields):
@@ -23,10 +24,10 @@ def event(**fields):
 
 
 def copy_answer(prompt, count):
-    """Continues as the prompt did after the last time that its final word appeared."""
-    words = prompt.split()
-    earlier = [index for index, word in enumerate(words[:-1]) if word == words[-1]]
-    cycle = words[earlier[-1] + 1 :] if earlier else ["word"]
+    """Goes on with a line that has begun again, as a language model would."""
+    *earlier, last = prompt.split("\n")
+    repeats = earlier and earlier[-1].startswith(last)
+    cycle = (earlier[-1].removeprefix(last) if repeats else prompt).split()
     return [f" {cycle[index % len(cycle)]}" for index in range(count)]
 
 
@@ -86,7 +87,7 @@ class Mock:
 
     def _refusal(self, prompt, max_tokens, temperature, top_p):
         if len(prompt.split()) + max_tokens > self.context:
-            return f"over the context of {self.context}"
+            return f"too long: {LengthLimit.tighter_of(self.context, None)}"
         if not prompt or max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
             return "bad sampling"
         return None

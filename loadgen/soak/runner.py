@@ -1,0 +1,185 @@
+"""The soak test itself.
+
+It runs in rounds. Each sends the same lengths in new words, then lets the server fall idle and reads its
+gauges, so that one round compares with another. Nothing is kept of a request once its round is over.
+"""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from time import perf_counter
+
+from loadgen.clients import Client
+from loadgen.config import SoakConfig
+from loadgen.driver import until
+from loadgen.records import Record, Request
+from loadgen.soak.canaries import Canaries
+from loadgen.summary import latencies_ms, spread
+from loadgen.watch import Sample, Thinned
+from loadgen.workload.plan import chat_workload
+from loadgen.workload.tokens import TokenCounter
+
+ROUNDS = 20
+MAX_ROUND_S = 60
+PLANNED_LENGTHS = 1024
+MIX = {"normal": 14, "canary": 3, "cancel": 2, "bad": 1}  # in every 20 requests
+REFUSED = ("http_429", "grpc_resource_exhausted")
+REJECTED = ("http_400", "http_422", "grpc_invalid_argument")
+BACK_OFF_S = 0.25
+SETTLE_POLL_S = 0.05
+
+
+class Soak:
+    def __init__(self, config: SoakConfig, client: Client, counter: TokenCounter) -> None:
+        self.config, self.client = config, client
+        workload = chat_workload(
+            counter,
+            config.seed,
+            PLANNED_LENGTHS,
+            prompt_tokens=config.prompt_tokens,
+            output_tokens=config.output_tokens,
+        )
+        self._context = config.max_model_len or client.context
+        self._workload = workload.fitted(self._context) if self._context else workload
+        self._turns = self._workload.turns
+        self._draw = random.Random(f"soak/{config.seed}")
+        # Every round deals the same hand, with a canary first so that even a short round has one.
+        self._mix = self._draw.sample(list(MIX), counts=list(MIX.values()), k=sum(MIX.values()))
+        self._mix.insert(0, self._mix.pop(self._mix.index("canary")))
+        self._editions = count(1)
+        self._start = perf_counter()
+        self.canaries = Canaries(self._workload.writer, config.seed, exact=False)
+        self.counts = Counter[str]()
+        self.faults = Counter[str]()  # by check
+        self.first_fault: dict[str, str] = {}
+        self.rounds = Thinned[Sample]()
+        self.rounds_done = 0
+        self.output_tokens = 0
+
+    @property
+    def elapsed_s(self) -> float:
+        return perf_counter() - self._start
+
+    async def run(
+        self, stop: asyncio.Event | None = None, after_round: Callable[[], object] = lambda: None
+    ) -> None:
+        await until(stop, self._run(after_round))
+
+    async def _run(self, after_round: Callable[[], object]) -> None:
+        status = await self.client.status()
+        self.canaries.exact = status is not None and {worker.dtype for worker in status.workers} == {
+            "float32"
+        }
+        await self.canaries.learn(self.client)
+        self._start = perf_counter()
+        round_s = min(self.config.duration / ROUNDS, MAX_ROUND_S)
+        while (left := self.config.duration - self.elapsed_s) > 0:
+            reading = await self._round(min(round_s, left))
+            if left < round_s:  # a short last round has other lengths, and does not compare
+                reading = {}
+            reading |= await self._idle_gauges()
+            self.rounds.add({"t": round(self.elapsed_s, 3), **reading})
+            self.rounds_done += 1
+            after_round()
+            if self.faults and not self.config.keep_going:
+                return
+
+    async def _round(self, seconds: float) -> Sample:
+        async def user(numbers: Iterator[int]) -> None:
+            while perf_counter() < began + seconds:
+                if record := await self._one(next(numbers)):
+                    records.append(record)
+
+        began, numbers, records = perf_counter(), count(), list[Record]()
+        async with asyncio.TaskGroup() as group:
+            for _ in range(self.config.concurrency):
+                group.create_task(user(numbers))
+        reading = {
+            "tokens_per_s/": sum(record.output_tokens for record in records) / (perf_counter() - began)
+        }
+        for name, values in latencies_ms(records).items():
+            figures = spread(values)
+            reading |= {f"{name}/{p}": figure for p in ("p50", "p99") if (figure := figures[p]) is not None}
+        return reading
+
+    async def _one(self, number: int) -> Record | None:
+        """Sends a round's `number`th request. Returns its record if it is an ordinary one that succeeded."""
+        kind = self._mix[number % len(self._mix)]
+        workload = replace(self._workload, edition=next(self._editions))
+        request = workload.request(self._turns[number % len(self._turns)])
+        record = Record(scheduled=perf_counter())
+        if kind == "canary":
+            canary, request = self.canaries.next()
+            answer = await self.client.send(request, record)
+            if not record.error and (reason := self.canaries.judge(canary, answer)):
+                self._fault("corruption", reason)
+        elif kind == "cancel":
+            await self._abandon(request, record)
+        elif kind == "bad":
+            await self.client.send(self._spoil(request), record, leave_after=1)
+            if record.error in REJECTED or not record.error:
+                self.counts["bad" if record.error else "bad_accepted"] += 1
+                return None
+        else:
+            await self.client.send(request, record)
+        if record.error:
+            self.counts["refused" if record.error in REFUSED else "lost"] += 1
+            if record.error not in REFUSED:
+                self._fault("lost", f"a {kind} request ended in {record.error}: {record.detail}")
+            await asyncio.sleep(BACK_OFF_S)
+            return None
+        if kind != "cancel" and _miscounted(record):
+            self.counts["lost"] += 1
+            self._fault(
+                "lost", f"an answer had {record.output_tokens} tokens instead of {request.max_tokens}"
+            )
+            return None
+        self.counts[kind] += 1
+        self.output_tokens += record.output_tokens
+        return record if kind == "normal" else None
+
+    async def _abandon(self, request: Request, record: Record) -> None:
+        """Hangs up in mid-answer, or after 1 to 500 ms: in the queue, the prefill or the transfer."""
+        patience = 0.001 * 500 ** self._draw.random() if self._draw.random() < 0.5 else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self.client.send(
+                    request, record, self._draw.randint(1, max(1, request.max_tokens // 2))
+                )
+
+    def _spoil(self, request: Request) -> Request:
+        spoilt = [
+            replace(request, temperature=-1),
+            replace(request, top_p=2),
+            replace(request, max_tokens=-5),
+            replace(request, prompt=""),
+        ]
+        if self._context:
+            spoilt.append(replace(request, max_tokens=2**30))
+        return self._draw.choice(spoilt)
+
+    async def _idle_gauges(self) -> Sample:
+        # Status lags by a heartbeat, and cancelled work may hold pages until its lease ends.
+        deadline = perf_counter() + self.config.settle
+        while status := await self.client.status():
+            holders = {worker.id: worker.kv_pages_held for worker in status.workers if worker.kv_pages_held}
+            if not holders or perf_counter() > deadline:
+                if holders:
+                    held = ", ".join(f"{name} holds {pages}" for name, pages in holders.items())
+                    self._fault("pages", f"after {self.config.settle:g} s of idling, {held}")
+                return {"pages/": sum(holders.values()), **await self.client.process_gauges()}
+            await asyncio.sleep(SETTLE_POLL_S)
+        return await self.client.process_gauges()
+
+    def _fault(self, check: str, reason: str) -> None:
+        self.faults[check] += 1
+        self.first_fault.setdefault(check, f"at {self.elapsed_s:,.0f} s, {reason}")
+
+
+def _miscounted(record: Record) -> bool:
+    ran_to_limit = record.counted_by_server and record.finish_reason == "length"
+    return ran_to_limit and record.output_tokens != record.max_tokens

@@ -1,0 +1,173 @@
+"""Judging a soak test, and writing its report."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from loadgen.report.page import Figure, Page, Section, Table, gauge_lines
+from loadgen.report.svg import line_chart, number
+from loadgen.results import timestamp, write_json
+from loadgen.soak.runner import Soak
+from loadgen.soak.trends import MIN_READINGS, drifts, leaks, thirds
+from loadgen.summary import FORMAT_VERSION
+
+MB = 1e6
+# The latencies that are watched, each with a rise in milliseconds that is too small to matter.
+DRIFT_FLOORS = {"ttft_ms/p50": ("time to first token", 50), "tpot_ms/p50": ("time per output token", 5)}
+CHARTS = {
+    "memory": ("Resident memory when idle", "MB", MB),
+    "files": ("Open files when idle", "files", 1),
+    "ttft_ms": ("Time to first token", "ms", 1),
+    "tpot_ms": ("Time per output token", "ms", 1),
+    "tokens_per_s": ("Throughput", "output tokens a second", 1),
+    "pages": ("KV pages held when idle", "pages", 1),
+}
+TOO_SHORT = f"too short to show a trend, which takes {MIN_READINGS} rounds"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["passed", "failed", "not checked"]
+    detail: str
+
+
+def judge(soak: Soak) -> list[Check]:
+    config = soak.config
+    return [
+        _requests(soak),
+        _corruption(soak),
+        _pages(soak),
+        _growth(soak, "Memory leak", "memory", config.max_memory_growth_mb, MB, "MB"),
+        _growth(soak, "File leak", "files", config.max_file_growth, 1, "files"),
+        _drift(soak),
+    ]
+
+
+def _fault(soak: Soak, name: str, check: str) -> Check | None:
+    if not (times := soak.faults[check]):
+        return None
+    return Check(name, "failed", soak.first_fault[check] + f" (and {times - 1:,} more)" * (times > 1))
+
+
+def _requests(soak: Soak) -> Check:
+    name, answered = "Lost requests", soak.counts["normal"] + soak.counts["canary"]
+    if fault := _fault(soak, name, "lost"):
+        return fault
+    if not answered:
+        refused = soak.counts["refused"]
+        return Check(
+            name, "failed" if refused else "not checked", f"none was answered, and {refused:,} refused"
+        )
+    return Check(name, "passed", f"{answered:,} answered in full, {soak.counts['refused']:,} refused as busy")
+
+
+def _corruption(soak: Soak) -> Check:
+    name, canaries = "Corrupted answers", soak.canaries
+    if fault := _fault(soak, name, "corruption"):
+        return fault
+    if not canaries.replays:
+        return Check(name, "not checked", "no canary was replayed")
+    if canaries.exact:
+        return Check(name, "passed", f"{canaries.replays:,} canary replays, all exact (float32)")
+    copies = f"the {canaries.certain} that copy a line were always exact"
+    if not canaries.certain:
+        copies = "the model does not copy a repeated line, so only gross corruption would show"
+    others = f"{canaries.tolerated:,} others differed, as rounding allows"
+    return Check(name, "passed", f"{canaries.replays:,} canary replays; {copies}; {others}")
+
+
+def _pages(soak: Soak) -> Check:
+    name = "Page leak"
+    if not any("pages/" in reading for reading in soak.rounds.items):
+        return Check(name, "not checked", "no reading of held KV pages, which only Baton reports")
+    return _fault(soak, name, "pages") or Check(name, "passed", "no page stayed held after a round")
+
+
+def _growth(soak: Soak, name: str, kind: str, allowed: float, unit: float, units: str) -> Check:
+    lines = gauge_lines(soak.rounds.items, kind, unit=unit)
+    if not lines:
+        return Check(name, "not checked", "no such gauge was found: --metrics-url says where to look")
+    trends = {line.name: trend for line in lines if (trend := thirds([value for _, value in line.points]))}
+    if not trends:
+        return Check(name, "not checked", TOO_SHORT)
+    leaking = [process for process, trend in trends.items() if leaks(*trend, allowed)]
+    worst = max(leaking or trends, key=lambda process: trends[process][2] - trends[process][0])
+    course = (
+        f"{worst} went {' → '.join(map(number, trends[worst]))} {units}, with growth of {allowed:g} allowed"
+    )
+    return Check(name, "failed", course) if leaking else Check(name, "passed", f"at worst, {course}")
+
+
+def _drift(soak: Soak) -> Check:
+    name, drifting, courses = "Latency drift", False, []
+    for gauge, (title, floor_ms) in DRIFT_FLOORS.items():
+        if trend := thirds([reading[gauge] for reading in soak.rounds.items if gauge in reading]):
+            drifting |= drifts(trend[0], trend[2], soak.config.max_drift, floor_ms)
+            courses.append(f"median {title} went {' → '.join(map(number, trend))} ms")
+    if not courses:
+        return Check(name, "not checked", TOO_SHORT)
+    return Check(
+        name, "failed" if drifting else "passed", f"{'; '.join(courses)}; {soak.config.max_drift:g}× allowed"
+    )
+
+
+def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) -> Page:
+    """Writes summary.json and report.html. The page's verdicts give the reasons for a failure."""
+    checks, client, counts, elapsed_s = judge(soak), soak.client, soak.counts, soak.elapsed_s
+    reasons = [f"{check.name}: {check.detail}" for check in checks if check.outcome == "failed"]
+    requests = counts.total()
+    if not finished:
+        notes = [*notes, f"Unfinished: {elapsed_s:,.0f} s of {soak.config.duration:,.0f} s."]
+    if counts["bad_accepted"]:
+        notes = [*notes, f"The server accepted {counts['bad_accepted']:,} requests with invalid settings."]
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "passed": finished and not reasons,
+        "finished": finished,
+        "reasons": reasons,
+        "checks": checks,
+        "url": client.url,
+        "model": client.model,
+        "duration_s": elapsed_s,
+        "requests": requests,
+        "failed": counts["lost"],
+        "output_tokens": soak.output_tokens,
+        "counts": dict(counts),
+        "notes": notes,
+        "config": asdict(soak.config),
+        "rounds": soak.rounds.items,
+    }
+    passed = sum(check.outcome == "passed" for check in checks)
+    good = f"{'Passed' if finished else 'No fault so far'}: {passed} of {len(checks)} checks could be made."
+    figures = [
+        Figure(title, line_chart(lines, "seconds", units))
+        for kind, (title, units, unit) in CHARTS.items()
+        if (lines := gauge_lines(soak.rounds.items, kind, unit=unit))
+    ]
+    rows = [[check.name, check.outcome, check.detail] for check in checks]
+    page = Page(
+        title="Soak test",
+        subtitle=f"{client.model} at {client.url} · {soak.config.concurrency} streams · {timestamp()}",
+        verdicts=[(False, reason) for reason in reasons] or [(True, good)],
+        tiles=[
+            ("Duration", f"{number(elapsed_s)} s", f"{soak.rounds_done:,} rounds"),
+            ("Requests", f"{requests:,}", f"{counts['lost']:,} lost"),
+            ("Canaries", f"{counts['canary']:,}", f"{soak.faults['corruption']:,} corrupted"),
+            ("Cancelled", f"{counts['cancel']:,}", "on purpose"),
+            ("Bad requests", f"{counts['bad'] + counts['bad_accepted']:,}", f"{counts['bad']:,} rejected"),
+            (
+                "Output tokens",
+                f"{soak.output_tokens:,}",
+                f"{number(soak.output_tokens / elapsed_s)} a second",
+            ),
+        ],
+        notes=notes,
+        sections=[
+            Section("Checks", "Trends are early, middle and late medians.", Table([], rows, numeric=False)),
+            Section("Round by round", figures=figures),
+        ],
+    )
+    write_json(folder / "summary.json", summary)
+    (folder / "report.html").write_text(page.html(), encoding="utf-8")
+    return page
