@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,7 +21,7 @@ class Announcer:
     def __init__(self, settings: Settings) -> None:
         self.is_ready = False
         self._settings = settings
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._began = time.monotonic()
         self._states: dict[str, str] = {}
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
@@ -63,7 +64,7 @@ class Announcer:
         )
         if profile.kernels == "pytorch":
             self.say(
-                "It uses the slower PyTorch kernels. For the compiled ones, install a C compiler and reinstall Baton.",
+                "It uses the slower PyTorch path. For compiled kernels, install a C compiler and reinstall.",
                 "yellow",
             )
 
@@ -77,7 +78,8 @@ class Announcer:
         self._console.print(
             f"\n  OpenAI API  {self.http_url}/v1\n  gRPC        {self.grpc_url}\n  Logs        {logs}\n\n"
             f"  baton generate{url} --chat {shlex.quote(EXAMPLE_QUESTION)}\n"
-            f"  curl {self.http_url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
+            f"  curl {self.http_url}/v1/completions{key} \\\n"
+            f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
         if settings.host in ("0.0.0.0", "::") and not settings.api_key:
             self.say("Anyone who can reach this machine can call it: consider --api-key.", "yellow")

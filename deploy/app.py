@@ -34,6 +34,7 @@ def application(settings: Settings, devices: Devices, *, listen: bool) -> serve.
         name=CONTROL_PLANE,
         ray_actor_options={"num_cpus": 0},
         graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 2,
     ).bind()
     pools = [
         serve.deployment(

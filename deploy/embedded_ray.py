@@ -1,12 +1,13 @@
 """The one place where Baton starts Ray."""
 
-import logging
 import os
+import secrets
 import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -20,14 +21,25 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
     """Runs a one-machine Ray that listens on and calls only loopback, and yields its log folder.
 
     Call it from the main thread, before anything has imported Ray, which reads its environment on import.
-    The process's environment stays changed. The logs are deleted unless an unexpected error ends the block.
+    The process's environment stays changed. Ray prints whatever its log level, so inside the block
+    `sys.stdout` and `sys.stderr` go to a file. The logs are deleted unless an error's message points to them.
     """
     # Not the platform's temporary folder: Ray's socket paths must stay under about 100 bytes.
     folder = Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp"))
     _isolate(folder)
+    log = (folder / "driver.log").open("w", buffering=1)  # Left open: Ray's log handlers outlive the block.
+    try:
+        with redirect_stdout(log), redirect_stderr(log), _ray(folder, processes, gpus):
+            yield folder / "session_latest" / "logs"
+    finally:
+        if str(folder) not in str(sys.exception()):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _ray(folder: Path, processes: int, gpus: int) -> Iterator[None]:
     import ray
 
-    keep_logs = False
     try:
         # Ray puts the working directory on its workers' import path, where it could shadow our packages.
         with chdir(folder):
@@ -38,21 +50,15 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 log_to_driver=False,
-                logging_level=logging.ERROR,
                 _temp_dir=str(folder),
             )
-        yield folder / "session_latest" / "logs"
-    except Exception as error:
-        keep_logs = str(folder) in str(error)
-        raise
+        yield
     finally:
         descendants = psutil.Process().children(recursive=True)
         try:
             ray.shutdown()
         finally:
             _end(descendants)
-            if not keep_logs:
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _isolate(home: Path) -> None:
@@ -72,6 +78,8 @@ def _isolate(home: Path) -> None:
         os.environ[name] = os.path.expanduser(os.environ.get(name, value))  # noqa: PTH111
     os.environ.update(
         HOME=str(home),
+        RAY_AUTH_MODE="token",  # Other users of this machine cannot run code through Ray's ports.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this makes the node's address loopback.
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # Under `uv run`, Ray would copy the working directory.

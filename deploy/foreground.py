@@ -1,7 +1,6 @@
 """Running the application in the foreground: deploy it, wait until it answers, and stop it on a signal."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -25,10 +24,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def serve_until_stopped(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
     """Needs a running Ray."""
-    quiet = LoggingConfig(log_level="WARNING", enable_access_log=False)
+    quiet = LoggingConfig(enable_access_log=False)
     serve.start(proxy_location="Disabled", logging_config=quiet)
     target = serve.RunTarget(app.application(settings, devices, listen=True), APP_NAME, logging_config=quiet)
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.run_many([target], wait_for_applications_running=False)
     asyncio.run(_supervise(settings, announcer, logs))
 

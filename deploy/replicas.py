@@ -3,22 +3,25 @@
 import asyncio
 import gc
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve._private import replica as serve_replica
+from ray.serve._private.replica import add_port_to_grpc_server
 from ray.serve.exceptions import RayServeException
 from ray.serve.grpc_util import RayServegRPCContext
 from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
 
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.errors import BatonError, Unavailable
 from cluster.hub import fetch_model
 from cluster.model_spec import read_model_spec
+from cluster.rpc import address
 from cluster.settings import Settings
 from deploy.devices import Devices
 from protos.inference_pb2 import GenerateRequest, GenerateResponse
@@ -29,9 +32,6 @@ from router.listeners import Listeners
 from router.service import Service
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from starlette.applications import Starlette
 
 # How long running requests may go on once the cluster is told to stop.
 SHUTDOWN_GRACE_S = 10.0
@@ -47,13 +47,31 @@ def control_client(control_plane: DeploymentHandle) -> ControlClient:
     return ControlClient(locate)
 
 
+def _confine_to_node() -> str:
+    """Makes the calling replica listen only on this node's address, and returns that.
+
+    After its constructor, every replica opens a port for calls from other deployments, on every interface
+    and with no setting to say otherwise. A test of the cluster's listening sockets guards this patch.
+    """
+    host = ray.util.get_node_ip_address()
+    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
+        server, address(host, 0)
+    )  # type: ignore[assignment]
+    return host
+
+
 class ControlPlaneReplica:
     async def __init__(self) -> None:  # type: ignore[misc]
         self._control_plane = ControlPlane()
-        await self._control_plane.start(ray.util.get_node_ip_address())
+        await self._control_plane.start(_confine_to_node())
 
     async def address(self) -> str:
         return self._control_plane.address
+
+    async def __del__(self) -> None:
+        """Serve stops every deployment at once, and the others need this one while they drain."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 1)
 
 
 class WorkerReplica:
@@ -64,7 +82,7 @@ class WorkerReplica:
     ) -> None:
         folder = await asyncio.to_thread(fetch_model, settings.model, weights=True)
         placement = Placement(
-            host=ray.util.get_node_ip_address(),
+            host=_confine_to_node(),
             devices=devices.assigned(ray.get_gpu_ids(), settings.tp_of(role)),
             sharers=devices.sharers,
         )
@@ -94,6 +112,7 @@ class RouterReplica:
         self, settings: Settings, listen: bool, control_plane: DeploymentHandle, *pools: DeploymentHandle
     ) -> None:
         """`pools` are never called: binding them here is what makes them part of the application."""
+        _confine_to_node()
         control = control_client(control_plane)
         try:
             self._backend = ClusterBackend(control, settings.model_name, settings.max_queue)
@@ -107,7 +126,7 @@ class RouterReplica:
             raise
         gc.freeze()  # A full collection over Ray's objects would pause every stream.
 
-    def __serve_build_asgi_app__(self) -> "Starlette":
+    def __serve_build_asgi_app__(self) -> Starlette:
         return build_app(self._service)
 
     async def Generate(

@@ -45,6 +45,10 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         await self._server.stop(None)
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
+    async def emptied(self) -> None:
+        while self._membership.members:
+            await self._changed.wait()
+
     async def Register(self, member: pb.Member, context: Context) -> pb.Standing:
         try:
             state = self._registry.register(member, time.monotonic())

@@ -144,5 +144,7 @@ def _environment(settings: Settings, placement: Placement) -> dict[str, str]:
         **os.environ,
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,
+        # Ranks use only numeric addresses, yet torch's store asks DNS for their names, to put in its logs.
+        "RES_OPTIONS": "attempts:0",
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
     }

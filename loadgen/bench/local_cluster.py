@@ -1,0 +1,71 @@
+"""A `baton serve` of one's own, on free loopback ports."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from cluster.errors import SetupError
+
+READY_LINE = "Baton is ready"
+STOP_TIMEOUT_S = 60
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+class LocalCluster:
+    """Entering waits until it serves, and leaving stops it."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        http_port, grpc_port = free_ports(2)
+        self.http_url = f"http://127.0.0.1:{http_port}"
+        self.grpc_url = f"grpc://127.0.0.1:{grpc_port}"
+        self.output: list[str] = []
+        ports = ["--http-port", str(http_port), "--grpc-port", str(grpc_port)]
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "deploy.cli.main", "serve", *ports, *arguments],
+            env={name: value for name, value in os.environ.items() if name != "BATON_API_KEY"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def wait_for_line(self, text: str) -> None:
+        for line in self.process.stdout or ():
+            self.output.append(line.rstrip())
+            if text in line:
+                return
+        raise SetupError(f"`baton serve` ended: {self.output[-1] if self.output else 'it printed nothing'}")
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.wait()
+
+    def wait(self) -> int:
+        if self.process.stdout and not self.process.stdout.closed:
+            try:
+                self.output += self.process.communicate(timeout=STOP_TIMEOUT_S)[0].splitlines()
+            finally:
+                self.process.kill()
+        return self.process.wait()
+
+    def __enter__(self) -> Self:
+        try:
+            self.wait_for_line(READY_LINE)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

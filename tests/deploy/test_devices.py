@@ -1,0 +1,36 @@
+import pytest
+
+from cluster.errors import SetupError
+from cluster.settings import Settings
+from deploy.devices import Devices, choose_devices
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "devices", "asked_of_ray"),
+    [
+        (Settings(decode_tp=2), 0, Devices(cuda=False, sharers=3), 0),
+        (Settings(device="cpu"), 8, Devices(cuda=False, sharers=2), 0),
+        (Settings(tp=2), 4, Devices(cuda=True, sharers=1), 2),
+        (Settings(), 1, Devices(cuda=True, sharers=2), 0.5),
+        (Settings(decode=2), 1, Devices(cuda=True, sharers=3), 0.3333),
+    ],
+)
+def test_workers_get_gpus_of_their_own_or_share_the_only_one(settings, gpus, devices, asked_of_ray):
+    assert choose_devices(settings, gpus) == devices
+    assert devices.gpus_for(settings.tp) == asked_of_ray
+
+
+@pytest.mark.parametrize("gpus", [0, 1, 3])
+def test_too_few_gpus_says_how_many_are_needed(gpus):
+    with pytest.raises(
+        SetupError, match=f"1 prefill at TP 2 and 1 decode at TP 2 need 4 GPUs, and {gpus} can"
+    ):
+        choose_devices(Settings(tp=2, device="cuda"), gpus)
+
+
+def test_rays_gpu_ids_become_cuda_indices(monkeypatch):
+    devices = Devices(cuda=True, sharers=1)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert devices.assigned([2, 3], 2) == ["cuda:2", "cuda:3"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert devices.assigned(["6", "7"], 2) == ["cuda:2", "cuda:3"]

@@ -1,0 +1,140 @@
+"""A model whose answers can be worked out by hand, behind the real engine and scheduler.
+
+A token's KV is its own id. The next token is a checksum of the KV that the batch's page table points to,
+so a wrong page, a missing chunk or a stale slot changes the answer.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from protos.rank_pb2 import Arrival, Departure, Notice
+from protos.worker_pb2 import Commands, Piece, Submit
+from workers.engine import Delivery, Engine, Inbox, Session
+from workers.scheduling.scheduler import Limits, Scheduler
+
+VOCAB = 97
+UNWRITTEN = -7
+
+
+def next_token(context):
+    return zlib.crc32(np.array(context, np.int64).tobytes()) % VOCAB
+
+
+def answer(prompt, max_tokens, stop_ids=()):
+    tokens = []
+    while len(tokens) < max_tokens and not (tokens and tokens[-1] in stop_ids):
+        tokens.append(next_token([*prompt, *tokens]))
+    return tokens
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+@dataclass
+class Sampled:
+    tokens: list
+
+    def result(self):
+        return self.tokens
+
+
+class FakeWorker:
+    """An engine on the fake model. Its sends wait in `outbox` until a test carries or fails them."""
+
+    def __init__(self, clock=None, *, batching="continuous", batch_wait=None, overlaps=False, **limits):
+        limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
+        limits.setdefault("max_step_tokens", 32)
+        self.limits = Limits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
+        self.clock = clock or Clock()
+        self.overlaps = overlaps
+        self.scheduler = Scheduler(self.limits, batching, batch_wait)
+        self.counters = self.scheduler.counters
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, head_token_bytes=1, clock=self.clock)
+        self.session = Session()
+        self.outbox, self.batches = [], []
+        self.tokens, self.admitted, self.failures = {}, [], {}
+        self._cache = np.full((self.limits.page_count, self.limits.page_size), UNWRITTEN)
+        self._buffers, self._buffer_count, self._sampled = {}, 0, []
+
+    def execute(self, stores, sends, batch, draws):
+        slots = self._cache.reshape(-1)
+        for store in stores:
+            kv = self._buffers.pop(store.buffer_id)
+            if store.slots:
+                slots[list(store.slots)] = kv
+        self.outbox += [(send, slots[list(send.slots)]) for send in sends]
+        assert sum(len(kv) for _, kv in self.outbox) <= self.limits.staging_tokens
+        if batch is None:
+            return None
+        self._check(batch, draws)
+        self.batches.append(batch)
+        slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
+        self._sampled = []
+        for row, draw in zip(batch.sample_rows, draws, strict=True):
+            sequence = np.searchsorted(batch.query_starts, row, side="right") - 1
+            assert draw.position == batch.context_lens[sequence] == batch.positions[row] + 1
+            self._sampled.append(
+                next_token(self._cache[batch.page_table[sequence]].reshape(-1)[: draw.position])
+            )
+        return Sampled(self._sampled)
+
+    def _check(self, batch, draws):
+        counts = np.diff(batch.query_starts)
+        assert counts.min() >= 1 and counts.sum() <= self.limits.max_step_tokens
+        assert len(counts) <= self.limits.max_batch_size
+        assert sorted(counts > 1) == list(counts > 1)
+        assert batch.positions.max() < self.limits.max_model_len
+        used = [
+            page
+            for pages, length in zip(batch.page_table, batch.context_lens, strict=True)
+            for page in pages[: -(-length // self.limits.page_size)]
+        ]
+        assert len(used) == len(set(used))
+
+    def command(self, **commands):
+        self.engine.inbox.put(Delivery(self.session, Commands(**commands)))
+
+    def submit(self, ticket, prompt, max_tokens, **fields):
+        self.command(submits=[Submit(ticket=ticket, token_ids=prompt, max_tokens=max_tokens, **fields)])
+
+    def carry(self, receiver, index=0):
+        """Delivers a send to `receiver`, or fails it if that is None."""
+        send, kv = self.outbox.pop(index)
+        if receiver:
+            receiver._buffer_count += 1
+            receiver._buffers[receiver._buffer_count] = kv
+            token = send.next_token if send.HasField("next_token") else None
+            piece = Piece(
+                ticket=send.ticket, start=send.start, token_count=len(kv), head_count=1, next_token=token
+            )
+            receiver.engine.inbox.put(Notice(arrival=Arrival(buffer_id=receiver._buffer_count, piece=piece)))
+        departure = Departure(send_id=send.send_id, failure="" if receiver else "the link broke")
+        self.engine.inbox.put(Notice(departure=departure))
+
+    def step(self):
+        """Steps the engine and collects its reports, as a router would."""
+        worked = self.engine.step()
+        while not self.session.reports.empty():
+            report = self.session.reports.get()
+            self.admitted += report.admitted
+            self.failures |= {failure.ticket: failure.reason for failure in report.failures}
+            for ticket, token in zip(report.tickets, report.token_ids, strict=True):
+                self.tokens.setdefault(ticket, []).append(token)
+        return worked
+
+    def run(self, most_steps=20_000):
+        for _ in range(most_steps):
+            if not self.step():
+                return
+        raise AssertionError("the engine never fell idle")
+
+    def assert_clean(self):
+        load = self.engine.load()
+        assert (load.waiting, load.running, load.kv_pages_held, load.open_transfers) == (0, 0, 0, 0)
+        assert not self._buffers

@@ -1,0 +1,153 @@
+"""Links between ranks in one process, over real gRPC streams and gloo groups."""
+
+import itertools
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import torch
+
+from cluster.model_spec import read_model_spec
+from cluster.sharding import shard_of
+from protos import worker_pb2_grpc
+from protos.rank_pb2 import Send
+from protos.worker_pb2 import Destination, LinkOffer, LinkRequest, Piece
+from tests.checkpoints import TINY_CONFIG, config_folder
+from workers.groups import join_store
+from workers.links.inbound import Inbound
+from workers.links.outbound import Outbound
+from workers.links.wire import SENDER, LinkEnd, Wire
+
+WAIT_S = 30
+STAGING_TOKENS = 16
+
+
+class Bench:
+    def __init__(self, spec):
+        self.spec, self.arrivals, self.departures = spec, queue.Queue(), queue.Queue()
+        self.servers, self.outbounds = [], []
+
+    def end(self, worker_id, rank=0, tp=1):
+        heads = shard_of(self.spec, rank, tp).kv_heads
+        cpu = torch.device("cpu")
+        return LinkEnd(
+            worker_id, rank, "127.0.0.1", self.spec, heads, cpu, torch.bfloat16, threading.Semaphore()
+        )
+
+    def decode(self, worker_id="decode-1", tp=1):
+        inbounds, destination = [], Destination(worker_id=worker_id)
+        for rank in range(tp):
+            inbounds.append(Inbound(self.end(worker_id, rank, tp), STAGING_TOKENS, self.arrivals.put))
+            self.servers.append(server := grpc.server(ThreadPoolExecutor(8)))
+            worker_pb2_grpc.add_LinkServicer_to_server(inbounds[-1], server)
+            destination.rank_addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+            server.start()
+        return inbounds, destination
+
+    def prefill(self, rank=0, tp=1):
+        self.outbounds.append(Outbound(self.end("prefill-1", rank, tp), tp, self.departures.put))
+        return self.outbounds[-1]
+
+    def kv(self, tokens):
+        return torch.randn(self.spec.kv_heads, self.spec.layers, 2, tokens, self.spec.head_dim).bfloat16()
+
+    def arrival(self):
+        return self.arrivals.get(timeout=WAIT_S).arrival
+
+    def failure(self):
+        return self.departures.get(timeout=WAIT_S).departure.failure
+
+
+@pytest.fixture
+def bench(tmp_path):
+    torch.manual_seed(0)
+    bench = Bench(read_model_spec(config_folder(tmp_path, TINY_CONFIG | {"model_type": "llama"})))
+    yield bench
+    for server in bench.servers:
+        server.stop(None).wait()
+    for outbound in bench.outbounds:
+        outbound.close()
+
+
+def send(outbound, destination, kv, ticket=1):
+    outbound.send(Send(ticket=ticket, slots=range(kv.shape[3]), destination=destination), kv)
+
+
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), list(itertools.product([1, 2, 4], repeat=2)))
+def test_each_rank_gets_exactly_its_heads(bench, prefill_tp, decode_tp):
+    inbounds, destination = bench.decode(tp=decode_tp)
+    kv = bench.kv(5)
+    for rank in range(prefill_tp):
+        heads = shard_of(bench.spec, rank, prefill_tp).kv_heads
+        send(bench.prefill(rank, prefill_tp), destination, kv[heads.start : heads.stop])
+    assert [bench.failure() for _ in range(prefill_tp)] == [""] * prefill_tp
+
+    received = [{} for _ in inbounds]
+    while not bench.arrivals.empty():
+        arrival = bench.arrival()
+        first_head, heads = inbounds[arrival.rank].take(arrival.buffer_id)
+        assert first_head not in received[arrival.rank]
+        received[arrival.rank][first_head] = heads
+    for rank, pieces in enumerate(received):
+        heads = shard_of(bench.spec, rank, decode_tp).kv_heads
+        assert torch.equal(torch.cat([pieces[head] for head in sorted(pieces)]), kv[heads.start : heads.stop])
+
+
+def test_prompts_of_equal_length_keep_their_own_kv_and_staging_stays_under_its_cap(bench):
+    (inbound,), destination = bench.decode()
+    outbound, sent = bench.prefill(), {ticket: bench.kv(8) for ticket in (1, 2, 3)}
+    for ticket, kv in sent.items():
+        send(outbound, destination, kv, ticket)
+    first, second = bench.arrival(), bench.arrival()
+    with pytest.raises(queue.Empty):
+        bench.arrivals.get(timeout=0.3)
+    assert torch.equal(inbound.take(second.buffer_id)[1], sent[second.piece.ticket])
+    for arrival in (bench.arrival(), first):
+        assert torch.equal(inbound.take(arrival.buffer_id)[1], sent[arrival.piece.ticket])
+    assert [bench.failure() for _ in sent] == [""] * 3
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_dead_peer_fails_its_sends_and_other_links_go_on(bench, used_before):
+    (_, doomed), (_, healthy), outbound = bench.decode("decode-1"), bench.decode("decode-2"), bench.prefill()
+    if used_before:
+        send(outbound, doomed, bench.kv(4))
+        assert bench.failure() == ""
+    bench.servers[0].stop(None).wait()
+    for _ in range(3):
+        send(outbound, doomed, bench.kv(4))
+    assert all("link to decode-1" in bench.failure() for _ in range(3))
+    send(outbound, healthy, bench.kv(4))
+    assert bench.failure() == ""
+
+
+def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
+    _, destination = bench.decode("decode-new")
+    destination.worker_id = "decode-old"
+    send(bench.prefill(), destination, bench.kv(4))
+    assert "this is decode-new" in bench.failure()
+
+
+@pytest.mark.parametrize(
+    ("piece", "cause"),
+    [
+        (Piece(token_count=2**32 - 1, head_count=2), "does not fit"),
+        (Piece(token_count=1, first_head=1, head_count=2), "heads that this rank does not hold"),
+        (Piece(token_count=1, head_count=1, sequence_number=5), "in place of piece 0"),
+        (Piece(token_count=1, head_count=1, next_token=10**6), "vocabulary"),
+    ],
+)
+def test_a_bad_header_is_refused_before_any_allocation(bench, piece, cause):
+    _, destination = bench.decode()
+    with grpc.insecure_channel(destination.rank_addresses[0]) as channel:
+        requests = [LinkRequest(offer=LinkOffer(worker_id="decode-1")), LinkRequest(piece=piece)]
+        replies = worker_pb2_grpc.LinkStub(channel).Carry(iter(requests))
+        store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
+        wire = Wire(bench.end("prefill-1"), store, SENDER, False, threading.Event())
+        with pytest.raises(grpc.RpcError, match=cause):
+            next(replies)
+        wire.close()
+    send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
+    assert bench.failure() == ""

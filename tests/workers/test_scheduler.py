@@ -1,0 +1,220 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cluster.rpc import LEASE_S
+from protos.worker_pb2 import Destination
+from tests.fake_model import VOCAB, Clock, FakeWorker, answer
+from workers.engine import Delivery
+from workers.scheduling.pages import PagePool
+from workers.scheduling.policies import AGEING_S
+from workers.scheduling.sequence import Sequence
+
+ELSEWHERE = Destination(worker_id="decode", rank_addresses=["unused"])
+
+
+def prompt(length, salt=0):
+    return [(7 * index + salt) % VOCAB for index in range(length)]
+
+
+def step_lengths(worker):
+    return [list(np.diff(batch.query_starts)) for batch in worker.batches]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(-20, 60)), max_size=40))
+def test_every_page_is_free_or_has_one_owner(operations):
+    pool, sequences = PagePool(20, 4), [Sequence(ticket, [1], 1) for ticket in range(4)]
+    for owner, tokens in operations:
+        sequence, before = sequences[owner], list(sequences[owner].pages)
+        if tokens < 0:
+            pool.release(sequence)
+        elif pool.grow(sequence, tokens):
+            assert sequence.pages[: len(before)] == before
+            assert len(set(pool.slots(sequence, 0, tokens))) == tokens
+        else:
+            assert sequence.pages == before
+        owned = [page for sequence in sequences for page in sequence.pages]
+        assert len(set(owned)) == len(owned) == pool.held
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    requests=st.lists(
+        st.tuples(st.integers(1, 30), st.integers(1, 18), st.integers(0, 4), st.none() | st.integers(0, 12)),
+        min_size=1,
+        max_size=12,
+    ),
+    page_count=st.integers(12, 30),
+    max_batch_size=st.integers(1, 6),
+    max_step_tokens=st.integers(6, 40),
+    batching=st.sampled_from(["continuous", "continuous", "static", "dynamic", "bucketed"]),
+    overlaps=st.booleans(),
+)
+def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, **options):
+    worker, stop_ids = FakeWorker(max_model_len=48, batch_wait=0.5, **options), range(5)
+    arrivals = list(itertools.accumulate(gap for _, _, gap, _ in requests))
+    for step in range(arrivals[-1] + 13):
+        for ticket, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
+            if step == arrivals[ticket - 1]:
+                worker.submit(ticket, prompt(length, ticket), max_tokens, stop_ids=stop_ids)
+            if cancel_after is not None and step == arrivals[ticket - 1] + cancel_after:
+                worker.command(cancels=[ticket, ticket])
+        worker.step()
+        worker.clock.now += 0.25
+    worker.run()
+
+    for ticket, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
+        expected, got = answer(prompt(length, ticket), max_tokens, stop_ids), worker.tokens.get(ticket, [])
+        assert got == (expected if cancel_after is None else expected[: len(got)])
+    assert not worker.failures
+    worker.assert_clean()
+
+
+def test_a_request_larger_than_the_pool_is_refused_at_once():
+    worker = FakeWorker(page_count=4)
+    worker.submit(1, prompt(10), 7)
+    worker.submit(2, prompt(10), 6)
+    worker.submit(3, [VOCAB], 1)
+    worker.step()
+    assert worker.failures == {
+        1: "the request needs 17 tokens; the limit is 16",
+        3: "a token is outside the vocabulary",
+    }
+    worker.run()
+    assert worker.tokens == {2: answer(prompt(10), 6)}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_generations_that_fit_alone_but_not_together_both_finish(overlaps):
+    worker = FakeWorker(page_count=12, overlaps=overlaps)
+    for ticket in (1, 2):
+        worker.submit(ticket, prompt(6, ticket), 40)
+    worker.run()
+    assert worker.tokens == {ticket: answer(prompt(6, ticket), 40) for ticket in (1, 2)}
+    assert worker.counters.preemptions == 1
+    worker.assert_clean()
+
+
+def test_requests_join_and_leave_at_every_step():
+    worker = FakeWorker()
+    worker.submit(1, prompt(3), 5)
+    worker.step()
+    worker.submit(2, prompt(9), 2)
+    worker.run()
+    assert step_lengths(worker) == [[3], [1, 9], [1, 1], [1], [1]]
+
+
+def test_prompts_share_a_step_with_their_length_bucket_and_nothing_is_padded():
+    worker = FakeWorker(max_step_tokens=64)
+    for ticket, length in enumerate([20, 5, 30, 7, 8], 1):
+        worker.submit(ticket, prompt(length), 1)
+    worker.run()
+    assert step_lengths(worker) == [[5, 7, 8], [20, 30]]
+    assert worker.counters.prompt_slots == worker.counters.prefill_tokens == 70
+
+
+def test_a_short_prompt_overtakes_a_long_one_that_is_under_way():
+    worker = FakeWorker()
+    worker.submit(1, prompt(100), 1)
+    worker.step()
+    worker.submit(2, prompt(10), 1)
+    worker.run()
+    assert step_lengths(worker) == [[32], [22, 10], [32], [14]]
+
+
+def test_a_long_prompt_among_endless_short_ones_starts_once_it_has_aged():
+    worker, step_s = FakeWorker(), 0.125
+    worker.submit(1, prompt(100), 1)
+    began, tickets = worker.clock.now, itertools.count(2)
+    started = None
+    while 1 not in worker.tokens:
+        for _ in range(8):
+            worker.submit(next(tickets), prompt(8), 1)
+        worker.step()
+        started = started or (worker.clock.now if 1 in worker.admitted else None)
+        worker.clock.now += step_s
+        assert worker.clock.now - began < 10
+    assert started - began == AGEING_S
+    assert worker.clock.now - started <= step_s * 7  # It has half of each step of 32 tokens.
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_kv_is_sent_chunk_by_chunk_and_never_recomputed(overlaps):
+    prefill, decode = FakeWorker(overlaps=overlaps), FakeWorker(overlaps=overlaps)
+    decode.submit(1, prompt(80), 9, awaits_kv=True)
+    decode.run()
+    assert (decode.admitted, decode.scheduler.pool.held) == ([1], 21)
+
+    prefill.submit(1, prompt(80), 9, destination=ELSEWHERE)
+    prefill.step()
+    prefill.step()
+    assert [len(kv) for _, kv in prefill.outbox] == [32]
+    prefill.run()
+    assert prefill.tokens[1] == answer(prompt(80), 1), "the first token does not wait for the transfer"
+    while prefill.outbox:
+        prefill.carry(decode)
+        prefill.run()
+    decode.run()
+    assert decode.tokens[1] == answer(prompt(80), 9)
+    assert (prefill.counters.prefill_tokens, decode.counters.prefill_tokens) == (80, 0)
+    assert decode.counters.kv_transfer_bytes == 80
+    prefill.assert_clean()
+    decode.assert_clean()
+
+
+def test_a_prompt_that_ends_on_its_first_token_sends_nothing():
+    prefill = FakeWorker()
+    prefill.submit(1, prompt(8), 9, destination=ELSEWHERE, stop_ids=answer(prompt(8), 1))
+    prefill.run()
+    assert (prefill.tokens[1], prefill.outbox) == (answer(prompt(8), 1), [])
+    prefill.assert_clean()
+
+
+def test_late_kv_of_a_cancelled_request_does_not_reach_its_old_pages():
+    prefill, decode = FakeWorker(), FakeWorker(page_count=5)
+    for ticket in (1, 2):
+        decode.submit(ticket, prompt(12, ticket), 8, awaits_kv=True)
+        prefill.submit(ticket, prompt(12, ticket), 8, destination=ELSEWHERE)
+    decode.run()
+    prefill.run()
+    decode.command(cancels=[1])
+    decode.run()
+    prefill.carry(decode, index=1)
+    decode.step()
+    prefill.carry(decode)
+    decode.run()
+    assert decode.tokens == {2: answer(prompt(12, 2), 8)}
+    decode.assert_clean()
+
+
+def test_leases_expire_on_a_timer_unless_they_are_renewed():
+    clock = Clock()
+    prefill, decode = FakeWorker(clock, staging_tokens=32), FakeWorker(clock)
+    prefill.submit(1, prompt(100), 5, destination=ELSEWHERE)
+    for ticket in (1, 2):
+        decode.submit(ticket, prompt(100), 5, awaits_kv=True)
+    prefill.run()
+    decode.run()
+    clock.now += LEASE_S - 1
+    decode.command(renewals=[2])
+    decode.run()
+    clock.now += 1
+    prefill.run()
+    decode.run()
+    assert prefill.failures == decode.failures == {1: "its lease expired"}
+    assert (prefill.scheduler.pool.held, decode.scheduler.pool.held) == (0, 26)
+
+
+def test_a_router_that_leaves_frees_its_work():
+    worker = FakeWorker(max_batch_size=1)
+    worker.submit(1, prompt(9), 100)
+    worker.submit(2, prompt(9), 100)
+    worker.submit(3, prompt(9), 100, awaits_kv=True)
+    worker.step()
+    worker.engine.inbox.put(Delivery(worker.session, None))
+    assert not worker.step()
+    worker.assert_clean()
