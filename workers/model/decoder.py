@@ -4,6 +4,7 @@ QKV and gate/up are split by output and the two projections after them by input,
 all-reduces a layer. The embedding and the head are split by vocabulary.
 """
 
+import ctypes
 from dataclasses import dataclass
 
 import torch
@@ -53,7 +54,10 @@ class Decoder:
         loader = _Loader(spec, shard, kernels, weights, dtype, device)
         # The largest tensors come first, so that their temporary copies do not add to the peak.
         self.embedding, self.head = loader.embedding_and_head()
-        self.layers = [loader.layer(index) for index in range(spec.layers)]
+        self.layers = []
+        for index in range(spec.layers):
+            self.layers.append(loader.layer(index))
+            _release_freed_memory()
         self.final_norm = loader.vector("model.norm.weight", spec.hidden_size)
         self.cos_sin = rope_table(spec.rope, spec.head_dim, positions).to(device)
         self.weight_bytes = loader.loaded_bytes
@@ -173,3 +177,9 @@ class _Loader:
             self.weights.fill(out, piece)
         self.loaded_bytes += stacked.nbytes
         return stacked
+
+
+def _release_freed_memory() -> None:
+    """Packing a weight leaves a hole in glibc's heap. Left resident, the holes add a tenth to the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

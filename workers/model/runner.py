@@ -185,16 +185,19 @@ class ModelRunner:
             self._rehearse(min(2, options.max_batch_size), options.max_step_tokens)
 
     def _rehearse(self, sequences: int, tokens: int) -> None:
-        """Runs each kind of step at this size, with the costliest sampling, on the cache's first page."""
+        """Runs each kind of step and of sampling at this size, on the cache's first page."""
         self.cache[:, :, 0] = 0
         tokens, longest = max(tokens, sequences), self.options.max_model_len
         even = [min(longest, (tokens + index) // sequences) for index in range(sequences)]
         mixed = [1] * (sequences - 1) + [min(longest, tokens - sequences + 1)]
-        for lengths in (even, mixed, [1] * sequences):
-            draws = [
-                Draw(Sampling(temperature=1, top_p=0.9, top_k=50 * (row % 2)), 0) for row in range(sequences)
-            ]
-            self.launch(_trial_batch(lengths, self.options), draws if self.shard.rank == 0 else ())
+        steps = [
+            (even, Sampling(temperature=1, top_p=0.9)),  # sorts the vocabulary, which takes the most memory
+            (mixed, Sampling(temperature=1, top_k=50, top_p=0.9)),
+            ([1] * sequences, Sampling()),
+        ]
+        for lengths, sampling in steps:
+            draws = [Draw(sampling, 0)] * sequences if self.shard.rank == 0 else []
+            self.launch(_trial_batch(lengths, self.options), draws)
         slots = np.arange(self.options.page_size, dtype=np.int32)
         self.scatter(slots, 0, self.gather(slots))
 

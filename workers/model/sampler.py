@@ -26,6 +26,7 @@ Floats = NDArray[np.float32]
 
 SETTINGS = 4  # the table's leading columns: 1 / temperature (0 is greedy), top-k, top-p, min-p
 EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 * inf.
+LEAST_SCORE = -60.0  # Too small to win any race, and clear of subnormal numbers, which are slow.
 CANDIDATES = 128  # A CPU looks for the nucleus among this many tokens first,
 CANDIDATE_GROWTH = 16  # and among this many times more whenever they fall short.
 MASS_UNIT = 2.0**40  # Weights are summed as integers, which gives one answer in any order.
@@ -69,34 +70,36 @@ def _sample_rows(logits: Tensor, samplings: list[Sampling], table: Tensor) -> Te
     sharpness, top_k, top_p, min_p = table[:, :SETTINGS].split(1, dim=1)
     logits = logits.float()
     best = _argmax(logits)
-    weights = (logits - logits.gather(1, best[:, None])).mul_(sharpness).exp_()  # The best token's is 1.
+    scores = (logits - logits.gather(1, best[:, None])).mul_(sharpness)  # The best token's is 0.
+    weights = _weigh(scores)
     if widest := min(max(s.top_k for s in samplings), vocab_size):
-        last = logits.topk(widest).values.gather(1, (top_k.long() - 1).clamp_(min=0))
-        weights.mul_(logits >= last.masked_fill_(top_k == 0, -math.inf))
-    floor = min_p
+        last = _largest(logits, widest).gather(1, (top_k.long() - 1).clamp_(min=0))
+        weights.masked_fill_(logits < last.masked_fill_(top_k == 0, -math.inf), 0)
+    floor = min_p.log()
     if nucleus_limits := [s.top_k or vocab_size for s in samplings if s.top_p < 1]:
-        floor = torch.maximum(floor, _nucleus_floor(weights, top_p, min(max(nucleus_limits), vocab_size)))
+        limit = min(max(nucleus_limits), vocab_size)
+        floor = torch.maximum(floor, _nucleus_floor(scores, weights, top_p, limit))
     if nucleus_limits or any(s.min_p for s in samplings):
-        weights.mul_(weights >= floor)
+        weights.masked_fill_(scores < floor, 0)
     return torch.where(sharpness[:, 0] == 0, best, _race(weights, table[:, SETTINGS:]))
 
 
-def _nucleus_floor(weights: Tensor, top_p: Tensor, limit: int) -> Tensor:
-    """`[R, 1]`: the least weight inside top-p, which is among the `limit` largest; 0 for rows without it."""
+def _nucleus_floor(scores: Tensor, weights: Tensor, top_p: Tensor, limit: int) -> Tensor:
+    """`[R, 1]`: the least score inside top-p, found among the `limit` largest; -inf for rows without it."""
     wanted = (_mass(weights).sum(1, keepdim=True).double() * top_p).ceil_().long()
-    return (_floor_by_steps if weights.is_cpu else _floor_at_once)(weights, wanted, top_p, limit)
+    return (_floor_by_steps if scores.is_cpu else _floor_at_once)(scores, wanted, top_p, limit)
 
 
-def _floor_at_once(weights: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
+def _floor_at_once(scores: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
     """On a GPU, trying a few candidates first would mean waiting to hear whether they sufficed."""
-    return _floor_among(limit, weights, wanted)[0].masked_fill_(top_p >= 1, 0)
+    return _floor_among(limit, scores, wanted)[0].masked_fill_(top_p >= 1, -math.inf)
 
 
-def _floor_by_steps(weights: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
-    floor = torch.zeros_like(top_p)
+def _floor_by_steps(scores: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
+    floor = torch.full_like(top_p, -math.inf)
     rows, count = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES
     while len(rows):
-        unsettled = weights if len(rows) == len(weights) else weights[rows]
+        unsettled = scores if len(rows) == len(scores) else scores.index_select(0, rows)
         floor[rows], reached = _floor_among(min(count, limit), unsettled, wanted[rows])
         if count >= limit:
             break
@@ -104,12 +107,15 @@ def _floor_by_steps(weights: Tensor, wanted: Tensor, top_p: Tensor, limit: int) 
     return floor
 
 
-def _floor_among(count: int, weights: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight at which the `count` largest reach the `wanted` mass, and whether they do."""
-    whole = count == weights.shape[1]
-    largest = (weights.sort(descending=True) if whole else weights.topk(count)).values
-    index = torch.searchsorted(_mass(largest).cumsum_(1), wanted)
+def _floor_among(count: int, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The score at which the `count` largest reach the `wanted` mass, and whether they do."""
+    largest = _largest(scores, count)
+    index = torch.searchsorted(_mass(_weigh(largest)).cumsum_(1), wanted)
     return largest.gather(1, index.clamp(max=count - 1)), index[:, 0] < count
+
+
+def _weigh(scores: Tensor) -> Tensor:
+    return scores.clamp(min=LEAST_SCORE).exp_()
 
 
 def _mass(weights: Tensor) -> Tensor:
@@ -125,8 +131,16 @@ def _race(weights: Tensor, speeds: Tensor) -> Tensor:
     return (block * size + (inside * speeds[:, size:]).argmax(1)).clamp_(max=vocab_size - 1)
 
 
+def _largest(values: Tensor, count: int) -> Tensor:
+    """Each row's `count` largest, descending."""
+    if values.is_cpu:  # NumPy's selection and sort are vectorised; torch's are not.
+        ascending = np.sort(np.partition(values.numpy(), -count)[:, -count:])
+        return torch.from_numpy(ascending).flip(1)
+    return (values.sort(descending=True) if count == values.shape[1] else values.topk(count)).values
+
+
 def _argmax(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # NumPy's is vectorised; torch's is not.
+    if logits.is_cpu:  # Likewise.
         return torch.from_numpy(logits.float().numpy().argmax(1))
     return logits.argmax(1)
 

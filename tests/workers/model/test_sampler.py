@@ -74,17 +74,17 @@ def test_neighbouring_draws_are_independent(step):
 @pytest.mark.parametrize("spread", [0.01, 1.0, 3.0, 8.0])
 def test_the_nucleus_is_exact_however_flat(spread, either_algorithm):
     logits, top_p = random_logits(1, 20_000, spread), torch.tensor([[0.05], [0.5], [0.95], [1.0]])
-    weights = (logits - logits.max()).exp().expand(4, -1)
-    kept = weights >= sampler._nucleus_floor(weights, top_p, 20_000)
+    scores = (logits - logits.max()).repeat(4, 1)
+    kept = scores >= sampler._nucleus_floor(scores, scores.exp(), top_p, 20_000)
     for row, p in zip(kept, top_p[:, 0].tolist(), strict=True):
         assert np.array_equal(row, expected_probabilities(logits, Sampling(1.0, top_p=p)) > 0)
 
 
 def test_ordinary_logits_are_not_sorted(monkeypatch):
-    monkeypatch.delattr(sampler, "_floor_at_once")
-    monkeypatch.setattr(torch.Tensor, "sort", None)
-    draws = [Draw(Sampling(0.8, top_p=0.95, seed=row), 0) for row in range(4)]
-    assert len(draw(random_logits(4, 49_152, 4.0), draws)) == 4
+    sort, widths = np.sort, []
+    monkeypatch.setattr(np, "sort", lambda values: widths.append(values.shape[1]) or sort(values))
+    draw(random_logits(4, 49_152, 4.0), [Draw(Sampling(0.8, top_p=0.95, seed=row), 0) for row in range(4)])
+    assert 0 < max(widths) < 49_152 / 16
 
 
 def test_a_draw_does_not_depend_on_its_batch(either_algorithm):
