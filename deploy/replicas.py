@@ -40,7 +40,7 @@ SHUTDOWN_GRACE_S = 10.0
 def control_client(control_plane: DeploymentHandle) -> ControlClient:
     async def locate() -> str:
         try:
-            return str(await control_plane.address.remote())  # type: ignore[misc]
+            return str(await control_plane.address.remote())
         except (RayError, RayServeException):
             raise Unavailable("the control plane is restarting") from None
 
@@ -56,7 +56,7 @@ def _confine_to_node() -> str:
     host = ray.util.get_node_ip_address()
     serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
         server, address(host, 0)
-    )  # type: ignore[assignment]
+    )
     return host
 
 

@@ -3,6 +3,7 @@
 from collections import Counter as Tally
 from collections.abc import Iterator
 from dataclasses import fields
+from time import process_time
 
 import psutil
 from prometheus_client import (
@@ -121,3 +122,6 @@ class _ClusterMetrics(Collector):
                 memory.add_metric([member_id], load.resident_memory_bytes)
                 files.add_metric([member_id], load.open_files)
         yield from (memory, files)
+        yield CounterMetricFamily(
+            "baton_router_cpu_seconds", "CPU time of this router's process.", process_time()
+        )

@@ -2,7 +2,7 @@
 
 import socket
 from datetime import timedelta
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -68,8 +68,8 @@ def join_group(
         nccl._timeout = timeout
         if max_blocks:
             nccl.config.min_ctas, nccl.config.max_ctas = 1, max_blocks
-        return dist.ProcessGroupNCCL(store, rank, size, nccl)
-    gloo = dist.ProcessGroupGloo._Options()
+        return cast(Group, dist.ProcessGroupNCCL(store, rank, size, nccl))
+    gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     gloo._timeout = timeout
     gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-    return dist.ProcessGroupGloo(store, rank, size, gloo)
+    return cast(Group, dist.ProcessGroupGloo(store, rank, size, gloo))

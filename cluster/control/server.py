@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import grpc
+from grpc.aio import ServicerContext as Context
 
 from cluster import rpc
 from cluster.control.registry import HEARTBEAT_S, Registry
@@ -19,8 +20,6 @@ from protos.worker_pb2_grpc import WorkerStub
 # After a restart the registry is empty, which must not look to routers as if every worker had left.
 SETTLING_S = 4 * HEARTBEAT_S
 INSPECT_TIMEOUT_S = 0.5
-
-Context = grpc.aio.ServicerContext
 
 
 class ControlPlane(control_pb2_grpc.ControlPlaneServicer):

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, bench_engine, client, fit, load, serve, soak
+from deploy.cli import admin, bench_engine, bench_serving, client, fit, load, serve, soak
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -24,6 +24,8 @@ app.command()(load.report)
 app.command()(soak.soak)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+bench.command()(bench_serving.chat)
+bench.command()(bench_serving.batching)
 bench.command()(bench_engine.engine)
 
 

@@ -22,7 +22,7 @@ def test_every_setting_is_a_flag():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    text = "# two of each\r\nformat_version: 1\r\nprefill: 2\r\ndecode-tp: 2\r\nmax_model_len: 64\r\nkv_tokens:\r\n"
+    text = "# mine\r\nformat_version: 1\r\nprefill: 2\r\ndecode-tp: 2\r\nmax_model_len: 64\r\nkv_tokens:\r\n"
     settings = from_file(tmp_path, text.encode(encoding))
     assert settings == Settings(prefill=2, decode_tp=2, max_model_len=64)
     assert settings.worker_tps == [1, 1, 2]

@@ -32,7 +32,7 @@ def rest_of(stream):
 
 
 def test_a_request_larger_than_the_pool_is_refused(cluster):
-    with pytest.raises(grpc.RpcError, match="1,?024") as raised:
+    with pytest.raises(grpc.RpcError, match=r"1,?024") as raised:
         cluster.over_grpc([1] * 1000, 25)
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert len(cluster.over_grpc([1] * 1000, 24)) == 24

@@ -1,4 +1,4 @@
-"""What static batching wastes, from the scheduler's own counters. A request's steps include its first token."""
+"""What static batching wastes, from the scheduler's own counters. Steps include the first token."""
 
 import numpy as np
 import pytest

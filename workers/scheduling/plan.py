@@ -43,7 +43,9 @@ class BatchBuilder:
         runs = sorted(self.runs, key=lambda run: run[1] > 1)
         token_ids: list[int] = []
         positions: list[int] = []
-        sample_rows, draws, sampled = [], [], []
+        sample_rows: list[int] = []
+        draws: list[Draw] = []
+        sampled: list[Sequence] = []
         page_table = np.zeros((len(runs), max(len(sequence.pages) for sequence, _ in runs)), np.int32)
         for row, (sequence, count) in enumerate(runs):
             start, stop = sequence.computed, sequence.computed + count

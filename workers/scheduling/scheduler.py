@@ -146,7 +146,7 @@ class Scheduler:
 
     def _plan_sends(self) -> list[Send]:
         """Sends what earlier steps computed. The last chunk waits for the first token, which it carries."""
-        sends = []
+        sends: list[Send] = []
         for sequence in [sequence for sequence in self._running if sequence.destination]:
             while sequence.sent < sequence.computed and not sequence.pending:
                 start = sequence.sent

@@ -1,0 +1,90 @@
+"""The same requests under each batching policy, on real clusters that take turns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cluster.hub import fetch_model
+from loadgen.bench.local_cluster import LocalCluster
+from loadgen.bench.measure import measure
+from loadgen.bench.occupancy import slot_rows
+from loadgen.report.svg import Span
+from loadgen.summary import Summary, summarise
+from loadgen.workload.arrivals import arrival_times
+from loadgen.workload.plan import Workload, chat_workload, scaled
+from loadgen.workload.tokens import TokenCounter, load_tokenizer
+
+FORMAT_VERSION = 1
+POLICIES = ("static", "dynamic", "bucketed", "continuous", "disaggregated")
+EQUAL_PROMPT_TOKENS, EQUAL_OUTPUT_TOKENS = 64, 48
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    slots: int
+    requests: int
+    rate: float
+    rounds: int
+    length_scale: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: str
+    policy: str
+    round: int
+    summary: Summary
+    useful_prompt_share: float  # these two are from the scheduler's counters
+    useful_slot_share: float
+    slots: list[list[Span]]
+
+
+def describe(setup: Setup) -> dict[str, str]:
+    prompt, output = (scaled(n, setup.length_scale) for n in (EQUAL_PROMPT_TOKENS, EQUAL_OUTPUT_TOKENS))
+    return {
+        "mixed": f"{setup.requests} requests of chat-like lengths, arriving at random, {setup.rate:g} a second",
+        "equal": f"{setup.requests} requests of {prompt} tokens in and {output} out, all there at the start",
+    }
+
+
+def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
+    folder = str(fetch_model(setup.model, weights=True))
+    counter, trials = load_tokenizer(folder), []
+    for number in range(setup.rounds):
+        for policy in POLICIES:
+            pools = [] if policy == "disaggregated" else ["--colocated", "1", "--batching", policy]
+            with LocalCluster([folder, "--max-batch-size", str(setup.slots), *pools]) as cluster:
+                for name, workload in _workloads(setup, counter, seed=number).items():
+                    run, grew = measure(cluster.http_url, workload, streams=None)
+                    trial = Trial(
+                        workload=name,
+                        policy=policy,
+                        round=number,
+                        summary=summarise(run),
+                        useful_prompt_share=grew["baton_prefill_tokens_total"]
+                        / grew["baton_prompt_slots_total"],
+                        useful_slot_share=grew["baton_useful_slot_steps_total"]
+                        / grew["baton_held_slot_steps_total"],
+                        slots=slot_rows(run.records, policy, setup.slots),
+                    )
+                    trials.append(trial)
+                    say(
+                        f"round {number + 1}, {policy}, {name}: {trial.summary['output_tokens_per_s']:.1f} tokens/s"
+                    )
+    return trials
+
+
+def _workloads(setup: Setup, counter: TokenCounter, seed: int) -> dict[str, Workload]:
+    mixed = chat_workload(counter, seed, setup.requests, length_scale=setup.length_scale)
+    equal = chat_workload(
+        counter,
+        seed + setup.rounds,
+        setup.requests,
+        prompt_tokens=str(EQUAL_PROMPT_TOKENS),
+        output_tokens=str(EQUAL_OUTPUT_TOKENS),
+        length_scale=setup.length_scale,
+    )
+    return {
+        "mixed": mixed.arriving_at(arrival_times("poisson", setup.rate, setup.requests, seed)),
+        "equal": equal,
+    }
