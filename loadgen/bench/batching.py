@@ -42,7 +42,7 @@ class Trial:
 def describe(setup: Setup) -> dict[str, str]:
     prompt, output = (scaled(n, setup.length_scale) for n in (EQUAL_PROMPT_TOKENS, EQUAL_OUTPUT_TOKENS))
     return {
-        "mixed": f"{setup.requests} requests of chat-like lengths, arriving at random, {setup.rate:g} a second",
+        "mixed": f"{setup.requests} chat-like requests, arriving at random, {setup.rate:g} a second",
         "equal": f"{setup.requests} requests of {prompt} tokens in and {output} out, all there at the start",
     }
 
@@ -68,9 +68,8 @@ def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
                         slots=slot_rows(run.records, policy, setup.slots),
                     )
                     trials.append(trial)
-                    say(
-                        f"round {number + 1}, {policy}, {name}: {trial.summary['output_tokens_per_s']:.1f} tokens/s"
-                    )
+                    speed = trial.summary["output_tokens_per_s"]
+                    say(f"round {number + 1}, {policy}, {name}: {speed:.1f} tokens/s")
     return trials
 
 

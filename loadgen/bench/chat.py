@@ -68,7 +68,7 @@ def compare(
 
 
 class _StaticGenerate:
-    """Batches in order of arrival, on all cores. Each runs to its longest answer; only wanted tokens count."""
+    """Batches in order of arrival, on all cores. Only the tokens that were asked for count."""
 
     def __init__(self, folder: Path, dtype: str) -> None:
         self.dtype = resolve_dtype(dtype, torch.device("cpu"))
