@@ -1,7 +1,6 @@
 """The settings of `baton load` and `baton soak`, and the YAML file of the first."""
 
 import difflib
-import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -28,7 +27,6 @@ GENERATED_ONLY = ("prompt_tokens", "prefix_tokens", "prefixes", "turns")
 EXCLUDES = {
     "trace": ("prompts", "output_tokens", *GENERATED_ONLY),
     "prompts": ("length_scale", *GENERATED_ONLY),
-    "concurrency": ("rate", "sweep", "duration", "time_scale", "arrivals"),
     "sweep": ("time_scale",),
     "duration": ("requests",),
 }
@@ -93,7 +91,8 @@ class LoadConfig:
     @property
     def streams(self) -> int | None:
         """The closed loop's width, or None for an open loop."""
-        return self.concurrency or (None if self.rate or self.trace or self.sweep else DEFAULT_CONCURRENCY)
+        timed = (self.rate or self.trace or self.sweep) and (self.time_scale or not self.concurrency)
+        return None if timed else self.concurrency or DEFAULT_CONCURRENCY
 
 
 @dataclass(frozen=True)
@@ -124,9 +123,11 @@ def flag(name: str) -> str:
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
-    if not isinstance(value, int | float) or isinstance(value, bool) or name == "seed":
+    if not isinstance(value, int | float) or isinstance(value, bool):
         return
-    if not (0 < value < math.inf or (or_zero and value == 0)):
+    if abs(value) >= 2**63:
+        raise LoadError(f"{flag(name)} is too large")
+    if not (value > 0 or (or_zero and value == 0) or name == "seed"):
         raise LoadError(f"{flag(name)} must be {'0 or more' if or_zero else 'above 0'}, not {value}")
 
 
@@ -185,6 +186,7 @@ def _parse(name: str, text: str | None, folder: Path) -> object:
     if text is None:
         return None
     kind, text = (get_args(hints[name]) or [hints[name]])[0], text.strip()
+    text = text.lower() if name == "arrivals" else text
     truths = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
     try:
         value = truths[text.lower()] if kind is bool else kind(text)

@@ -26,6 +26,7 @@ class Run:
         default_factory=lambda: Thinned(4096)
     )  # how late this client's timers fired
     in_flight: int = 0
+    held_back: bool = False  # an arrival had to wait for `max_in_flight`
     failed: int = 0
     output_tokens: int = 0
     duration_s: float = 0.0
@@ -37,6 +38,7 @@ async def run_workload(
     workload: Workload,
     *,
     concurrency: int | None = None,
+    max_in_flight: int | None = None,
     think_s: float = 0.0,
     watch: bool = True,
     stop: asyncio.Event | None = None,
@@ -44,6 +46,7 @@ async def run_workload(
 ) -> Run:
     """A closed loop of `concurrency` streams, or else an open loop at each conversation's `arrival_s`.
 
+    An open loop's arrivals wait while `max_in_flight` are open, and the wait counts as latency.
     `watch` samples the server's queues and pools meanwhile.
     """
     driver = _Driver(client, workload, think_s)
@@ -53,7 +56,7 @@ async def run_workload(
         asyncio.create_task(driver.sample(watch, progress)),
     ]
     try:
-        await until(stop, driver.closed_loop(concurrency) if concurrency else driver.open_loop())
+        await until(stop, driver.closed_loop(concurrency) if concurrency else driver.open_loop(max_in_flight))
     finally:
         driver.run.duration_s = perf_counter() - driver.start
         driver.run.cpu_s = process_time() - cpu_before
@@ -92,12 +95,17 @@ class _Driver:
             for _ in range(min(concurrency, len(self.workload.conversations))):
                 group.create_task(user(queue))
 
-    async def open_loop(self) -> None:
+    async def open_loop(self, max_in_flight: int | None) -> None:
+        seats = asyncio.Semaphore(max_in_flight or len(self.workload.conversations))
         async with asyncio.TaskGroup() as group:
             for conversation in self.workload.conversations:
                 due = self.start + conversation.arrival_s
                 await asyncio.sleep(due - perf_counter())
-                group.create_task(self._converse(conversation, due))
+                self.run.held_back |= seats.locked()
+                await seats.acquire()
+                group.create_task(self._converse(conversation, due)).add_done_callback(
+                    lambda _: seats.release()
+                )
 
     async def _converse(self, conversation: Conversation, due: float | None) -> None:
         history: tuple[Message, ...] = ()

@@ -22,6 +22,8 @@ from loadgen.workload.tokens import TokenCounter
 GOOD_FRACTION = 0.9
 SWEEP_PRECISION = 1.1
 SWEEP_START_RATE = 1.0
+SWEEP_STEP_S = 30
+SWEEP_STEP_REQUESTS = 20  # at least
 WARMUP_EDITION = -1
 
 
@@ -63,6 +65,8 @@ def plan(config: LoadConfig, counter: TokenCounter, context: int | None, edition
     count = config.requests
     if rate and config.duration:
         count = math.ceil(min(rate * config.duration / (config.time_scale or 1), MAX_REQUESTS + 1))
+    elif rate and config.sweep and not count:
+        count = max(SWEEP_STEP_REQUESTS, math.ceil(rate * SWEEP_STEP_S))
     if count and count > MAX_REQUESTS:
         raise LoadError(f"a run holds at most {MAX_REQUESTS:,} requests: for longer ones use `baton soak`")
     if config.trace:
@@ -108,6 +112,8 @@ def outline(config: LoadConfig, workload: Workload, context: int | None) -> Outl
     prompt_tokens = sum(turn.prompt_tokens for turn in turns)
     file = config.trace or config.prompts
     arrivals = f"{config.arrivals} arrivals" if config.rate or config.sweep else "the trace's arrivals"
+    if config.concurrency:
+        arrivals += f", at most {config.concurrency} at a time"
     return Outline(
         source=file.name if file else "generated text" + f", {config.turns} turns" * (config.turns > 1),
         loop=f"closed, {config.streams} at a time" if config.streams else f"open, {arrivals}",
@@ -129,11 +135,11 @@ def workload_notes(config: LoadConfig, workload: Workload, context: int | None) 
     notes, turns = [], workload.turns
     if workload.clipped:
         notes.append(
-            f"{workload.clipped:,} requests were shortened to fit the context of {context:,} tokens."
+            f"Shortened to fit the context of {context:,} tokens: {workload.clipped:,} of the requests."
         )
     if workload.skipped:
         notes.append(
-            f"{workload.skipped:,} requests were left out: they overflow the context of {context:,} tokens."
+            f"Left out for overflowing the context of {context:,} tokens: {workload.skipped:,} of the requests."
         )
     if config.trace and not context:
         notes.append("The context limit is unknown, so no row was shortened: --max-model-len sets it.")
@@ -163,6 +169,7 @@ async def run_experiment(
             client,
             workload,
             concurrency=config.streams,
+            max_in_flight=config.concurrency,
             think_s=config.think_time,
             stop=stop,
             progress=lambda run: progress(title, run),
@@ -186,6 +193,11 @@ async def run_experiment(
             f"Step {len(steps) + 1}, {rate:.3g}/s", replace(config, rate=rate), len(steps) + 1
         )
         step.outline["offered_rate"] = rate
+        if step.passed and (step.outline["span_s"] or 0) * 1000 < 5 * (step.summary["e2e_ms"]["p50"] or 0):
+            step.summary["notes"].append(
+                "Arrivals lasted less than five requests' time, too short for a queue to build, so this rate "
+                "may not be sustainable: use a longer --duration."
+            )
         steps.append(step)
         if not step.complete or (step.run.failed == step.run.planned and len(steps) == 1):
             break

@@ -151,7 +151,7 @@ def _spans(record: Record) -> list[tuple[str, float, float]]:
 
 
 def timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    return datetime.now(UTC).isoformat(" ", timespec="seconds")
 
 
 def make_folder(out: Path | None, kind: str) -> Path:

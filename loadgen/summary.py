@@ -132,7 +132,12 @@ def _caveats(run: Run, done: list[Record], summary: Summary) -> list[str]:
         )
     if short := sum(record.counted_by_server and record.output_tokens < record.max_tokens for record in done):
         notes.append(f"{short:,} answers ended before the length asked for.")
-    late_ms = max(summary["client_lag_ms"]["p99"] or 0, summary["client_stall_ms"]["p99"] or 0)
+    if run.held_back:
+        notes.append(
+            "Some arrivals waited for a place under --concurrency: that counts as lag and as latency."
+        )
+    lag_ms = 0 if run.held_back else summary["client_lag_ms"]["p99"] or 0
+    late_ms = max(lag_ms, summary["client_stall_ms"]["p99"] or 0)
     if late_ms > LATE_CLIENT_MS or (summary["client_cpu_fraction"] > BUSY_CLIENT_CPU and run.duration_s > 1):
         notes.append(
             f"The client was busy ({summary['client_cpu_fraction']:.0%} of a core, {late_ms:,.0f} ms late "

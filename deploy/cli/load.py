@@ -71,7 +71,9 @@ def load(
     chat: Annotated[bool, option(WHAT, "Send prompts as chat messages.")] = DEFAULT.chat,
     ignore_eos: Annotated[bool, option(WHAT, "Make answers run to their full length.")] = DEFAULT.ignore_eos,
     seed: Seed = DEFAULT.seed,
-    concurrency: Annotated[int | None, option(WHEN, "Closed loop of this many streams. Default: 16.")] = None,
+    concurrency: Annotated[
+        int | None, option(WHEN, "Streams of the closed loop (default 16), or a cap on an open one.")
+    ] = None,
     rate: Annotated[float | None, option(WHEN, "Open loop of this many requests a second.")] = None,
     arrivals: Annotated[str, option(WHEN, "poisson, bursty, constant or ramp.")] = DEFAULT.arrivals,
     duration: Annotated[float | None, option(WHEN, "Seconds of arrivals, instead of --requests.")] = None,

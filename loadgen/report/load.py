@@ -287,10 +287,11 @@ def _over_time(runs: Runs) -> list[Figure]:
         Figure("Throughput", line_chart(overlaid("tokens_per_s"), "seconds", "output tokens a second")),
         Figure("Requests in flight", line_chart(requests, "seconds", "requests")),
     ]
-    for kind, (title, unit) in SERVER_GAUGES.items():
-        for result, charts in runs:
+    for result, charts in runs:
+        for kind, (title, unit) in SERVER_GAUGES.items():
             if lines := gauge_lines(charts["server"], kind, steps=True):
-                figures.append(Figure(_titled(title, result, runs), line_chart(lines, "seconds", unit)))
+                chart = line_chart(lines, "seconds", unit, width=345, height=190)
+                figures.append(Figure(_titled(title, result, runs), chart, sixths=2))
     return figures
 
 
@@ -302,7 +303,7 @@ def _timelines(runs: Runs) -> Section:
             title = _titled(f"{len(rows)} of {result['requests']:,} requests", result, runs)
             height = max(3.5, min(16, 340 / len(rows)))
             chart = span_chart(rows, STAGE_COLORS, "seconds", x_max=longest, row_height=height)
-            figures.append(Figure(title, chart, wide=True))
+            figures.append(Figure(title, chart, sixths=6))
     return Section("Request timeline", "One row a request, in order of arrival.", figures=figures)
 
 

@@ -21,7 +21,7 @@ class Table:
 class Figure:
     title: str
     svg: str
-    wide: bool = False
+    sixths: int = 3  # of the page's width
 
 
 @dataclass(frozen=True)

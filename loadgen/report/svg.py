@@ -11,7 +11,7 @@ Span = tuple[str, float, float]  # kind, start, end
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b7280", "#111827")
 MUTED, GRID = "#5b6472", "#e8eaee"
-LETTER_WIDTH = 6.3
+LETTER_WIDTH = 6.6
 LEGEND_ROW = 18
 
 
@@ -42,14 +42,14 @@ def line_chart(
     x_mark: tuple[str, float] | None = None,
     y_mark: tuple[str, float] | None = None,
     width: int = 520,
-    height: int = 250,
+    height: int = 230,
 ) -> str:
     """A mark is a labelled rule, such as a target. An axis is logarithmic only if its data span a decade."""
     colors = [line.color or PALETTE[index % len(PALETTE)] for index, line in enumerate(lines)]
     canvas = _Canvas(width, height, {line.name: color for line, color in zip(lines, colors, strict=True)})
     xs, ys = ([point[axis] for line in lines for point in line.points] for axis in (0, 1))
     x = _Axis(xs, canvas.left, canvas.right, log_x)
-    y = _Axis(ys + ([y_mark[1]] if y_mark else []), canvas.bottom, canvas.top, log_y)
+    y = _Axis(ys + ([y_mark[1]] if y_mark else []), canvas.bottom, canvas.top, log_y, headroom=1.06)
     canvas.x_axis(x, x_label)
     canvas.y_axis(y, y_label)
     rule = f'stroke="{MUTED}" stroke-dasharray="2 3"'
@@ -114,7 +114,9 @@ def bar_chart(bars: Mapping[str, float], x_label: str, *, color: str = PALETTE[0
 class _Axis:
     """Maps values to pixels."""
 
-    def __init__(self, values: Iterable[float], start: float, end: float, log: bool = False) -> None:
+    def __init__(
+        self, values: Iterable[float], start: float, end: float, log: bool = False, headroom: float = 1
+    ) -> None:
         values = list(values)
         high = max(values, default=0) or 1
         low = max(min((value for value in values if value > 0), default=high), high / 1e5)
@@ -126,13 +128,14 @@ class _Axis:
             first = max((tick for tick in ticks if tick <= low), default=low)
             last = min((tick for tick in ticks if tick >= high), default=high)
             self.ticks = [tick for tick in ticks if first <= tick <= last]
+            self.low, self.high = first, last
         else:
             unit = 10.0 ** math.floor(math.log10(high / 6))
             step = next(unit * lead for lead in (1, 2, 5, 10) if unit * lead * 6 >= high * 0.999)
             if all(value == int(value) for value in values):
                 step = max(1, step)
-            self.ticks = [index * step for index in range(math.ceil(high / step - 1e-9) + 1)]
-        self.low, self.high = self.ticks[0], self.ticks[-1]
+            self.low, self.high = 0, high * headroom
+            self.ticks = [index * step for index in range(math.floor(self.high / step + 1e-9) + 1)]
 
     def __call__(self, value: float) -> float:
         if self._log:
@@ -158,6 +161,7 @@ class _Canvas:
             self.add(f'<rect x="{x:.0f}" y="{y - 13}" width="10" height="10" rx="2" fill="{color}"/>')
             self.text(x + 14, y - 4, name)
             x += needed
+        y = max(y, LEGEND_ROW)  # so that charts with and without a legend line up
         self._width, self._height = width, height + y
         self.left, self.right, self.top, self.bottom = left, width - 22, y + 8, self._height - 40
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -18,7 +19,9 @@ LOG_INTERVAL_S = 10
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text("".join(letter if letter.isprintable() else "\ufffd" for letter in text), style)
+    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(printable.encode(encoding, "replace").decode(encoding), style)
 
 
 def show_table(table: Table) -> None:

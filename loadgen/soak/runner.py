@@ -26,7 +26,9 @@ from loadgen.workload.tokens import TokenCounter
 ROUNDS = 20
 MAX_ROUND_S = 60
 PLANNED_LENGTHS = 1024
-MIX = {"normal": 14, "canary": 3, "cancel": 2, "bad": 1}  # in every 20 requests
+# Every round follows this pattern, which has each kind early so that even a short round has them all.
+MIX: tuple[str, ...] = ("canary", "normal", "cancel", "bad", *["normal"] * 3, "canary", *["normal"] * 4)
+MIX += ("cancel", "canary", *["normal"] * 6)
 REFUSED = ("http_429", "grpc_resource_exhausted")
 REJECTED = ("http_400", "http_422", "grpc_invalid_argument")
 BACK_OFF_S = 0.25
@@ -47,9 +49,6 @@ class Soak:
         self._workload = workload.fitted(self._context) if self._context else workload
         self._turns = self._workload.turns
         self._draw = random.Random(f"soak/{config.seed}")
-        # Every round deals the same hand, with a canary first so that even a short round has one.
-        self._mix = self._draw.sample(list(MIX), counts=list(MIX.values()), k=sum(MIX.values()))
-        self._mix.insert(0, self._mix.pop(self._mix.index("canary")))
         self._editions = count(1)
         self._start = perf_counter()
         self.canaries = Canaries(self._workload.writer, config.seed, exact=False)
@@ -108,7 +107,7 @@ class Soak:
 
     async def _one(self, number: int) -> Record | None:
         """Sends a round's `number`th request. Returns its record if it is an ordinary one that succeeded."""
-        kind = self._mix[number % len(self._mix)]
+        kind = MIX[number % len(MIX)]
         workload = replace(self._workload, edition=next(self._editions))
         request = workload.request(self._turns[number % len(self._turns)])
         record = Record(scheduled=perf_counter())

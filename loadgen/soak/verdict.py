@@ -138,8 +138,9 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
         "config": asdict(soak.config),
         "rounds": soak.rounds.items,
     }
-    passed = sum(check.outcome == "passed" for check in checks)
-    good = f"{'Passed' if finished else 'No fault so far'}: {passed} of {len(checks)} checks could be made."
+    good = "Passed" if finished else "No fault so far"
+    unchecked = [check.name.lower() for check in checks if check.outcome == "not checked"]
+    good += f". Not checked: {', '.join(unchecked)}." if unchecked else f": all {len(checks)} checks."
     figures = [
         Figure(title, line_chart(lines, "seconds", units))
         for kind, (title, units, unit) in CHARTS.items()

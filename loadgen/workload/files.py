@@ -20,6 +20,7 @@ from loadgen.workload.tokens import TokenCounter
 
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 MOONCAKE_BLOCK_TOKENS = 512
+NO_DATA = re.compile(r"\s*($|#|//|```)")  # blank lines, comments and fences
 TITLE_LINES = 20  # how far down a CSV's header may be
 
 Lines = Iterator[tuple[int, str]]
@@ -63,7 +64,7 @@ def read_prompts(path: Path, counter: TokenCounter, output_tokens: str, seed: in
 def _lines(path: Path) -> Iterator[Lines]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            yield ((number, line) for number, line in enumerate(file, 1) if line.strip())
+            yield ((number, line) for number, line in enumerate(file, 1) if not NO_DATA.match(line))
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -88,7 +89,7 @@ def _azure(lines: Lines, scale: float) -> Iterator[tuple[float, Turn]]:
             cells = [
                 cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             ]
-            if not any(cells) or line.startswith("#"):
+            if not any(cells):
                 continue
             if any(cells[len(header) :]):
                 raise ValueError(f"{len(cells)} values under {len(header)} column names")
@@ -107,7 +108,9 @@ def _azure_header(lines: Lines) -> tuple[str, list[str]]:
     for number, line in islice(lines, TITLE_LINES):
         for delimiter in ",;\t|":
             names = [re.sub("[^a-z0-9]", "", cell.lower()) for cell in line.split(delimiter)]
-            if known.keys() <= set(names):
+            if len(known.keys() & set(names)) > 1:
+                if missing := known.keys() - set(names):
+                    raise LoadError(f"line {number}: there is no column {known[missing.pop()]}")
                 if any(names.count(name) > 1 for name in known):
                     raise LoadError(f"line {number}: a column is named twice")
                 return delimiter, [known.get(name, name) for name in names]
@@ -133,12 +136,10 @@ def _mooncake(lines: Lines, scale: float) -> Iterator[tuple[float, Turn]]:
     for number, line in lines:
         with _at(number):
             row = _object(line)
-            milliseconds, ids = row.get("timestamp"), row.get("hash_ids") or []
-            if not isinstance(milliseconds, int | float) or not 0 <= milliseconds < 1e15:
-                raise ValueError(
-                    f"timestamp is {_shown(row, 'timestamp')}: it must be a number of milliseconds"
-                )
-            if not isinstance(ids, list) or not all(isinstance(each, int | str) for each in ids):
+            milliseconds, ids = _number(row, "timestamp"), row.get("hash_ids") or []
+            if not 0 <= milliseconds < 1e15:
+                raise ValueError(f"timestamp is {_shown(row, 'timestamp')}: it must be in milliseconds")
+            if not isinstance(ids, list) or not all(isinstance(each, int | float | str) for each in ids):
                 raise ValueError("hash_ids must be a list of ids")
             total, passages, done = scaled(_count(row, "input_length"), scale), [], 0
             for blocks, block_id in enumerate(ids, 1):
@@ -151,6 +152,8 @@ def _mooncake(lines: Lines, scale: float) -> Iterator[tuple[float, Turn]]:
 
 
 def _object(line: str) -> dict[str, object]:
+    if line.lstrip().startswith("["):
+        raise ValueError("a JSON array: write one object on each line, as `jq -c '.[]'` does")
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:
@@ -176,14 +179,21 @@ def _message(message: object) -> Message:
     raise ValueError('each message needs "role" and "content", both text')
 
 
+def _number(row: Mapping[str, object], name: str) -> float:
+    try:
+        return float(str(row.get(name)))
+    except ValueError:
+        return math.nan
+
+
 def _count(row: Mapping[str, object], name: str, least: int = 0) -> int:
-    # "1.000" may be a thousand, so a fraction of three digits is refused.
-    whole = re.fullmatch(r"\+?(\d{1,12})(\.00?)?", str(row.get(name)).strip())
-    if not whole or not least <= int(whole[1]) <= MAX_TOKENS:
+    count = _number(row, name)
+    maybe_thousands = re.fullmatch(r"\d{1,3}\.000", str(row.get(name)))
+    if maybe_thousands or not count.is_integer() or not least <= count <= MAX_TOKENS:
         raise ValueError(
             f"{name} is {_shown(row, name)}: it must be plain digits, from {least} to {MAX_TOKENS}"
         )
-    return int(whole[1])
+    return int(count)
 
 
 def _shown(row: Mapping[str, object], name: str) -> str:

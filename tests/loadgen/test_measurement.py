@@ -73,6 +73,13 @@ async def test_an_overloaded_server_shows_growing_latency(words):
     assert max(sample["waiting/prefill"] for sample in step.run.samples.items) >= 1
 
 
+async def test_a_cap_on_an_open_loop_does_not_hide_the_wait(mock, words):
+    mock.ttft_s = 0.1
+    summary = (await measure(mock.url, words, requests=5, rate=1000, concurrency=1)).summary
+    assert mock.peak == 1 and summary["ttft_ms"]["max"] >= 490
+    assert any("--concurrency" in note for note in summary["notes"])
+
+
 async def test_the_clients_own_lag_is_counted_and_shown(mock, words):
     mock.fault = lambda _: time.sleep(0.6) if mock.served == 0 else None  # stalls the loop that both share
     workload = chat_workload(words, requests=3, output_tokens="2").arriving_at([0, 0.4, 0.4])

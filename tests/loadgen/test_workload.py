@@ -1,5 +1,4 @@
 import json
-import os
 import statistics
 from itertools import pairwise
 
@@ -32,7 +31,7 @@ def lengths(workload):
 
 
 def shared_words(first, second):
-    return len(os.path.commonprefix([first.split(), second.split()]))
+    return next(at for at, (a, b) in enumerate(zip(first.split(), second.split(), strict=False)) if a != b)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_an_azure_trace_is_scaled_in_time_and_length(tmp_path, words):
     [
         "\ufeff" + AZURE.replace(",", ";") + ";;\r\n\r\n",
         "Exported trace\n\n" + AZURE.replace(",", "\t").lower(),
-        'Generated Tokens,note,context_tokens,Timestamp\n8,"a, b",5000.0,12.25\n40,, 400 ,10\n',
+        'Generated Tokens,note,context_tokens,Timestamp\n8,"a, b",5.0E+03,12.25\n40,, 400 ,10\n',
     ],
 )
 def test_other_spellings_of_a_trace_read_the_same(tmp_path, variant):
@@ -128,7 +127,7 @@ def test_rows_beyond_the_context_are_shortened_and_counted(tmp_path, words):
     workload = plan(config, words, 500)
     assert lengths(workload) == [(400, 40), (492, 8), (250, 250), (9, 491)]
     assert workload_notes(config, workload, 500) == [
-        "3 requests were shortened to fit the context of 500 tokens."
+        "Shortened to fit the context of 500 tokens: 3 of the requests."
     ]
 
 
@@ -156,6 +155,7 @@ def test_the_users_prompts_are_sent_as_they_are_or_left_out(tmp_path, words):
         ("trace", AZURE + "2023-11-17,1,000,1", "line 4: 4 values under 3"),
         ("trace", AZURE + "2023-11-17,5", "line 4: GeneratedTokens is missing"),
         ("trace", '{"timestamp": NaN}', "line 1: timestamp is nan"),
+        ("trace", "TIMESTAMP,ContextTokens\n0,1", "line 1: there is no column GeneratedTokens"),
         ("trace", '\n{"timestamp": 0, "input_length": -1}', "line 2: input_length is -1"),
         ("prompts", '{"prompt": "a"}\n{"prompt": ', "line 2: not one JSON object"),
         ("prompts", '{"text": "a"}', 'line 1: give either "prompt"'),
@@ -185,7 +185,7 @@ def test_flags_override_the_config_file(tmp_path):
         ("version: 1\nrate: 1,5", "line 2: rate is '1,5': it must be a number"),
         ("version: 1\nrate: nan", "line 2: --rate must be above 0"),
         ("version: 1\nprompt_tokens: uniform:9,3", "is not a length"),
-        ("version: 1\nrate: 1\nconcurrency: 2", "--concurrency cannot be combined with --rate"),
+        ("version: 1\ntrace: t.csv\nturns: 2", "--trace cannot be combined with --turns"),
         ("version: 1\narrivals: ramp", "--arrivals needs --rate"),
     ],
 )
