@@ -1,5 +1,6 @@
 """The one account of a rank's memory, shared by the runner, `baton fit` and the check before start-up."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -8,11 +9,13 @@ import psutil
 
 from cluster.errors import SetupError
 from cluster.model_spec import ModelSpec
+from cluster.settings import Role, Settings
 from cluster.sharding import Shard, shards_of
 
 MIB, GIB = 1 << 20, 1 << 30
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 LEAST_KV_TOKENS = 1024  # A smaller pool serves nobody, unless it was asked for.
+MAX_NCCL_LINKS = 8
 
 # Estimates of what cannot be worked out from a shape.
 CUDA_CONTEXT_BYTES = 640 * MIB  # the context, loaded kernels and cuBLAS
@@ -37,6 +40,24 @@ class Limits:
     max_step_tokens: int
     staging_tokens: int
     link_count: int
+
+
+def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> Limits:
+    sequences, tokens = settings.step_size(on_gpu=gpu)
+    staging_tokens = links = 0
+    if role != "colocated":
+        peer: Role = "decode" if role == "prefill" else "prefill"
+        staging_tokens = 2 * tokens  # One chunk travels while the next is copied.
+        links_per_peer = math.ceil(settings.tp_of(peer) / settings.tp_of(role))
+        # One peer more than the pool has, for a replacement that links before the old link is found dead.
+        links = min(MAX_NCCL_LINKS, links_per_peer * (settings.pools[peer] + 1))
+    return Limits(
+        max_model_len=settings.context_limit(spec.max_positions),
+        max_batch_size=sequences,
+        max_step_tokens=tokens,
+        staging_tokens=staging_tokens,
+        link_count=links,
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

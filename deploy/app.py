@@ -11,7 +11,7 @@ from deploy.devices import Devices, choose_devices, local_gpu_count
 from deploy.replicas import SHUTDOWN_GRACE_S, ControlPlaneReplica, RouterReplica, WorkerReplica
 
 CONTROL_PLANE = "control-plane"
-# NCCL uses NVLink only between GPUs that both processes can see, so Ray must not hide the others.
+# NCCL is reported to hang on NVSwitch machines when processes see different GPUs, so Ray must hide none.
 ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 

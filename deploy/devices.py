@@ -23,7 +23,7 @@ class Devices:
         if not self.cuda:
             return ["cpu"] * tp
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return [f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}" for gpu in gpu_ids]
+        return [f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}" for gpu in sorted(gpu_ids)]
 
 
 def local_gpu_count(settings: Settings) -> int:

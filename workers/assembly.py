@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 
 from cluster import rpc
 from cluster.hub import weights_fingerprint
+from cluster.memory import limits_of
 from cluster.model_spec import read_model_spec
 from cluster.settings import PAGE_SIZE, Settings
 from cluster.sharding import shards_of
@@ -33,7 +33,6 @@ from workers.service import WorkerService
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
 TP_TIMEOUT_S = 3600.0
-MAX_NCCL_LINKS = 8
 # One for each router's session and each incoming link. Threads are made only when needed.
 SERVER_THREADS = 1024
 
@@ -130,25 +129,16 @@ def _relay_notices(follower: Connection, inbox: Inbox) -> None:
 
 def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
     folder, device = Path(settings.model), torch.device(launch.device)
-    max_batch_size, max_step_tokens = settings.step_size(on_gpu=device.type == "cuda")
-    peer_role = {"prefill": "decode", "decode": "prefill"}.get(launch.role)
-    links = 0
-    if peer_role:
-        links_per_peer = math.ceil(settings.tp_of(peer_role) / settings.tp_of(launch.role))
-        # One peer more than the pool has, for a replacement that links before the old link is found dead.
-        links = min(MAX_NCCL_LINKS, links_per_peer * ((getattr(settings, peer_role) or 1) + 1))
+    limits = limits_of(settings, launch.role, read_model_spec(folder), gpu=device.type == "cuda")
     return RunnerOptions(
         folder=folder,
         device=device,
         dtype=settings.dtype,
         page_size=PAGE_SIZE,
-        max_model_len=settings.context_limit(read_model_spec(folder).max_positions),
-        max_batch_size=max_batch_size,
-        max_step_tokens=max_step_tokens,
         kv_tokens=settings.kv_tokens,
-        staging_tokens=2 * max_step_tokens if peer_role else 0,  # one chunk travels while the next is copied
-        link_count=links,
         sharers=launch.sharers,
+        graphs=False if launch.role == "prefill" else None,
+        **asdict(limits),
     )
 
 

@@ -7,6 +7,9 @@ from typing import Protocol, cast
 import torch
 import torch.distributed as dist
 
+# Leaves the GPU room for an all-reduce to run beside a transfer.
+LINK_BLOCKS = 4
+
 
 class Work(Protocol):
     def wait(self) -> bool: ...
@@ -59,15 +62,18 @@ def join_group(
     device: torch.device,
     host: str,
     timeout_s: float,
-    max_blocks: int | None = None,
+    *,
+    link: bool = False,
 ) -> Group:
-    """NCCL for a GPU, held to `max_blocks` thread blocks if given; gloo, listening on `host`, for a CPU."""
+    """NCCL for a GPU; gloo, listening on `host`, for a CPU. A `link` works beside a tensor-parallel group."""
     timeout = timedelta(seconds=timeout_s)
     if device.type == "cuda":
         nccl = dist.ProcessGroupNCCL.Options()
         nccl._timeout = timeout
-        if max_blocks:
-            nccl.config.min_ctas, nccl.config.max_ctas = 1, max_blocks
+        if link:
+            nccl.config.min_ctas, nccl.config.max_ctas = 1, LINK_BLOCKS
+            nccl.config.blocking = 0  # Or connecting to a dead peer would never return.
+            nccl.is_high_priority_stream = True  # Streams are dealt out in turn within one priority.
         return cast(Group, dist.ProcessGroupNCCL(store, rank, size, nccl))
     gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     gloo._timeout = timeout

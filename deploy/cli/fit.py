@@ -29,7 +29,6 @@ GPU_GIB = {
     "b200": 178.3,
 }
 SUGGESTED_TPS = (2, 4, 8)  # A worker's GPUs share a node.
-LINKS = 2  # to one peer, and to its replacement
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +81,7 @@ def fit(
     settings = Settings.from_mapping({"model": model, "tp": tp, "dtype": dtype, **sizes})
     card_bytes = _card_bytes(gpu)
     spec = read_model_spec(fetch_model(model, weights=False))
-    sequences, tokens = settings.step_size(on_gpu=True)
-    limits = Limits(
-        max_model_len=settings.context_limit(spec.max_positions),
-        max_batch_size=sequences,
-        max_step_tokens=tokens,
-        staging_tokens=2 * tokens,
-        link_count=LINKS,
-    )
+    limits = memory.limits_of(settings, "decode", spec, gpu=True)
     plan = Plan(spec, card_bytes, tp, memory.ITEM_BYTES.get(dtype, 2), limits)
     print(json.dumps(_summary(plan), indent=2) if as_json else _report(plan, model))
 

@@ -55,22 +55,25 @@ def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
             pools = [] if policy == "disaggregated" else ["--colocated", "1", "--batching", policy]
             with LocalCluster([folder, "--max-batch-size", str(setup.slots), *pools]) as cluster:
                 for name, workload in _workloads(setup, counter, seed=number).items():
-                    run, grew = measure(cluster.http_url, workload, streams=None)
-                    trial = Trial(
-                        workload=name,
-                        policy=policy,
-                        round=number,
-                        summary=summarise(run),
-                        useful_prompt_share=grew["baton_prefill_tokens_total"]
-                        / grew["baton_prompt_slots_total"],
-                        useful_slot_share=grew["baton_useful_slot_steps_total"]
-                        / grew["baton_held_slot_steps_total"],
-                        slots=slot_rows(run.records, policy, setup.slots),
+                    trials.append(
+                        trial := _trial(cluster.http_url, workload, name, policy, number, setup.slots)
                     )
-                    trials.append(trial)
                     speed = trial.summary["output_tokens_per_s"]
                     say(f"round {number + 1}, {policy}, {name}: {speed:.1f} tokens/s")
     return trials
+
+
+def _trial(url: str, workload: Workload, name: str, policy: str, number: int, slots: int) -> Trial:
+    run, grew = measure(url, workload, streams=None)
+    return Trial(
+        workload=name,
+        policy=policy,
+        round=number,
+        summary=summarise(run),
+        useful_prompt_share=grew["baton_prefill_tokens_total"] / grew["baton_prompt_slots_total"],
+        useful_slot_share=grew["baton_useful_slot_steps_total"] / grew["baton_held_slot_steps_total"],
+        slots=slot_rows(run.records, policy, slots),
+    )
 
 
 def _workloads(setup: Setup, counter: TokenCounter, seed: int) -> dict[str, Workload]:

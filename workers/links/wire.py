@@ -5,11 +5,13 @@ receive is posted only once the sender holds the data, so no NCCL kernel waits o
 Each end has a thread of its own and, on a GPU, a stream of its own. After any error it is discarded.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -20,8 +22,6 @@ from workers.groups import Work, join_group
 SENDER, RECEIVER = 0, 1
 # Bounds one tensor's journey. Time spent waiting for a buffer does not count.
 TRANSFER_TIMEOUT_S = 20.0
-# Leaves the GPU room for a tensor-parallel all-reduce to run beside a transfer.
-NCCL_BLOCKS = 4
 GPU_POLL_S = 0.0002
 
 
@@ -50,9 +50,19 @@ class LinkEnd:
             yield ""
             return
         try:
-            yield str(torch.cuda.get_device_properties(self.device).uuid)
+            # NCCL tells GPUs apart by this pair.
+            yield f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(self.device).uuid}"
         finally:
             self.nccl_permits.release()
+
+    def buffer(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """torch keeps freed GPU memory for each stream apart, so all links allocate on one idle stream."""
+        with torch.cuda.stream(self._buffer_stream) if self.device.type == "cuda" else nullcontext():
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    @cached_property
+    def _buffer_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
 
 class Wire:
@@ -66,10 +76,10 @@ class Wire:
         self._medium = end.device if nccl else torch.device("cpu")
         if end.device.type == "cuda":
             torch.cuda.set_device(end.device)
-            torch.cuda.set_stream(torch.cuda.Stream(end.device))
+            torch.cuda.set_stream(torch.cuda.Stream(end.device, priority=-1))
         # NCCL's watchdog must never be the one to notice a timeout: `_finish` does.
         timeout_s = TRANSFER_TIMEOUT_S * (10 if nccl else 1)
-        self._group = join_group(store, side, 2, self._medium, end.host, timeout_s, NCCL_BLOCKS)
+        self._group = join_group(store, side, 2, self._medium, end.host, timeout_s, link=True)
         try:
             self._exercise(side)
         except RuntimeError:
@@ -90,9 +100,12 @@ class Wire:
 
     def receive(self, shape: tuple[int, ...]) -> torch.Tensor:
         """The result is complete, and on this rank's device."""
-        incoming = torch.empty(shape, dtype=self._end.dtype, device=self._medium)
+        result = self._end.buffer(shape)
+        incoming = (
+            result if self._medium == self._end.device else torch.empty_like(result, device=self._medium)
+        )
         self._finish(lambda: self._group.recv([incoming], SENDER, 0))
-        return incoming.to(self._end.device)
+        return result if incoming is result else result.copy_(incoming)
 
     def _finish(self, start: Callable[[], Work]) -> None:
         start().wait()

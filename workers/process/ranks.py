@@ -48,7 +48,7 @@ class RankProcesses:
                 host=placement.host,
                 peer_fds=[peer.fileno() for peer in peers],
             )
-            self._spawn(launch, _environment(settings, placement))
+            self._spawn(launch, rank_environment(settings, placement))
             for peer in peers:
                 peer.close()
 
@@ -131,11 +131,15 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or logical)
 
 
-def _environment(settings: Settings, placement: Placement) -> dict[str, str]:
+def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]:
     on_cpu = placement.devices[0] == "cpu"
     threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
-    # A link to a dead peer is ours to discard; by default NCCL's watchdog would end the whole process.
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    defaults = {
+        # A link to a dead peer is ours to discard. torch would wait a minute, then end the process.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+        "TORCH_NCCL_NONBLOCKING_TIMEOUT": "60",  # seconds for a link to connect
+    }
     if ipaddress.ip_address(placement.host).is_loopback:
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     search_path = [os.environ.get("PYTHONPATH"), str(Path(workers.__file__).parents[1])]

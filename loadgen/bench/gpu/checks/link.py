@@ -15,7 +15,7 @@ from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, SHAPES
 from loadgen.bench.gpu.suite import Finding
 from workers.groups import host_store, join_store
 from workers.links.wire import RECEIVER, SENDER, TRANSFER_TIMEOUT_S, LinkEnd, Wire
-from workers.process.ranks import Placement, _environment
+from workers.process.ranks import Placement, rank_environment
 
 HOST = "127.0.0.1"
 PIECE_TOKENS = [256, 1, 37]
@@ -23,7 +23,7 @@ PIECE_TOKENS = [256, 1, 37]
 
 def check_link(device: torch.device) -> Iterator[Finding]:
     devices, nccl = devices_for(2, device), device.type == "cuda"
-    os.environ.update(_environment(Settings(), Placement(HOST, devices, 2)) | nccl_environment(devices))
+    os.environ.update(rank_environment(Settings(), Placement(HOST, devices, 2)) | nccl_environment(devices))
     end, broken, store = _end_on(device), threading.Event(), host_store(HOST, TRANSFER_TIMEOUT_S)
     sender = multiprocessing.get_context("spawn").Process(
         target=_send, args=(torch.device(devices[1]), store.port, nccl_environment(devices)), daemon=True
