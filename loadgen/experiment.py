@@ -139,7 +139,7 @@ def workload_notes(config: LoadConfig, workload: Workload, context: int | None) 
         )
     if workload.skipped:
         notes.append(
-            f"Left out for overflowing the context of {context:,} tokens: {workload.skipped:,} of the requests."
+            f"Left out as over the context of {context:,} tokens: {workload.skipped:,} of the requests."
         )
     if config.trace and not context:
         notes.append("The context limit is unknown, so no row was shortened: --max-model-len sets it.")

@@ -15,6 +15,7 @@ from loadgen.summary import Targets, summarise
 from loadgen.workload.plan import chat_workload
 from loadgen.workload.tokens import TokenCounter
 from tests.loadgen.mock_server import Mock, event
+from tests.router.api.harness import serving
 
 DONE = b"data: [DONE]\n\n"
 both_apis = pytest.mark.parametrize("api", ["url", "grpc_url"])
@@ -46,6 +47,20 @@ async def test_the_standard_workload_is_counted_exactly(mock, words, api):
     assert summary["prompt_tokens"] == sum(turn.prompt_tokens for turn in workload.turns)
     assert sorted(mock.prompts) == sorted(workload.prompts())
     assert mock.peak <= 4
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+@pytest.mark.parametrize("chat", [False, True])
+async def test_batons_own_router_is_understood(words, scheme, chat):
+    async with serving() as server:
+        server.backend.play([70, 71, 72])
+        url = f"{scheme}://127.0.0.1:{getattr(server.listeners, f'{scheme}_port')}"
+        workload = replace(chat_workload(words, requests=2, prompt_tokens="2", output_tokens="3"), chat=chat)
+        async with connect(url) as client:
+            summary = summarise(await run_workload(client, workload, concurrency=1))
+            assert client.context and (await client.status()).workers[1].kv_pages_held == 41
+    assert (summary["failed"], summary["output_tokens"], len(server.backend.streams)) == (0, 6, 2)
+    assert summary["stage_ms"]["queue"]["p50"] == 250
 
 
 @both_apis
