@@ -1,5 +1,6 @@
 """A run's folder: summary.json, requests.jsonl, and charts.json from which the report is drawn."""
 
+import heapq
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +17,7 @@ from loadgen.summary import FORMAT_VERSION, Summary, latencies_ms
 from loadgen.watch import Sample
 
 TIMELINE_ROWS = 120
+SLOWEST_ROWS = 15
 TIME_BINS = 120
 PERCENTILES = [*range(0, 90, 2), *range(90, 99), 99, 99.5, 99.9, 100]
 
@@ -52,6 +54,7 @@ class Charts(TypedDict):
     client: list[Sample]
     server: list[Sample]
     timeline: list[list[tuple[str, float, float]]]  # for each request: (stage, start, end)
+    slowest: list[list[tuple[str, float, float]]]  # likewise, from each one's own arrival
 
 
 def gather(
@@ -100,6 +103,13 @@ def _charts(step: Step) -> Charts:
         client=_over_time(records, step.run.duration_s),
         server=step.run.samples.items,
         timeline=[_spans(records[row]) for row in rows],
+        slowest=[
+            [
+                (stage, start - record.scheduled, end - record.scheduled)
+                for stage, start, end in _spans(record)
+            ]
+            for record in heapq.nlargest(SLOWEST_ROWS, records, key=lambda record: record.e2e)
+        ],
     )
 
 

@@ -29,6 +29,7 @@ class _Lane:
 class GrpcClient(Client):
     async def open(self) -> None:
         self._lanes = [_Lane(self.url)]
+        self._asked_for = self.model  # empty means whichever is served
         self._metadata = tuple(self._headers.items())
         try:
             status = await self._status()
@@ -91,9 +92,9 @@ class GrpcClient(Client):
             ignore_eos=request.ignore_eos,
         )
         if isinstance(request.prompt, str):
-            return pb.GenerateRequest(model=self.model, sampling=sampling, prompt=request.prompt)
+            return pb.GenerateRequest(model=self._asked_for, sampling=sampling, prompt=request.prompt)
         messages = [pb.ChatMessage(role=role, content=content) for role, content in request.prompt]
-        return pb.GenerateRequest(model=self.model, sampling=sampling, chat=pb.Chat(messages=messages))
+        return pb.GenerateRequest(model=self._asked_for, sampling=sampling, chat=pb.Chat(messages=messages))
 
 
 def _read_last(reply: pb.GenerateResponse, record: Record) -> None:

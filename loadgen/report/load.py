@@ -304,7 +304,11 @@ def _timelines(runs: Runs) -> Section:
             height = max(3.5, min(16, 340 / len(rows)))
             chart = span_chart(rows, STAGE_COLORS, "seconds", x_max=longest, row_height=height)
             figures.append(Figure(title, chart, sixths=6))
-    return Section("Request timeline", "One row a request, in order of arrival.", figures=figures)
+            chart = span_chart(charts["slowest"], STAGE_COLORS, "seconds from its arrival", row_height=10)
+            figures.append(Figure(_titled("The slowest requests", result, runs), chart, sixths=6))
+    return Section(
+        "Request timeline", "One row a request. Hover over a stage for its seconds.", figures=figures
+    )
 
 
 def _setup(results: Sequence[Result]) -> Section:

@@ -53,7 +53,7 @@ def gauge_lines(samples: Sequence[Sample], kind: str, *, unit: float = 1, steps:
         Line(
             name.partition("/")[2],
             [(sample["t"], sample[name] / unit) for sample in samples if name in sample],
-            dashed=steps and index % 2 == 1,  # equal pools would hide each other
+            dashed=kind == "workers" and index % 2 == 1,  # equal pools would hide each other
             steps=steps,
         )
         for index, name in enumerate(names)
