@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12protos/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"c\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x07workers\x18\x02 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1a\n\x12waiting_for_worker\x18\x03 \x01(\r\"\xe0\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\n\n\x02tp\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x15\n\rkv_pages_held\x18\t \x01(\r\x12\x16\n\x0ekv_pages_total\x18\n \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\r\n\x05\x64type\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\"!\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse2}\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12protos/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"z\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x07workers\x18\x02 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1a\n\x12waiting_for_worker\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\"\xe0\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\n\n\x02tp\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x15\n\rkv_pages_held\x18\t \x01(\r\x12\x16\n\x0ekv_pages_total\x18\n \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\r\n\x05\x64type\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\"!\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse2}\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=32
   _globals['_STATUSREQUEST']._serialized_end=47
   _globals['_CLUSTERSTATUS']._serialized_start=49
-  _globals['_CLUSTERSTATUS']._serialized_end=148
-  _globals['_WORKERSTATUS']._serialized_start=151
-  _globals['_WORKERSTATUS']._serialized_end=375
-  _globals['_DRAINREQUEST']._serialized_start=377
-  _globals['_DRAINREQUEST']._serialized_end=410
-  _globals['_DRAINRESPONSE']._serialized_start=412
-  _globals['_DRAINRESPONSE']._serialized_end=427
-  _globals['_ADMIN']._serialized_start=429
-  _globals['_ADMIN']._serialized_end=554
+  _globals['_CLUSTERSTATUS']._serialized_end=171
+  _globals['_WORKERSTATUS']._serialized_start=174
+  _globals['_WORKERSTATUS']._serialized_end=398
+  _globals['_DRAINREQUEST']._serialized_start=400
+  _globals['_DRAINREQUEST']._serialized_end=433
+  _globals['_DRAINRESPONSE']._serialized_start=435
+  _globals['_DRAINRESPONSE']._serialized_end=450
+  _globals['_ADMIN']._serialized_start=452
+  _globals['_ADMIN']._serialized_end=577
 # @@protoc_insertion_point(module_scope)

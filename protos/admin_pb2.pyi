@@ -10,14 +10,16 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "workers", "waiting_for_worker")
+    __slots__ = ("model", "workers", "waiting_for_worker", "max_model_len")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_WORKER_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     waiting_for_worker: int
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ...) -> None: ...
+    max_model_len: int
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels")

@@ -15,6 +15,7 @@ from typing import Self
 
 from cluster.errors import NotFound, SetupError, Unauthenticated, Unavailable
 from cluster.requests import TokenRequest
+from protos.admin_pb2 import ClusterStatus
 from protos.inference_pb2 import StageTimings, Usage
 from router import validation
 from router.backend import Backend, TokenStream
@@ -128,6 +129,11 @@ class Service:
 
     def length_limit(self) -> LengthLimit:
         return LengthLimit.tighter_of(self._max_model_len, self.backend.kv_token_limit())
+
+    async def status(self) -> ClusterStatus:
+        status = await self.backend.status()
+        status.max_model_len = self.length_limit().tokens
+        return status
 
     async def start(self, request: GenerationRequest) -> Generation:
         """Validates a request and hands it to the cluster."""

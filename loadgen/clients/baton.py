@@ -1,6 +1,5 @@
 """Streaming from Baton's gRPC port."""
 
-import re
 from collections.abc import AsyncGenerator
 from urllib.parse import urlsplit
 
@@ -40,14 +39,7 @@ class GrpcClient(Client):
                 raise LoadError(f"cannot reach {self.url}: {error.details()}") from None
         else:
             self.model = self.model or status.model
-            self.context = await self._ask_context()
-
-    async def _ask_context(self) -> int | None:
-        """Status does not give the limit, but the refusal of an impossible request ends with it."""
-        record = Record(scheduled=0)
-        await self.send(Request("a", max_tokens=2**31 - 1), record, leave_after=1)
-        limit = re.search(r"is (\d+) tokens$", record.detail or "")
-        return int(limit[1]) if limit else None
+            self.context = status.max_model_len or None
 
     async def close(self) -> None:
         for lane in self._lanes:

@@ -158,7 +158,7 @@ class AdminServicer(admin_pb2_grpc.AdminServicer):
     ) -> admin_pb2.ClusterStatus:
         async with _errors_as_status(context):
             authenticate(self._service, context.invocation_metadata())
-            return await self._service.backend.status()
+            return await self._service.status()
 
     async def Drain(
         self, request: admin_pb2.DrainRequest, context: ServicerContext

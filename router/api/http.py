@@ -66,7 +66,7 @@ def build_app(service: Service) -> Starlette:
         return Response(await service.backend.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def cluster(_: Request) -> Response:
-        return _json(as_json(await service.backend.status()))
+        return _json(as_json(await service.status()))
 
     return Starlette(
         routes=[

@@ -16,7 +16,6 @@ from google.protobuf.json_format import MessageToDict
 
 from protos import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from protos import inference_pb2 as pb
-from router.validation import LengthLimit
 
 
 def event(**fields):
@@ -87,7 +86,7 @@ class Mock:
 
     def _refusal(self, prompt, max_tokens, temperature, top_p):
         if len(prompt.split()) + max_tokens > self.context:
-            return f"too long: {LengthLimit.tighter_of(self.context, None)}"
+            return "too long"
         if not prompt or max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
             return "bad sampling"
         return None
@@ -181,7 +180,7 @@ class Mock:
             await reply.write(b"data: [DONE]\n\n")
 
     def _status(self):
-        shared = {"state": "ready", "dtype": self.dtype, "kv_pages_total": 4096}
+        shared = {"state": "ready", "device": "cpu", "dtype": self.dtype, "kv_pages_total": 4096}
         held = self.running * 10 + self.leaked_pages
         workers = [
             admin_pb2.WorkerStatus(
@@ -191,7 +190,7 @@ class Mock:
                 id="decode-1", role="decode", running=self.running, kv_pages_held=held, **shared
             ),
         ]
-        return admin_pb2.ClusterStatus(model=self.model, workers=workers)
+        return admin_pb2.ClusterStatus(model=self.model, workers=workers, max_model_len=self.context)
 
     async def _cluster(self, _):
         return web.json_response(MessageToDict(self._status(), preserving_proto_field_name=True))
