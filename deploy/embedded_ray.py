@@ -73,6 +73,8 @@ def _isolate(home: Path) -> None:
         "PYTHONUSERBASE": site.getuserbase(),
         # Serve's control loop shares the cores with the model, and nothing here needs it ten times a second.
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+        # If this process is killed outright, Ray's agents outlive it by this long.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
     }
     for name, value in defaults.items():
         os.environ[name] = os.path.expanduser(os.environ.get(name, value))  # noqa: PTH111

@@ -20,6 +20,7 @@ from protos.worker_pb2_grpc import WorkerStub
 # After a restart the registry is empty, which must not look to routers as if every worker had left.
 SETTLING_S = 4 * HEARTBEAT_S
 INSPECT_TIMEOUT_S = 0.5
+SWEEP_S = 1.0
 
 
 class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
@@ -32,6 +33,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS)
         self._settled_at = time.monotonic() + SETTLING_S
+        self._awake_s = 0.0
 
     async def start(self, host: str) -> None:
         control_pb2_grpc.add_ControlPlaneServicer_to_server(self, self._server)
@@ -50,7 +52,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def Register(self, member: pb.Member, context: Context) -> pb.Standing:
         try:
-            state = self._registry.register(member, time.monotonic())
+            state = self._registry.register(member, self._awake_s)
         except SetupError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         self._publish()
@@ -58,7 +60,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def Heartbeat(self, pulse: pb.Pulse, context: Context) -> pb.Standing:
         try:
-            state = self._registry.heartbeat(pulse.id, pulse.load, time.monotonic())
+            state = self._registry.heartbeat(pulse.id, pulse.load, self._awake_s)
         except NotFound as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
         return pb.Standing(state=state)
@@ -106,8 +108,10 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(1)
-            self._registry.expire(time.monotonic())
+            await asyncio.sleep(SWEEP_S)
+            # Time in which this process did not run, as when a laptop sleeps, is nobody's silence.
+            self._awake_s += SWEEP_S
+            self._registry.expire(self._awake_s)
             self._publish()
             for member_id in self._channels.keys() - {member.id for member in self._membership.members}:
                 await self._channels.pop(member_id).close(INSPECT_TIMEOUT_S)

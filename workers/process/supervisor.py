@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # A router may place work on a worker until it hears of the drain, so one idle reading is not enough.
 IDLE_BEATS_TO_LEAVE = 2
+INSPECT_TRIES = 3
 
 
 class Supervisor:
@@ -107,11 +108,12 @@ class Supervisor:
     async def _inspect(self) -> Load | None:
         if self._worker is None:
             return None
-        try:
-            load: Load = await self._worker.Inspect(
-                InspectRequest(), timeout=SILENCE_LIMIT_S, wait_for_ready=True
-            )
-        except grpc.RpcError:
-            raise Unavailable(f"rank 0 did not answer for {SILENCE_LIMIT_S:.0f} s") from None
-        load.resident_memory_bytes, load.open_files = self._ranks.usage()
-        return load
+        # Several short tries, since one long one would also run out while the whole machine is paused.
+        for _ in range(INSPECT_TRIES):
+            with suppress(grpc.RpcError):
+                load: Load = await self._worker.Inspect(
+                    InspectRequest(), timeout=SILENCE_LIMIT_S / INSPECT_TRIES, wait_for_ready=True
+                )
+                load.resident_memory_bytes, load.open_files = self._ranks.usage()
+                return load
+        raise Unavailable(f"rank 0 did not answer for {SILENCE_LIMIT_S:.0f} s")
