@@ -9,7 +9,7 @@ import psutil
 
 from cluster.errors import SetupError
 from cluster.model_spec import ModelSpec
-from cluster.settings import Role, Settings
+from cluster.settings import PAGE_SIZE, Role, Settings
 from cluster.sharding import Shard, shards_of
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -106,7 +106,8 @@ def footprint(spec: ModelSpec, shard: Shard, item_bytes: int, limits: Limits, *,
     per_logit = batch * item_bytes * (1 if shard.size == 1 else 3)
     per_logit += min(batch, SAMPLER_ROWS) * SAMPLER_BYTES_PER_LOGIT
     rope_table = limits.max_model_len * spec.head_dim * 4
-    graphs = batch * per_token + len(graph_buckets(batch)) * spec.layers * GRAPH_BYTES_PER_LAYER
+    page_tables = 2 * batch * math.ceil(limits.max_model_len / PAGE_SIZE) * 4  # as uploaded, and as read
+    graphs = batch * per_token + page_tables + len(graph_buckets(batch)) * spec.layers * GRAPH_BYTES_PER_LAYER
     return Footprint(
         weights=weight_bytes(spec, shard, item_bytes),
         activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,

@@ -1,9 +1,11 @@
 """The one place where Baton starts Ray."""
 
 import os
+import re
 import secrets
 import shutil
 import site
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ import psutil
 
 # Ray insists on an object store, though no token or tensor passes through it.
 OBJECT_STORE_BYTES = 80 << 20
+AGENT_COMMAND = re.compile(r"^ray::\w+Agent|ray/dashboard/agent\.py|ray/_private/runtime_env/agent/")
 
 
 @contextmanager
@@ -52,6 +55,7 @@ def _ray(folder: Path, processes: int, gpus: int) -> Iterator[None]:
                 log_to_driver=False,
                 _temp_dir=str(folder),
             )
+        _end_agents_if_killed(folder)
         yield
     finally:
         descendants = psutil.Process().children(recursive=True)
@@ -59,6 +63,29 @@ def _ray(folder: Path, processes: int, gpus: int) -> Iterator[None]:
             ray.shutdown()
         finally:
             _end(descendants)
+
+
+def _end_agents_if_killed(folder: Path) -> None:
+    """If this process is killed outright, Ray's processes follow it, but its agents only after a minute.
+    So a shell waits for our end of a pipe to close. An orderly stop ends that shell first."""
+    children = psutil.Process().children(recursive=True)
+    agents = [str(child.pid) for child in children if _is_agent(child)]
+    read_end, _held_until_we_end = os.pipe()
+    script = 'read -r _; kill -KILL "$@"; sleep 5; rm -rf "$0"'
+    subprocess.Popen(
+        ["sh", "-c", script, folder, *agents],
+        stdin=read_end,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.close(read_end)
+
+
+def _is_agent(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(AGENT_COMMAND.search(" ".join(process.cmdline()[:3])))
+    return False
 
 
 def _isolate(home: Path) -> None:
@@ -73,8 +100,6 @@ def _isolate(home: Path) -> None:
         "PYTHONUSERBASE": site.getuserbase(),
         # Serve's control loop shares the cores with the model, and nothing here needs it ten times a second.
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-        # If this process is killed outright, Ray's agents outlive it by this long.
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
     }
     for name, value in defaults.items():
         os.environ[name] = os.path.expanduser(os.environ.get(name, value))  # noqa: PTH111
