@@ -31,8 +31,9 @@ class Canary:
 
 
 class Canaries:
-    def __init__(self, writer: Writer, seed: int, *, exact: bool) -> None:
-        self._writer, self._seed, self.exact = writer, seed, exact
+    def __init__(self, writer: Writer, seed: int) -> None:
+        self._writer, self._seed = writer, seed
+        self.exact = False  # every worker computes in float32
         self._all: list[Canary] = []
         self._issued = 0
         self.replays = 0

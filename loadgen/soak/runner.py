@@ -18,6 +18,7 @@ from loadgen.config import SoakConfig
 from loadgen.driver import until
 from loadgen.records import Record, Request
 from loadgen.soak.canaries import Canaries
+from loadgen.soak.pools import HostPools
 from loadgen.summary import latencies_ms, spread
 from loadgen.watch import Sample, Thinned
 from loadgen.workload.plan import chat_workload
@@ -33,6 +34,7 @@ REFUSED = ("http_429", "grpc_resource_exhausted")
 REJECTED = ("http_400", "http_422", "grpc_invalid_argument")
 BACK_OFF_S = 0.25
 SETTLE_POLL_S = 0.05
+POOL_SAMPLE_S = 0.25
 
 
 class Soak:
@@ -50,8 +52,9 @@ class Soak:
         self._turns = self._workload.turns
         self._draw = random.Random(f"soak/{config.seed}")
         self._editions = count(1)
+        self._pools = HostPools()
         self._start = perf_counter()
-        self.canaries = Canaries(self._workload.writer, config.seed, exact=False)
+        self.canaries = Canaries(self._workload.writer, config.seed)
         self.counts = Counter[str]()
         self.faults = Counter[str]()  # by check
         self.first_fault: dict[str, str] = {}
@@ -70,9 +73,8 @@ class Soak:
 
     async def _run(self, after_round: Callable[[], object]) -> None:
         status = await self.client.status()
-        self.canaries.exact = status is not None and {worker.dtype for worker in status.workers} == {
-            "float32"
-        }
+        dtypes = {worker.dtype for worker in status.workers if worker.dtype} if status else set()
+        self.canaries.exact = dtypes == {"float32"}
         await self.canaries.learn(self.client)
         self._start = perf_counter()
         round_s = min(self.config.duration / ROUNDS, MAX_ROUND_S)
@@ -81,6 +83,7 @@ class Soak:
             if left < round_s:  # a short last round has other lengths, and does not compare
                 reading = {}
             reading |= await self._idle_gauges()
+            reading |= self._pools.end_round(reading)
             self.rounds.add({"t": round(self.elapsed_s, 3), **reading})
             self.rounds_done += 1
             after_round()
@@ -95,8 +98,9 @@ class Soak:
 
         began, numbers, records = perf_counter(), count(), list[Record]()
         async with asyncio.TaskGroup() as group:
-            for _ in range(self.config.concurrency):
-                group.create_task(user(numbers))
+            watcher = group.create_task(self._watch_pools())
+            await asyncio.wait([group.create_task(user(numbers)) for _ in range(self.config.concurrency)])
+            watcher.cancel()
         reading = {
             "tokens_per_s/": sum(record.output_tokens for record in records) / (perf_counter() - began)
         }
@@ -104,6 +108,12 @@ class Soak:
             figures = spread(values)
             reading |= {f"{name}/{p}": figure for p in ("p50", "p99") if (figure := figures[p]) is not None}
         return reading
+
+    async def _watch_pools(self) -> None:
+        while True:
+            if status := await self.client.status():
+                self._pools.observe(status)
+            await asyncio.sleep(POOL_SAMPLE_S)
 
     async def _one(self, number: int) -> Record | None:
         """Sends a round's `number`th request. Returns its record if it is an ordinary one that succeeded."""

@@ -1,7 +1,7 @@
 """Telling growth from noise and from warming up, in one reading a round."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, quantiles
 
 MIN_READINGS = 8
 
@@ -10,9 +10,14 @@ def thirds(readings: Sequence[float]) -> tuple[float, float, float] | None:
     """The early, middle and late medians, leaving out the first quarter. None if there are too few."""
     if len(readings) < MIN_READINGS:
         return None
+    early, middle, late = map(median, _split(readings))
+    return early, middle, late
+
+
+def _split(readings: Sequence[float]) -> tuple[Sequence[float], ...]:
     warm = readings[len(readings) // 4 :]
     third = len(warm) // 3
-    return median(warm[:third]), median(warm[third:-third]), median(warm[-third:])
+    return warm[:third], warm[third:-third], warm[-third:]
 
 
 def leaks(early: float, middle: float, late: float, allowed: float) -> bool:
@@ -20,5 +25,9 @@ def leaks(early: float, middle: float, late: float, allowed: float) -> bool:
     return late - early > allowed and late - middle > allowed / 4
 
 
-def drifts(early_ms: float, late_ms: float, allowed_ratio: float, floor_ms: float) -> bool:
-    return late_ms > early_ms * allowed_ratio and late_ms - early_ms > floor_ms
+def drifts(readings_ms: Sequence[float], allowed_ratio: float, floor_ms: float) -> bool:
+    """A rise that stands clear of the scatter between rounds: the quartiles do not overlap."""
+    early, _, late = _split(readings_ms)
+    _, early_median, early_high = quantiles(early, method="inclusive")
+    late_low, late_median, _ = quantiles(late, method="inclusive")
+    return late_median > max(early_median * allowed_ratio, early_median + floor_ms) and late_low > early_high

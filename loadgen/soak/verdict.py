@@ -16,6 +16,7 @@ MB = 1e6
 DRIFT_FLOORS = {"ttft_ms/p50": ("time to first token", 50), "tpot_ms/p50": ("time per output token", 5)}
 CHARTS = {
     "memory": ("Resident memory when idle", "MB", MB),
+    "unexplained": ("The same, less the growth of KV pools", "MB", MB),
     "files": ("Open files when idle", "files", 1),
     "ttft_ms": ("Time to first token", "ms", 1),
     "tpot_ms": ("Time per output token", "ms", 1),
@@ -38,7 +39,7 @@ def judge(soak: Soak) -> list[Check]:
         _requests(soak),
         _corruption(soak),
         _pages(soak),
-        _growth(soak, "Memory leak", "memory", config.max_memory_growth_mb, MB, "MB"),
+        _growth(soak, "Memory leak", "unexplained", config.max_memory_growth_mb, MB, "MB"),
         _growth(soak, "File leak", "files", config.max_file_growth, 1, "files"),
         _drift(soak),
     ]
@@ -102,13 +103,16 @@ def _growth(soak: Soak, name: str, kind: str, allowed: float, unit: float, units
 def _drift(soak: Soak) -> Check:
     name, drifting, courses = "Latency drift", False, []
     for gauge, (title, floor_ms) in DRIFT_FLOORS.items():
-        if trend := thirds([reading[gauge] for reading in soak.rounds.items if gauge in reading]):
-            drifting |= drifts(trend[0], trend[2], soak.config.max_drift, floor_ms)
+        readings = [reading[gauge] for reading in soak.rounds.items if gauge in reading]
+        if trend := thirds(readings):
+            drifting |= drifts(readings, soak.config.max_drift, floor_ms)
             courses.append(f"median {title} went {' → '.join(map(number, trend))} ms")
     if not courses:
         return Check(name, "not checked", TOO_SHORT)
     return Check(
-        name, "failed" if drifting else "passed", f"{'; '.join(courses)}; {soak.config.max_drift:g}× allowed"
+        name,
+        "failed" if drifting else "passed",
+        f"{'; '.join(courses)}; {soak.config.max_drift:g}× or the rounds' scatter allowed",
     )
 
 
@@ -117,10 +121,7 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
     checks, client, counts, elapsed_s = judge(soak), soak.client, soak.counts, soak.elapsed_s
     reasons = [f"{check.name}: {check.detail}" for check in checks if check.outcome == "failed"]
     requests = counts.total()
-    if not finished:
-        notes = [*notes, f"Unfinished: {elapsed_s:,.0f} s of {soak.config.duration:,.0f} s."]
-    if counts["bad_accepted"]:
-        notes = [*notes, f"The server accepted {counts['bad_accepted']:,} requests with invalid settings."]
+    notes = notes + _caveats(soak, finished=finished)
     summary = {
         "format_version": FORMAT_VERSION,
         "passed": finished and not reasons,
@@ -172,3 +173,16 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
     write_json(folder / "summary.json", summary)
     (folder / "report.html").write_text(page.html(), encoding="utf-8")
     return page
+
+
+def _caveats(soak: Soak, *, finished: bool) -> list[str]:
+    notes = []
+    if not finished:
+        notes.append(f"Unfinished: {soak.elapsed_s:,.0f} s of {soak.config.duration:,.0f} s.")
+    if accepted := soak.counts["bad_accepted"]:
+        notes.append(f"The server accepted {accepted:,} requests with invalid settings.")
+    # A router hides a worker's death by resuming its requests, and the replacement starts with fresh memory.
+    last_seen = {line.name: line.points[-1][0] for line in gauge_lines(soak.rounds.items, "memory")}
+    if gone := [name for name, at in last_seen.items() if at < max(last_seen.values())]:
+        notes.append(f"Crashed, drained or scaled away during the soak: {', '.join(gone)}.")
+    return notes

@@ -46,6 +46,7 @@ class Mock:
     )
     answer: object = copy_answer
     fault: object = None  # called with each prompt; may return "close", "error", "hang" or "busy"
+    decoder: str = "decode-1"  # whose memory it is
     memory: float = 200e6
     files: int = 30
     leaked_pages: int = 0
@@ -180,7 +181,7 @@ class Mock:
             await reply.write(b"data: [DONE]\n\n")
 
     def _status(self):
-        shared = {"state": "ready", "device": "cpu", "dtype": self.dtype, "kv_pages_total": 4096}
+        shared = {"state": "ready", "dtype": self.dtype, "kv_pages_total": 4096}
         held = self.running * 10 + self.leaked_pages
         workers = [
             admin_pb2.WorkerStatus(
@@ -200,7 +201,7 @@ class Mock:
             text="# TYPE baton_process_open_files gauge\n"
             f'baton_process_open_files{{process="router"}} {self.files}\n'
             'baton_process_resident_memory_bytes{process="router"} 1e8\n'
-            f'baton_process_resident_memory_bytes{{process="decode-1"}} {self.memory}\n'
+            f'baton_process_resident_memory_bytes{{process="{self.decoder}"}} {self.memory}\n'
         )
 
     async def Status(self, _, context):

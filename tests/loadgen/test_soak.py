@@ -8,9 +8,10 @@ import pytest
 from loadgen.clients import connect
 from loadgen.config import SoakConfig
 from loadgen.records import Record
+from loadgen.soak.pools import HostPools
 from loadgen.soak.runner import Soak
-from loadgen.soak.trends import leaks, thirds
-from loadgen.soak.verdict import judge
+from loadgen.soak.trends import drifts, leaks, thirds
+from loadgen.soak.verdict import judge, write_report
 from loadgen.watch import Thinned
 from tests.loadgen.mock_server import Mock, copy_answer
 
@@ -86,6 +87,32 @@ async def test_leaks_of_memory_and_files_are_caught(mock, words):
     failed = outcomes(await soak(mock.url, words, leak), "failed")
     assert set(failed) == {"Memory leak", "File leak"}
     assert failed["Memory leak"].startswith("decode-1 went 275 → 350 → 425 MB")
+
+
+@pytest.mark.parametrize(
+    ("device", "leak_mb", "caught"), [("cpu", 0, False), ("cpu", 30, True), ("cuda:0", 0, True)]
+)
+async def test_a_pool_that_is_touched_late_is_no_leak_and_hides_none(
+    mock, words, monkeypatch, device, leak_mb, caught
+):
+    def observe(pools, status):
+        status.workers[1].kv_pages_held, status.workers[1].device = peak_pages, device
+        real_observe(pools, status)
+
+    def grow(number):
+        nonlocal peak_pages
+        peak_pages += 100 * (number in (5, 8))
+        mock.memory += 100e6 * (number in (5, 8)) + leak_mb * 1e6
+
+    peak_pages, real_observe = 50, HostPools.observe
+    monkeypatch.setattr(HostPools, "observe", observe)
+    assert ("Memory leak" in outcomes(await soak(mock.url, words, grow, rounds=12), "failed")) is caught
+
+
+async def test_a_worker_that_was_replaced_is_named(mock, words, tmp_path):
+    test = await soak(mock.url, words, lambda _: setattr(mock, "decoder", "decode-2"), rounds=2)
+    (note,) = write_report(test, tmp_path, [], finished=True).notes
+    assert note.endswith("during the soak: decode-1.")
 
 
 async def test_pages_leaked_by_cancels_are_caught(mock, words):
@@ -179,6 +206,19 @@ async def test_the_soak_keeps_no_requests(mock, words):
 )
 def test_only_lasting_growth_is_a_leak(readings, leaking):
     assert leaks(*thirds(readings), allowed=64) is leaking
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "drifting"),
+    [
+        ([200, 210, 190, 900, 200], [400, 410, 150, 390, 420], True),
+        ([200, 500, 190, 480, 210], [450, 200, 510, 220, 470], False),  # a noisy neighbour
+        ([200] * 5, [280] * 5, False),
+        ([10] * 5, [40] * 5, False),
+    ],
+)
+def test_only_a_clear_rise_is_drift(early, late, drifting):
+    assert drifts([1000] * 5 + early + early + late, allowed_ratio=1.5, floor_ms=50) is drifting
 
 
 def test_history_stays_bounded_and_even():

@@ -1,0 +1,44 @@
+"""Telling a KV pool that is being touched for the first time from a leak.
+
+A CPU worker's pool becomes resident page by page, and the page freed last is used first. So the worker's
+memory rises exactly when it holds more pages than it ever has, and that may happen at any point of a soak.
+"""
+
+from collections import Counter
+
+from loadgen.watch import Sample
+from protos.admin_pb2 import ClusterStatus
+
+
+class HostPools:
+    """Puts a worker's growth down to its pool in those rounds in which it set a record for pages held.
+
+    Records soon become rare, so a leak shows in all the other rounds.
+    """
+
+    def __init__(self) -> None:
+        self._most_pages = Counter[str]()
+        self._set_record: set[str] = set()  # in this round
+        self._resident: dict[str, float] = {}  # after the round before
+        self._pool_growth: dict[str, float] = {}
+
+    def observe(self, status: ClusterStatus) -> None:
+        for worker in status.workers:
+            if worker.device == "cpu" and worker.kv_pages_held > self._most_pages[worker.id]:
+                self._most_pages[worker.id] = worker.kv_pages_held
+                self._set_record.add(worker.id)
+
+    def end_round(self, gauges: Sample) -> Sample:
+        """For each "memory/process", an "unexplained/process" that leaves out its pool's growth so far."""
+        unexplained = {}
+        for name, resident in gauges.items():
+            kind, _, process = name.partition("/")
+            if kind != "memory":
+                continue
+            if process in self._set_record:
+                growth = max(0, resident - self._resident.get(process, resident))
+                self._pool_growth[process] = self._pool_growth.get(process, 0) + growth
+                self._set_record.remove(process)
+            self._resident[process] = resident
+            unexplained[f"unexplained/{process}"] = resident - self._pool_growth.get(process, 0)
+        return unexplained
