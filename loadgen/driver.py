@@ -22,9 +22,7 @@ class Run:
     planned: int
     records: list[Record] = field(default_factory=list)  # in order of ending
     samples: Thinned[Sample] = field(default_factory=Thinned)
-    stalls: Thinned[float] = field(
-        default_factory=lambda: Thinned(4096)
-    )  # how late this client's timers fired
+    stalls: Thinned[float] = field(default_factory=lambda: Thinned(4096))  # how late our timers fired
     in_flight: int = 0
     held_back: bool = False  # an arrival had to wait for `max_in_flight`
     failed: int = 0
@@ -103,9 +101,8 @@ class _Driver:
                 await asyncio.sleep(due - perf_counter())
                 self.run.held_back |= seats.locked()
                 await seats.acquire()
-                group.create_task(self._converse(conversation, due)).add_done_callback(
-                    lambda _: seats.release()
-                )
+                task = group.create_task(self._converse(conversation, due))
+                task.add_done_callback(lambda _: seats.release())
 
     async def _converse(self, conversation: Conversation, due: float | None) -> None:
         history: tuple[Message, ...] = ()

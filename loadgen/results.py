@@ -4,6 +4,7 @@ import heapq
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TypedDict, cast
 
 import numpy as np
@@ -118,11 +119,7 @@ def _over_time(records: list[Record], duration_s: float) -> list[Sample]:
     edges = np.linspace(0, duration_s, max(10, min(TIME_BINS, int(duration_s * 2))) + 1)
     middles = (edges[:-1] + edges[1:]) / 2
     times = np.concatenate([[], *(record.chunks for record in done)])
-    weights = (
-        np.repeat([r.output_tokens / len(r.chunks) for r in done], [len(r.chunks) for r in done])
-        if done
-        else None
-    )
+    weights = np.concatenate([[], *(np.full(len(r.chunks), r.output_tokens / len(r.chunks)) for r in done)])
     rates = np.histogram(times, edges, weights=weights)[0] / edges[1]
 
     def passed(moments: list[float]) -> np.ndarray:
@@ -169,7 +166,7 @@ def make_folder(out: Path | None, kind: str) -> Path:
     folder = out or Path("results") / f"{kind}-{datetime.now():%Y%m%d-%H%M%S}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "report.html").touch()
+        TemporaryFile(dir=folder).close()
     except OSError as error:
         raise LoadError(f"cannot write to {folder}: {error.strerror}") from None
     return folder

@@ -37,10 +37,9 @@ ABOUT_LATENCY = (
 
 
 def load_page(runs: Runs) -> Page:
-    results = [result for result, _ in runs]
     if len(runs) > 1:
         return _comparison(runs)
-    result = results[0]
+    result, _ = runs[0]
     spreads = [(title, _latency(result, name)) for name, title in LATENCIES.items()]
     spreads += [(f"Server's {stage} stage", spread) for stage, spread in result["stage_ms"].items()]
     spreads += [("Client's lag in sending", result["client_lag_ms"])]
@@ -67,15 +66,20 @@ def load_page(runs: Runs) -> Page:
             ),
         ],
         notes=result["notes"],
-        sections=[
-            _errors(results),
-            _against_load(results),
-            Section("Latency", ABOUT_LATENCY, Table(["", *result["ttft_ms"]], rows), _distributions(runs)),
-            Section("Over time", figures=_over_time(runs)),
-            _timelines(runs),
-            _setup(results),
-        ],
+        sections=_details(runs, Table(["", *result["ttft_ms"]], rows)),
     )
+
+
+def _details(runs: Runs, latencies: Table | None = None) -> list[Section]:
+    results = [result for result, _ in runs]
+    return [
+        _errors(results),
+        _against_load(results),
+        Section("Latency", ABOUT_LATENCY, latencies, _distributions(runs)),
+        Section("Over time", figures=_over_time(runs)),
+        _timelines(runs),
+        _setup(results),
+    ]
 
 
 def outline_rows(outline: Outline) -> list[list[str]]:
@@ -104,6 +108,7 @@ def outline_rows(outline: Outline) -> list[list[str]]:
 
 def _comparison(runs: Runs) -> Page:
     results = [result for result, _ in runs]
+    labels = [result["label"] for result in results]
 
     def row(title: str, values: list[float | None]) -> list[str]:
         first = values[0]
@@ -123,27 +128,18 @@ def _comparison(runs: Runs) -> Page:
     for name, title in LATENCIES.items():
         rows += [row(f"{title} {p}, ms", [_latency(r, name)[p] for r in results]) for p in ("p50", "p99")]
     notes = [f"{r['label']}: {note}" for r in results for note in r["notes"]]
-    if (
-        len({(r["workload"]["total_prompt_tokens"], r["workload"]["total_output_tokens"]) for r in results})
-        > 1
-    ):
+    sizes = {(r["workload"]["total_prompt_tokens"], r["workload"]["total_output_tokens"]) for r in results}
+    if len(sizes) > 1:
         notes.insert(0, "These runs had different workloads: see Set-up.")
     return Page(
         title=f"{len(runs)} load tests side by side",
-        subtitle=" · ".join(r["label"] for r in results),
+        subtitle=" · ".join(labels),
         verdicts=[],
         tiles=[],
         notes=notes,
         sections=[
-            Section(
-                "Results", "Ratios are to the first run.", Table(["", *(r["label"] for r in results)], rows)
-            ),
-            _errors(results),
-            _against_load(results),
-            Section("Latency", ABOUT_LATENCY, figures=_distributions(runs)),
-            Section("Over time", figures=_over_time(runs)),
-            _timelines(runs),
-            _setup(results),
+            Section("Results", "Ratios are to the first run.", Table(["", *labels], rows)),
+            *_details(runs),
         ],
     )
 
@@ -291,7 +287,7 @@ def _over_time(runs: Runs) -> list[Figure]:
         for kind, (title, unit) in SERVER_GAUGES.items():
             if lines := gauge_lines(charts["server"], kind, steps=True):
                 chart = line_chart(lines, "seconds", unit, width=345, height=190)
-                figures.append(Figure(_titled(title, result, runs), chart, sixths=2))
+                figures.append(Figure(_titled(title, result, runs), chart, narrow=True))
     return figures
 
 
@@ -303,9 +299,9 @@ def _timelines(runs: Runs) -> Section:
             title = _titled(f"{len(rows)} of {result['requests']:,} requests", result, runs)
             height = max(3.5, min(16, 340 / len(rows)))
             chart = span_chart(rows, STAGE_COLORS, "seconds", x_max=longest, row_height=height)
-            figures.append(Figure(title, chart, sixths=6))
+            figures.append(Figure(title, chart, wide=True))
             chart = span_chart(charts["slowest"], STAGE_COLORS, "seconds from its arrival", row_height=10)
-            figures.append(Figure(_titled("The slowest requests", result, runs), chart, sixths=6))
+            figures.append(Figure(_titled("The slowest requests", result, runs), chart, wide=True))
     return Section(
         "Request timeline", "One row a request. Hover over a stage for its seconds.", figures=figures
     )

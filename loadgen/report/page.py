@@ -21,7 +21,8 @@ class Table:
 class Figure:
     title: str
     svg: str
-    sixths: int = 3  # of the page's width
+    wide: bool = False  # the page's whole width, instead of half
+    narrow: bool = False  # a third of it
 
 
 @dataclass(frozen=True)
