@@ -191,7 +191,7 @@ class ModelRunner:
         even = [min(longest, (tokens + index) // sequences) for index in range(sequences)]
         mixed = [1] * (sequences - 1) + [min(longest, tokens - sequences + 1)]
         steps = [
-            (even, Sampling(temperature=1, top_p=0.9)),  # sorts the vocabulary, which takes the most memory
+            (even, Sampling(temperature=1, top_k=self.spec.vocab_size, top_p=0.9)),  # the most memory: a sort
             (mixed, Sampling(temperature=1, top_k=50, top_p=0.9)),
             ([1] * sequences, Sampling()),
         ]

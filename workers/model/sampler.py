@@ -29,6 +29,7 @@ EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 *
 LEAST_SCORE = -60.0  # Too small to win any race, and clear of subnormal numbers, which are slow.
 CANDIDATES = 128  # A CPU looks for the nucleus among this many tokens first,
 CANDIDATE_GROWTH = 16  # and among this many times more whenever they fall short.
+DIGIT_BITS = (11, 10, 10)  # A GPU finds the nucleus's last score this many bits at a time.
 MASS_UNIT = 2.0**40  # Weights are summed as integers, which gives one answer in any order.
 
 
@@ -75,43 +76,60 @@ def _sample_rows(logits: Tensor, samplings: list[Sampling], table: Tensor) -> Te
     if widest := min(max(s.top_k for s in samplings), vocab_size):
         last = _largest(logits, widest).gather(1, (top_k.long() - 1).clamp_(min=0))
         weights.masked_fill_(logits < last.masked_fill_(top_k == 0, -math.inf), 0)
-    floor = min_p.log()
-    if nucleus_limits := [s.top_k or vocab_size for s in samplings if s.top_p < 1]:
-        limit = min(max(nucleus_limits), vocab_size)
-        floor = torch.maximum(floor, _nucleus_floor(scores, weights, top_p, limit))
-    if nucleus_limits or any(s.min_p for s in samplings):
-        weights.masked_fill_(scores < floor, 0)
+    if any(s.top_p < 1 for s in samplings):
+        weights.masked_fill_(scores < torch.maximum(min_p.log(), _nucleus_floor(scores, weights, top_p)), 0)
+    elif any(s.min_p for s in samplings):
+        weights.masked_fill_(scores < min_p.log(), 0)
     return torch.where(sharpness[:, 0] == 0, best, _race(weights, table[:, SETTINGS:]))
 
 
-def _nucleus_floor(scores: Tensor, weights: Tensor, top_p: Tensor, limit: int) -> Tensor:
-    """`[R, 1]`: the least score inside top-p, found among the `limit` largest; -inf for rows without it."""
-    wanted = (_mass(weights).sum(1, keepdim=True).double() * top_p).ceil_().long()
-    return (_floor_by_steps if scores.is_cpu else _floor_at_once)(scores, wanted, top_p, limit)
+def _nucleus_floor(scores: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
+    """`[R, 1]`: the least score inside top-p; -inf for rows without it."""
+    mass = _mass(weights)
+    wanted = (mass.sum(1, keepdim=True).double() * top_p).ceil_().long()
+    if _may_wait(scores):
+        return _floor_by_candidates(scores, wanted, top_p)
+    return _floor_by_digits(scores, mass, wanted).masked_fill_(top_p >= 1, -math.inf)
 
 
-def _floor_at_once(scores: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
+def _may_wait(scores: Tensor) -> bool:
     """On a GPU, trying a few candidates first would mean waiting to hear whether they sufficed."""
-    return _floor_among(limit, scores, wanted)[0].masked_fill_(top_p >= 1, -math.inf)
+    return scores.is_cpu
 
 
-def _floor_by_steps(scores: Tensor, wanted: Tensor, top_p: Tensor, limit: int) -> Tensor:
+def _floor_by_candidates(scores: Tensor, wanted: Tensor, top_p: Tensor) -> Tensor:
+    """The score at which the largest reach the `wanted` mass, looking at ever more of them."""
     floor = torch.full_like(top_p, -math.inf)
-    rows, count = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES
+    rows, count, vocab_size = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES, scores.shape[1]
     while len(rows):
-        unsettled = scores if len(rows) == len(scores) else scores.index_select(0, rows)
-        floor[rows], reached = _floor_among(min(count, limit), unsettled, wanted[rows])
-        if count >= limit:
+        count = min(count, vocab_size)
+        largest = _largest(scores if len(rows) == len(scores) else scores.index_select(0, rows), count)
+        index = torch.searchsorted(_mass(_weigh(largest)).cumsum_(1), wanted[rows])
+        floor[rows] = largest.gather(1, index.clamp(max=count - 1))
+        if count == vocab_size:
             break
-        rows, count = rows[~reached], count * CANDIDATE_GROWTH
+        rows, count = rows[index[:, 0] == count], count * CANDIDATE_GROWTH
     return floor
 
 
-def _floor_among(count: int, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The score at which the `count` largest reach the `wanted` mass, and whether they do."""
-    largest = _largest(scores, count)
-    index = torch.searchsorted(_mass(_weigh(largest)).cumsum_(1), wanted)
-    return largest.gather(1, index.clamp(max=count - 1)), index[:, 0] < count
+def _floor_by_digits(scores: Tensor, mass: Tensor, wanted: Tensor) -> Tensor:
+    """The same score with no sort and a fixed amount of work. Overwrites `mass` and `wanted`.
+
+    No score is positive, so its bits without the sign grow as it falls. Each pass sums the mass by one digit
+    of those bits, and keeps the tokens of the digit at which the running sum reaches `wanted`.
+    """
+    bits, found, shift = scores.view(torch.int32), torch.zeros_like(wanted), sum(DIGIT_BITS)
+    for width in DIGIT_BITS:
+        shift, base = shift - width, 1 << width
+        digits = (bits >> shift).bitwise_and_(base - 1).long()
+        sums = mass.new_zeros(len(mass), base).scatter_add_(1, digits, mass)
+        running = sums.cumsum(1)
+        digit = torch.searchsorted(running, wanted).clamp_(max=base - 1)
+        found.add_(digit, alpha=1 << shift)
+        if shift:
+            wanted -= (running - sums).gather(1, digit)
+            mass.masked_fill_(digits != digit, 0)
+    return -found.int().view(torch.float32)
 
 
 def _weigh(scores: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ SETTINGS = [
 @pytest.fixture(params=["cpu", "gpu"])
 def either_algorithm(request, monkeypatch):
     if request.param == "gpu":
-        monkeypatch.setattr(sampler, "_floor_by_steps", sampler._floor_at_once)
+        monkeypatch.setattr(sampler, "_may_wait", lambda scores: False)
 
 
 def draw(logits, draws):
@@ -75,9 +75,20 @@ def test_neighbouring_draws_are_independent(step):
 def test_the_nucleus_is_exact_however_flat(spread, either_algorithm):
     logits, top_p = random_logits(1, 20_000, spread), torch.tensor([[0.05], [0.5], [0.95], [1.0]])
     scores = (logits - logits.max()).repeat(4, 1)
-    kept = scores >= sampler._nucleus_floor(scores, scores.exp(), top_p, 20_000)
+    kept = scores >= sampler._nucleus_floor(scores, scores.exp(), top_p)
     for row, p in zip(kept, top_p[:, 0].tolist(), strict=True):
         assert np.array_equal(row, expected_probabilities(logits, Sampling(1.0, top_p=p)) > 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
+def test_a_gpu_draws_what_a_cpu_draws(dtype, monkeypatch):
+    logits, draws = random_logits(64, 20_000, 3.0).to(dtype), mixed_draws(64)
+    scores = logits.float() - logits.float().amax(1, keepdim=True)
+    arguments = scores, sampler._weigh(scores), torch.linspace(0, 1, 64)[:, None]
+    floor, tokens = sampler._nucleus_floor(*arguments), draw(logits, draws)
+    monkeypatch.setattr(sampler, "_may_wait", lambda scores: False)
+    assert torch.equal(sampler._nucleus_floor(*arguments), floor)
+    assert torch.equal(draw(logits, draws), tokens)
 
 
 def test_ordinary_logits_are_not_sorted(monkeypatch):
