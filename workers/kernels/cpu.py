@@ -40,9 +40,7 @@ class CpuKernels:
         self._build = isas.index(isa)
         has_threads = _share_torch_threads()
         self._prefers_blas = isa == "portable" or not has_threads
-        self._prefers_onednn = (
-            isa == "avx512" and _native.HAS_BFLOAT16 and torch.backends.mkldnn.is_available()
-        )
+        self._prefers_onednn = isa == "avx512" and _native.HAS_BFLOAT16 and onednn_has_bfloat16()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if weight.dtype == torch.bfloat16 and self._prefers_onednn:
@@ -214,6 +212,11 @@ class PackedLinear:
             self._inputs,
         )
         return out
+
+
+def onednn_has_bfloat16() -> bool:
+    """The processor's flags do not settle it: torch may lack oneDNN, and ONEDNN_MAX_CPU_ISA may limit it."""
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -153,13 +153,17 @@ def test_packing_lets_go_of_the_weight():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @each_linear_shape
-def test_onednn_linear(outputs, inputs):
-    weight, x = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(20, inputs)
-    for bias in (None, torch.randn(outputs)):
+def test_onednn_linear(dtype, outputs, inputs):
+    if dtype == torch.bfloat16 and not cpu.onednn_has_bfloat16():
+        pytest.skip("oneDNN has no bfloat16 on this processor")
+    weight, x = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(100, inputs).to(dtype)
+    for bias in (None, torch.randn(outputs).to(dtype)):
         linear = cpu.onednn_linear(weight, bias)
-        for rows in (0, 1, 20):
-            assert_close(linear(x[:rows]), F.linear(x[:rows], weight, bias))
+        expected = F.linear(x.double(), weight.double(), bias if bias is None else bias.double()).to(dtype)
+        for rows in (0, 1, 20, 100):
+            assert_close(linear(x[:rows]), expected[:rows])
 
 
 @each_dtype
