@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -59,9 +60,10 @@ def crashes(device):
     raise RuntimeError("the card fell off the bus")
 
 
-def hangs(device):
+def hangs(device, port):
     child = subprocess.Popen(["sleep", "600"])
     yield Finding("child", {"pid": child.pid})
+    socket.create_connection(("127.0.0.1", int(port))).close()
     threading.Event().wait()
 
 
@@ -78,10 +80,17 @@ def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsy
 
 def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(monkeypatch):
     monkeypatch.chdir(CHECKOUT)
-    for limit_s in (4, 16, 64):  # A busy machine may need longer to get as far as the hang.
-        outcome = run_part(Part("hangs", 0, f"{__name__}:hangs"), limit_s)
-        if outcome.findings:
-            break
+    start = subprocess.Popen
+
+    def start_and_let_hang(*arguments, **options):  # however long a busy machine takes to get there
+        process = start(*arguments, **options)
+        listener.accept()[0].close()
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_let_hang)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(120)
+        outcome = run_part(Part("hangs", 0, f"{__name__}:hangs", (str(listener.getsockname()[1]),)), 0.1)
     assert outcome.status == "timed out"
     assert "in hangs" in outcome.log
     children = [child for child in psutil.process_iter() if child.pid == outcome.findings[0].values["pid"]]

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -123,7 +124,7 @@ def test_tensor_parallel(folders, name, tp, graphs):
 
 @pytest.mark.parametrize(
     ("name", "source_tp", "target_tp"),
-    [("llama", 1, 4), ("llama", 4, 2), ("llama", 2, 1), ("uneven", 2, 4), ("uneven", 1, 2)],
+    [*itertools.product(["llama"], [1, 2, 4], [1, 2, 4]), ("uneven", 2, 4), ("uneven", 1, 2)],
 )
 def test_kv_moves_between_splits(folders, name, source_tp, target_tp):
     prompt = PROMPTS[3]

@@ -69,10 +69,8 @@ def _waiting_forbidden(device: torch.device) -> Iterator[None]:
 
 
 def check_logits(device: torch.device) -> Iterator[Finding]:
-    from loadgen.bench.gpu.reference import (
-        reference_logits,
-        save_checkpoint,
-    )  # transformers is slow to import
+    # Importing transformers takes seconds, which `check_graphs` can do without.
+    from loadgen.bench.gpu.reference import reference_logits, save_checkpoint
 
     on_gpu = device.type == "cuda"
     shape, half, chunk = (CHECKED_ON_GPU, "bfloat16", 300) if on_gpu else (CHECKED_ON_CPU, "float16", 9)
