@@ -2,16 +2,21 @@
 
 import hashlib
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
 
 from cluster.errors import SetupError
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
+QUIET_DOWNLOAD_S = 1.0
 FINGERPRINT_SAMPLES = 256
 FINGERPRINT_SAMPLE_BYTES = 4096
 
@@ -30,7 +35,10 @@ def fetch_model(model: str, *, weights: bool) -> Path:
 
 def _download(model: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with _progress_bars() as bar:
+            return Path(
+                snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bar)
+            )
     except GatedRepoError:
         raise SetupError(
             f"{model} is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
@@ -42,6 +50,26 @@ def _download(model: str, patterns: list[str]) -> Path:
     except OSError as error:
         reason = str(error).strip().splitlines()[0]
         raise SetupError(f"no folder {model!r}, and it could not be downloaded: {reason}") from None
+
+
+@contextmanager
+def _progress_bars() -> Iterator[type[tqdm]]:
+    """The hub's own bars show even when all is cached, and are left open to garble the lines that follow."""
+    shown_from, bars = time.monotonic() + QUIET_DOWNLOAD_S, []
+
+    class Bar(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **options | {"leave": False})
+            bars.append(self)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+            return time.monotonic() > shown_from and super().display(msg, pos)
+
+    try:
+        yield Bar
+    finally:
+        for bar in reversed(bars):
+            bar.close()
 
 
 def weights_fingerprint(folder: Path) -> str:

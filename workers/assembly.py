@@ -60,7 +60,8 @@ class AssembledRank:
             dtype=runner.dtype,
             nccl_permits=threading.Semaphore(options.link_count),
         )
-        inbound = Inbound(end, options.staging_tokens, notify)
+        # Half, because on a GPU a buffer that was taken lasts until its queued copy has run.
+        inbound = Inbound(end, options.staging_tokens // 2, notify)
         self._rank = Rank(runner, inbound, Outbound(end, tp, notify), () if launch.rank else peers)
         self._engine = None if launch.rank else self._build_engine(settings, inbox)
 
