@@ -39,7 +39,7 @@ SENTENCES = [
     "When {name} arrived, the {person} explained that {why}.",
 ]
 STOCK_SENTENCES = 1024
-FILLER = "a"  # one token in any vocabulary
+FILLER = "a"  # one token in any vocabulary, though the space before it may be another
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,7 @@ class Writer:
                 for word in sentence.split():
                     cost = self.counter.count_appended(word) if pieces else self.counter.count(word)
                     if cost > left:
-                        pieces += [FILLER] * left
+                        self._fill(pieces, left)
                         left = 0
                         break
                     pieces.append(word)
@@ -81,6 +81,14 @@ class Writer:
                 if not left:
                     break
         return " ".join(pieces)
+
+    def _fill(self, pieces: list[str], tokens: int) -> None:
+        if not pieces:
+            pieces.append(FILLER)
+            tokens -= 1
+        words, letters = divmod(tokens, max(1, self.counter.count_appended(FILLER)))
+        pieces += [FILLER] * words
+        pieces[-1] += FILLER * letters
 
     def opening(self, salt: str) -> str:
         """One sentence that differs from salt to salt."""
