@@ -4,7 +4,8 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -34,27 +35,27 @@ def fetch_model(model: str, *, weights: bool) -> Path:
 
 
 def _download(model: str, patterns: list[str]) -> Path:
+    snapshot = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*"])
     try:
         with _progress_bars() as bar:
-            return Path(
-                snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bar)
-            )
+            return Path(snapshot(tqdm_class=bar))
     except GatedRepoError:
-        raise SetupError(
-            f"{model} is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
-        ) from None
+        problem = "is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
     except (HFValidationError, RepositoryNotFoundError):
-        raise SetupError(
-            f"no model {model!r}: it is neither a folder nor a Hugging Face repository that you can read"
-        ) from None
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
-        raise SetupError(f"no folder {model!r}, and it could not be downloaded: {reason}") from None
+        problem = "is neither a folder nor a Hugging Face repository that you can read"
+    except Exception as error:  # The hub passes on whatever its HTTP client or a proxy's reply raises.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        problem = f"is no folder and could not be downloaded; check the name and the network ({reason})"
+    with suppress(OSError, HFValidationError):
+        folder = Path(snapshot(local_files_only=True))
+        if all(any(folder.glob(pattern)) for pattern in patterns if pattern in WEIGHT_FILES):
+            return folder
+    raise SetupError(f"the model {model!r} {problem}")
 
 
 @contextmanager
 def _progress_bars() -> Iterator[type[tqdm]]:
-    """The hub's own bars show even when all is cached, and are left open to garble the lines that follow."""
+    """The hub's own bars show even when all is cached, and stay open to garble later lines."""
     shown_from, bars = time.monotonic() + QUIET_DOWNLOAD_S, []
 
     class Bar(tqdm):

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -69,6 +70,8 @@ class Settings:
         for name in ("http_port", "grpc_port"):
             if getattr(self, name) > 65535:
                 raise SetupError(f"{flag(name)} must be at most 65535")
+        if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise SetupError("--api-key must be printable ASCII with no spaces, since it travels in a header")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
 
@@ -134,6 +137,9 @@ def canonical_keys(values: Mapping[str, object]) -> dict[str, object]:
 def read_config(path: Path) -> dict[str, object]:
     try:
         values = yaml.load(path.read_bytes(), _ConfigLoader) or {}
+    except yaml.MarkedYAMLError as error:  # Its own text would quote the line, which may hold the key.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SetupError(f"cannot read {path}: line {line}: {error.problem}") from None
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
@@ -145,15 +151,18 @@ def read_config(path: Path) -> dict[str, object]:
 
 
 class _ConfigLoader(yaml.SafeLoader):
-    """Refuses two things that YAML misreads in silence: a repeated key, and `1:4` as the number 64."""
+    """Stops YAML's silent misreadings: a repeated key, `1:4` as 64, `010` as 8, and names as dates."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
         for key, value in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
-            seen.add(str(key.value))
-            if value.tag.endswith(":int") and ":" in value.value:
+            name, line, kind = str(key.value), key.start_mark.line + 1, value.tag.rpartition(":")[2]
+            if name in seen:
+                raise yaml.YAMLError(f"line {line} repeats the key {name!r}")
+            if kind == "null" and name in ("api_key", "api-key"):
+                raise yaml.YAMLError(f"line {line} has an empty {name}: quote the key, or remove the line")
+            seen.add(name)
+            if kind == "timestamp" or (kind == "int" and not re.fullmatch(r"0|-?[1-9][\d_]*", value.value)):
                 value.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
@@ -168,7 +177,7 @@ def _check_value(name: str, value: object, kind: object) -> None:
     elif float in get_args(kind):
         valid, wanted = type(value) in (int, float) and 0 <= value <= 3600, "from 0 to 3600 seconds"  # type: ignore[operator]
     else:
-        valid, wanted = isinstance(value, str) and value != "", "text that is not empty"
+        valid, wanted = isinstance(value, str) and value != "", "text that is not empty (in a file, quote it)"
     if not valid:
         shown = "" if name == "api_key" else f", not {value!r}"
         raise SetupError(f"{flag(name)} must be {wanted}{shown}")

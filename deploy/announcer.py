@@ -4,7 +4,6 @@ import json
 import shlex
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +11,7 @@ from rich.console import Console
 from cluster.rpc import address
 from cluster.settings import Settings
 from deploy.devices import Devices
-from protos.control_pb2 import Member
+from protos.control_pb2 import Member, Membership, Snapshot
 
 EXAMPLE_QUESTION = "What is a relay race?"
 
@@ -42,10 +41,11 @@ class Announcer:
                 "yellow",
             )
 
-    def members(self, members: Iterable[Member]) -> None:
-        listed = {member.id: member for member in members}
+    def members(self, view: Membership | Snapshot) -> None:
+        listed = {member.id: member for member in view.members}
+        causes = {farewell.id: f": {farewell.failure}" for farewell in view.failures}
         for gone in self._states.keys() - listed.keys():
-            self.say(f"{gone} has left; a replacement will start", "yellow")
+            self.say(f"{gone} has left{causes.get(gone, '')}. A replacement will start.", "yellow")
         for member in listed.values():
             if self._states.get(member.id) != member.state:
                 self._describe(member)

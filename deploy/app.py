@@ -34,7 +34,7 @@ def application(settings: Settings, devices: Devices, *, listen: bool) -> serve.
         name=CONTROL_PLANE,
         ray_actor_options={"num_cpus": 0},
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 2,
+        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
     ).bind()
     pools = [
         serve.deployment(
@@ -49,7 +49,7 @@ def application(settings: Settings, devices: Devices, *, listen: bool) -> serve.
             },
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 2,
+            graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
         ).bind(role, settings, devices, control_plane)
         for role, size in settings.pools.items()
     ]
@@ -59,5 +59,5 @@ def application(settings: Settings, devices: Devices, *, listen: bool) -> serve.
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 2,
+        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
     ).bind(settings, listen, control_plane, *pools)

@@ -1,7 +1,6 @@
 """Running the application in the foreground: deploy it, wait until it answers, and stop it on a signal."""
 
 import asyncio
-import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +15,10 @@ from cluster.settings import Settings
 from deploy import app, replicas
 from deploy.announcer import Announcer
 from deploy.devices import Devices
+from deploy.signals import stop_signals
 
 APP_NAME = "baton"
 STARTING_POLL_S = 0.25
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def serve_until_stopped(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
@@ -34,7 +33,7 @@ def serve_until_stopped(settings: Settings, devices: Devices, announcer: Announc
 async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> None:
     """The first signal lets running requests finish, and the second does not."""
     signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     await _until_signal(_run(settings, announcer, logs), signals)
     if announcer.is_ready:
@@ -56,7 +55,7 @@ async def _run(settings: Settings, announcer: Announcer, logs: Path) -> None:
     while not await _is_up(settings, control, announcer, logs):
         await asyncio.sleep(STARTING_POLL_S)
     announcer.ready(logs)
-    await control.watch(lambda membership: announcer.members(membership.members))
+    await control.watch(announcer.members)
 
 
 async def _is_up(settings: Settings, control: ControlClient, announcer: Announcer, logs: Path) -> bool:
@@ -64,7 +63,7 @@ async def _is_up(settings: Settings, control: ControlClient, announcer: Announce
         snapshot = await control.status()
         if snapshot.failures:
             raise SetupError(f"{snapshot.failures[0].id} could not start: {snapshot.failures[0].failure}")
-        announcer.members(snapshot.members)
+        announcer.members(snapshot)
         if sum(member.state == "ready" for member in snapshot.members) == len(settings.worker_tps):
             with suppress(aiohttp.ClientError):
                 async with aiohttp.request("GET", f"{announcer.http_url}/health") as response:

@@ -71,7 +71,7 @@ class ControlPlaneReplica:
     async def __del__(self) -> None:
         """Serve stops every deployment at once, and the others need this one while they drain."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 1)
+            await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 2)
 
 
 class WorkerReplica:
@@ -98,7 +98,7 @@ class WorkerReplica:
 
     async def __del__(self) -> None:
         if self._supervisor:
-            await self._supervisor.stop(SHUTDOWN_GRACE_S)
+            await self._supervisor.stop(SHUTDOWN_GRACE_S + 1)
 
 
 @serve.ingress()
@@ -150,8 +150,10 @@ class RouterReplica:
             raise
 
     async def __del__(self) -> None:
-        if self._listeners:
-            await self._listeners.stop(SHUTDOWN_GRACE_S)
+        if self._listeners and self._backend:
+            # Requests still running then are failed first, so that their clients are told why.
+            asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._backend.close)
+            await self._listeners.stop(SHUTDOWN_GRACE_S + 1)
         if self._backend:
             self._backend.close()
 

@@ -53,6 +53,7 @@ class WorkerServicer(object):
 
     def Session(self, request_iterator, context):
         """One stream for all of a router's requests. When it ends, they are cancelled.
+        It begins with an empty report, which shows that the worker is there.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

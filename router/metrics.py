@@ -1,5 +1,6 @@
 """Prometheus metrics: what the router measures, and what the control plane knows of the workers."""
 
+import itertools
 from collections import Counter as Tally
 from collections.abc import Iterator
 from dataclasses import fields
@@ -30,6 +31,8 @@ class RequestMetrics:
         self.requests = Counter(
             "baton_requests", "Requests, by how they ended.", ["outcome"], registry=registry
         )
+        for outcome in ("finished", "closed", "refused", "failed"):
+            self.requests.labels(outcome)
         self.prompt_tokens = Counter("baton_prompt_tokens", "Of requests that have ended.", registry=registry)
         self.output_tokens = Counter("baton_output_tokens", "Of requests that have ended.", registry=registry)
         self.migrations = Counter(
@@ -57,13 +60,14 @@ class RequestMetrics:
 class _ClusterMetrics(Collector):
     def __init__(self, snapshot: Snapshot, waiting_for_worker: int) -> None:
         self._snapshot = snapshot
+        self._roles = sorted({*snapshot.departed, *(member.role for member in snapshot.members)})
         self._waiting_for_worker = waiting_for_worker
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._snapshot
-        loads = {role: [] for role in [*snapshot.departed, *(m.role for m in snapshot.members)]}  # type: ignore[var-annotated]
-        for member in snapshot.members:
-            loads[member.role].append(snapshot.loads[member.id])
+        loads = {
+            role: [snapshot.loads[m.id] for m in snapshot.members if m.role == role] for role in self._roles
+        }
 
         for name, meaning, attribute in (
             ("queue_depth", "Requests that wait for pages or for a place in the batch.", "waiting"),
@@ -98,8 +102,9 @@ class _ClusterMetrics(Collector):
 
     def _workers(self) -> Iterator[Metric]:
         workers = GaugeMetricFamily("baton_workers", "Workers.", labels=["role", "state"])
-        for labels, count in Tally((member.role, member.state) for member in self._snapshot.members).items():
-            workers.add_metric(labels, count)
+        counts = Tally((member.role, member.state) for member in self._snapshot.members)
+        for labels in itertools.product(self._roles, ("starting", "ready", "draining")):
+            workers.add_metric(labels, counts[labels])
         yield workers
         pages: Tally[str] = Tally()
         for member in self._snapshot.members:

@@ -18,6 +18,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def Session(self, commands: Iterator[Commands], context: grpc.ServicerContext) -> Iterator[Report]:
         session = engine.Session()
         threading.Thread(target=self._read, args=(session, commands), name="session", daemon=True).start()
+        session.reports.put(Report())
         return iter(session.reports.get, None)
 
     def _read(self, session: engine.Session, commands: Iterator[Commands]) -> None:

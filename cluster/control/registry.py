@@ -68,7 +68,7 @@ class Registry:
                 self.leave(Farewell(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s"))
 
     def membership(self) -> Membership:
-        return Membership(members=[entry.member for entry in self._entries.values()])
+        return Membership(members=[entry.member for entry in self._entries.values()], failures=self._failures)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(

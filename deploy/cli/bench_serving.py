@@ -38,7 +38,7 @@ def batching(
     model: Model = DEFAULT_MODEL,
     slots: Annotated[int, typer.Option(min=1, help="Sequences in a batch.")] = 8,
     requests: Annotated[int, typer.Option(min=1, help="Requests in each workload.")] = 32,
-    rate: Annotated[float, typer.Option(min=0.01, help="Arrivals a second in the mixed workload.")] = 3,
+    rate: Annotated[float, typer.Option(min=0.01, help="Arrivals a second in the mixed workload.")] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each policy takes.")] = 3,
     length_scale: Annotated[float, typer.Option(min=0.01, help="Multiplies all lengths.")] = 1,
     out: Out = None,

@@ -1,5 +1,6 @@
 """`baton serve`."""
 
+import os
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cluster.settings import DEFAULT_MODEL, Settings, read_config
+from deploy.signals import on_stop_signals
 
 
 def _option(panel: str, meaning: str, metavar: str = "N", envvar: str | None = None) -> object:
@@ -73,12 +75,13 @@ def serve(
     from deploy.preflight import prepare
 
     announcer = Announcer(settings)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    # Nothing needs cleaning up yet, and an orderly exit would wait for a download's threads.
+    on_stop_signals(lambda *_: os._exit(0))
+    announcer.say(f"Fetching {settings.model}")
+    settings, devices, gpus = prepare(settings)
+    announcer.devices(devices)
     with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.
-        announcer.say(f"Fetching {settings.model}")
-        settings, devices, gpus = prepare(settings)
-        announcer.devices(devices)
+        on_stop_signals(signal.default_int_handler)
         announcer.say("Starting Ray")
         with embedded_ray(processes=len(settings.worker_tps) + 3, gpus=gpus) as logs:
             from deploy.foreground import serve_until_stopped

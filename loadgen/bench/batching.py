@@ -51,7 +51,7 @@ def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
     folder = str(fetch_model(setup.model, weights=True))
     counter, trials = load_tokenizer(folder), []
     for number in range(setup.rounds):
-        for policy in POLICIES:
+        for policy in POLICIES[:: -1 if number % 2 else 1]:  # so that drift favours none
             pools = [] if policy == "disaggregated" else ["--colocated", "1", "--batching", policy]
             with LocalCluster([folder, "--max-batch-size", str(setup.slots), *pools]) as cluster:
                 for name, workload in _workloads(setup, counter, seed=number).items():

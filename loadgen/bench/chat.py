@@ -16,6 +16,7 @@ from loadgen.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import load_tokenizer
 from workers.kernels.select import resolve_dtype
+from workers.process.ranks import usable_cores
 
 FORMAT_VERSION = 1
 
@@ -71,6 +72,7 @@ class _StaticGenerate:
     """Batches in order of arrival, on all cores. Only the tokens that were asked for count."""
 
     def __init__(self, folder: Path, dtype: str) -> None:
+        torch.set_num_threads(usable_cores())  # as Baton does, whatever OMP_NUM_THREADS says
         self.dtype = resolve_dtype(dtype, torch.device("cpu"))
         self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token

@@ -46,6 +46,8 @@ class Dispatcher:
         self._renewed_at = clock()
 
     def open(self, ask: TokenRequest) -> Request:
+        if self.kv_token_limit is None:  # The request's length could not be checked.
+            raise Unavailable("the workers are still loading the model")
         if len(self._unstarted) >= self._max_queue:
             self._metrics.requests.labels("refused").inc()
             raise Overloaded(
@@ -60,7 +62,7 @@ class Dispatcher:
         self._members = {member.id: member for member in membership.members if member.rank_addresses}
         gone = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
         for worker in gone:
-            worker.member.state = "draining"  # so that one's requests are not retried on another of them
+            worker.answered = False  # so that one's requests are not retried on another of them
         for worker in gone:
             worker.transport.close()
             self._lost(worker)
@@ -92,6 +94,9 @@ class Dispatcher:
                 self.fleet.workers[member.id].member = member
             else:
                 self._add_worker(member)
+        self._unpark()
+
+    def _unpark(self) -> None:
         for request in list(self.parked):
             self._advance(request)
 
@@ -144,6 +149,9 @@ class Dispatcher:
 
     def _on_report(self, worker: Worker, report: Report) -> None:
         now = self._clock()
+        if not worker.answered:
+            worker.answered = True
+            self._unpark()
         for ticket in report.admitted:
             if request := self._by_ticket.get(ticket):
                 self._admitted(request, worker, now)

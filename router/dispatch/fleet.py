@@ -12,6 +12,11 @@ class Worker:
     transport: Transport = field(init=False)
     tickets: dict[int, int] = field(default_factory=dict)  # what this router has there, and each one's cost
     backlog: int = 0  # the sum of those costs
+    answered: bool = False  # a dead worker may stay listed until its heartbeats are missed
+
+    @property
+    def ready(self) -> bool:
+        return self.answered and self.member.state == "ready"
 
     def assign(self, ticket: int, cost: int) -> None:
         self.tickets[ticket] = cost
@@ -30,12 +35,12 @@ class Fleet:
 
     def least_loaded(self, role: str) -> Worker | None:
         """Ties go round, because the chosen worker moves to the back."""
-        ready = [w for w in self.workers.values() if w.member.role == role and w.member.state == "ready"]
+        ready = [w for w in self.workers.values() if w.member.role == role and w.ready]
         chosen = min(ready, key=lambda worker: worker.backlog, default=None)
         if chosen:
             self.workers[chosen.member.id] = self.workers.pop(chosen.member.id)
         return chosen
 
     def can_serve(self) -> bool:
-        roles = {worker.member.role for worker in self.workers.values() if worker.member.state == "ready"}
+        roles = {worker.member.role for worker in self.workers.values() if worker.ready}
         return "colocated" in roles or roles >= {"prefill", "decode"}

@@ -1,6 +1,7 @@
 """The router's one stream to a worker."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from cluster.rpc import CHANNEL_OPTIONS
 from protos.control_pb2 import Member
 from protos.worker_pb2 import Commands, Report
 from protos.worker_pb2_grpc import WorkerStub
+
+log = logging.getLogger(__name__)
 
 
 class Transport(Protocol):
@@ -53,8 +56,10 @@ class GrpcSession:
             try:
                 async for report in WorkerStub(channel).Session(self._outgoing()):
                     on_report(report)
-            except grpc.RpcError:
-                pass
+            except grpc.RpcError as error:
+                log.info("the stream to %s ended: %s", address, error.code().name)
+            except Exception:
+                log.exception("dropping the stream to %s", address)
             finally:
                 self._written.set()  # gRPC's task that reads `_outgoing` ends at its next write.
         on_lost()

@@ -35,6 +35,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("decode: 2\ndecode: 3", "line 2 repeats the key 'decode'"),
         ("max-queue: 2\nmax_queue: 3", "given twice"),
         ("decode: 1:4", "--decode must be a whole number from 1 up, not '1:4'"),
+        ("decode: 010", "not '010'"),
+        ("api_key: #abc", "line 1 has an empty api_key"),
+        ("api_key: 12345", "quote it"),
+        ("api_key: a b", "no spaces"),
         ("decode: 0", "--decode must be"),
         ("tp: true", "--tp must be"),
         ("dtype: int8", "--dtype must be auto or float32"),
@@ -54,11 +58,14 @@ def test_a_bad_setting_is_named(tmp_path, text, cause):
         from_file(tmp_path, text)
 
 
-def test_the_api_key_is_never_shown():
+def test_the_api_key_is_never_shown(tmp_path):
     assert "hunter2" not in repr(Settings(api_key="hunter2"))
     with pytest.raises(SetupError) as raised:
         Settings(api_key=31337)
     assert "31337" not in str(raised.value)
+    with pytest.raises(SetupError, match="line 1") as raised:
+        from_file(tmp_path, "api_key: hunter2: x")
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_step_always_has_room_for_a_token_of_every_sequence():

@@ -7,7 +7,7 @@ import pytest
 from cluster.errors import Overloaded, Unavailable
 from cluster.requests import TokenRequest
 from protos.control_pb2 import Compatibility, Member, Membership, Profile
-from protos.worker_pb2 import Commands
+from protos.worker_pb2 import Commands, Report
 from router.dispatch.dispatcher import MAX_ATTEMPTS, WORKER_WAIT_S, Dispatcher
 from router.metrics import RequestMetrics
 from tests.fake_model import VOCAB, Clock, FakeWorker, answer
@@ -61,6 +61,8 @@ class Simulation:
 
     def publish(self):
         self.dispatcher.update(Membership(members=self.members.values()))
+        for line in self.lines.values():
+            line.on_report(Report())
 
     def kill(self, name):
         del self.workers[name], self.members[name]
@@ -194,6 +196,24 @@ async def test_a_request_that_keeps_losing_workers_is_given_up():
     with pytest.raises(Unavailable, match=f"after {MAX_ATTEMPTS} attempts"):
         await read(request)
     assert simulation.count("baton_request_migrations_total") == MAX_ATTEMPTS - 1
+
+
+async def test_a_dead_worker_that_is_still_listed_costs_no_more_attempts():
+    simulation = Simulation(["colocated"])
+    request = simulation.dispatcher.open(TokenRequest([1], 5))
+    for _ in range(2 * MAX_ATTEMPTS):
+        simulation.lines["colocated-1"].on_lost()
+        simulation.dispatcher.tick()
+    assert not simulation.dispatcher.fleet.can_serve()
+    simulation.kill("colocated-1")
+    simulation.hire("colocated")
+    simulation.settle([request])
+    assert (await read(request), request.attempts) == (answer([1], 5), 2)
+
+
+def test_a_request_is_refused_until_its_length_can_be_checked():
+    with pytest.raises(Unavailable, match="still loading"):
+        Simulation([]).dispatcher.open(TokenRequest([1], 5))
 
 
 async def test_a_reservation_outlasts_a_long_wait_for_prefill():

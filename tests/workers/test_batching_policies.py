@@ -45,6 +45,11 @@ def test_a_static_batch_really_computes_its_padding():
     assert sum(len(batch.token_ids) for batch in worker.batches) == 32_768 + 4_096 - 8
 
 
+def test_a_static_batch_gives_its_first_tokens_together():
+    worker = run_batch("static", [40, 100, 200, 600], [2] * 4)
+    assert [len(batch.sample_rows) for batch in worker.batches] == [0, 0, 0, 0, 0, 4, 4]
+
+
 def test_continuous_batching_wastes_nothing():
     counters = run_batch("continuous", PROMPTS, OUTPUTS).counters
     assert counters.prefill_tokens == counters.prompt_slots == 11_264

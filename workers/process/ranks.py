@@ -128,6 +128,9 @@ def usable_cores() -> int:
     """Physical cores among those that this process may use: a second thread on a core adds no arithmetic."""
     logical = psutil.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    with suppress(OSError, ValueError):  # No container, or a quota of "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        allowed = min(allowed, max(1, quota // period))
     return min(allowed, psutil.cpu_count(logical=False) or logical)
 
 

@@ -1,4 +1,4 @@
-"""Batching policies: which of the waiting prompts join the batch, and when."""
+"""Batching policies: which of the waiting prompts join the batch, when, and how fast each is read."""
 
 import math
 from collections import OrderedDict
@@ -35,6 +35,9 @@ class BatchingPolicy(Protocol):
 
     def admit(self, now: float, room: Room) -> list[Sequence]:
         """Takes sequences off the queue and gives them pages."""
+
+    def share(self, prompts: list[Sequence], budget: int, seats: int) -> dict[Sequence, int]:
+        """Divides a step's tokens between at most `seats` of the prompts under way, given oldest first."""
 
     def wake_at(self) -> float:
         """When time alone may change what `admit` returns."""
@@ -94,6 +97,16 @@ class Continuous:
             self._pool.grow(sequence, sequence.known + 1)
         return admitted
 
+    def share(self, prompts: list[Sequence], budget: int, seats: int) -> dict[Sequence, int]:
+        """Half the budget is the oldest's, and the rest goes to those nearest their end. All have seats."""
+        shares = {prompts[0]: min(prompts[0].uncomputed, -(-budget // 2))}
+        budget -= shares[prompts[0]]
+        for prompt in sorted(prompts, key=lambda prompt: prompt.uncomputed):
+            if extra := min(prompt.uncomputed - shares.get(prompt, 0), budget):
+                shares[prompt] = shares.get(prompt, 0) + extra
+                budget -= extra
+        return shares
+
     def wake_at(self) -> float:
         return math.inf
 
@@ -146,6 +159,17 @@ class Padded:
         for sequence in members + padding:
             self._pool.grow(sequence, sequence.last_step_len)
         return members + padding
+
+    def share(self, prompts: list[Sequence], budget: int, seats: int) -> dict[Sequence, int]:
+        """Each member's last token waits for the last step, so that all first tokens come together."""
+        last_step = len(prompts) <= seats and sum(prompt.uncomputed for prompt in prompts) <= budget
+        shares: dict[Sequence, int] = {}
+        for prompt in prompts:
+            kept_back = 1 if prompt.max_tokens and not last_step else 0
+            if len(shares) < seats and (count := min(prompt.uncomputed - kept_back, budget)):
+                shares[prompt] = count
+                budget -= count
+        return shares
 
     def _pages_for(self, members: list[Sequence]) -> int:
         longest_prompt = max(member.prompt_len for member in members)

@@ -238,17 +238,10 @@ class Scheduler:
         return admitted
 
     def _plan_prompts(self, builder: BatchBuilder, prompts: list[Sequence], budget: int) -> None:
-        """Half the budget is the oldest prompt's, and the rest goes to those nearest their end."""
         if not prompts or budget < 1:
             return
-        shares = {prompts[0]: min(prompts[0].uncomputed, -(-budget // 2))}
-        budget -= shares[prompts[0]]
-        for prompt in sorted(prompts, key=lambda prompt: prompt.uncomputed):
-            extra = min(prompt.uncomputed - shares.get(prompt, 0), budget)
-            if extra and (prompt in shares or len(builder.runs) + len(shares) < self.limits.max_batch_size):
-                shares[prompt] = shares.get(prompt, 0) + extra
-                budget -= extra
-        for prompt, count in shares.items():
+        seats = self.limits.max_batch_size - len(builder.runs)
+        for prompt, count in self._policy.share(prompts, budget, seats).items():
             builder.add(prompt, count)
             self.counters.prompt_slots += count
             self.counters.prefill_tokens += 0 if prompt.finished else count
