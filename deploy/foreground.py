@@ -35,10 +35,18 @@ async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> No
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    await _until_signal(_run(settings, announcer, logs), signals)
+    control = replicas.control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
+    await _until_signal(_run(settings, control, announcer, logs), signals)
     if announcer.is_ready:
-        announcer.stopping(replicas.SHUTDOWN_GRACE_S)
-        await _until_signal(serve.shutdown_async(), signals)
+        await _until_signal(_let_requests_finish(control, announcer), signals)
+
+
+async def _let_requests_finish(control: ControlClient, announcer: Announcer) -> None:
+    with suppress(Unavailable):
+        if not any(load.waiting or load.running for load in (await control.status()).loads.values()):
+            return  # Serve's orderly shutdown takes seconds, and there is nothing for it to save.
+    announcer.stopping(replicas.SHUTDOWN_GRACE_S)
+    await serve.shutdown_async()
 
 
 async def _until_signal(work: Coroutine[None, None, None], signals: asyncio.Queue[None]) -> None:
@@ -50,8 +58,7 @@ async def _until_signal(work: Coroutine[None, None, None], signals: asyncio.Queu
         task.result()
 
 
-async def _run(settings: Settings, announcer: Announcer, logs: Path) -> None:
-    control = replicas.control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
+async def _run(settings: Settings, control: ControlClient, announcer: Announcer, logs: Path) -> None:
     while not await _is_up(settings, control, announcer, logs):
         await asyncio.sleep(STARTING_POLL_S)
     announcer.ready(logs)

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import sys
 from dataclasses import replace
 
 from cluster.errors import SetupError
@@ -16,7 +17,7 @@ from deploy.devices import Devices, choose_devices, local_gpu_count
 def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
     """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
     for name in ("http_port", "grpc_port"):
-        _check_port(settings.host, getattr(settings, name), flag(name))
+        _claim_port(settings.host, getattr(settings, name), flag(name))
     spec = read_model_spec(fetch_model(settings.model, weights=False))
     settings.context_limit(spec.max_positions)
     for tp in set(settings.worker_tps):
@@ -29,9 +30,17 @@ def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
     return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
 
 
-def _check_port(host: str, port: int, option: str) -> None:
+def _claim_port(host: str, port: int, option: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((host, port), family=family).close()
+        if sys.platform == "linux":
+            # Bound but not listening, for this process's life: the router may still take the port, while
+            # Ray's many sockets on ports of the system's choice may not.
+            claim = socket.socket(family)
+            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            claim.bind((host, port))
+            claim.detach()
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         advice = (

@@ -33,7 +33,7 @@ class Backend(Protocol):
         """The most tokens, prompt and answer together, that every worker's pool holds. None until known."""
 
     def open(self, request: TokenRequest) -> TokenStream:
-        """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` until a worker is up."""
+        """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up."""
 
     async def status(self) -> ClusterStatus:
         """Raises `Unavailable` while the control plane is away."""
