@@ -71,7 +71,7 @@ class Kernels(Protocol):
         """
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
-        """Copies the KV of int32 `slots [n]` into `out [kv_heads, layers, 2, n, head_dim]`, the wire's order."""
+        """Copies the KV of int32 `slots [n]` into `out [kv_heads, layers, 2, n, head_dim]`, as it is sent."""
 
     def scatter(self, cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
         """The reverse of `gather`, for the `len(kv)` heads from `first_head` on."""
