@@ -1,5 +1,6 @@
 """Deciding what the workers run on."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ class Devices:
 def local_gpu_count(settings: Settings) -> int:
     """Asks torch, because a GPU is no use to a build of torch without CUDA."""
     if settings.device == "cpu":
+        return 0
+    try:
+        ctypes.CDLL("libcuda.so.1")  # With no driver there is no need to spend seconds loading torch.
+    except OSError:
         return 0
     import torch
 
