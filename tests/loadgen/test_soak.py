@@ -187,7 +187,7 @@ async def test_corruption_that_the_prefix_cache_would_hide_is_caught(mock, words
 async def test_the_soak_keeps_no_requests(mock, words):
     def records():
         gc.collect()
-        return sum(isinstance(each, Record) for each in gc.get_objects())
+        return sum(type(each) is Record for each in gc.get_objects())
 
     before = records()
     test = await soak(mock.url, words, rounds=3, concurrency=20)
