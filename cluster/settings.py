@@ -70,7 +70,7 @@ class Settings:
         for name in ("http_port", "grpc_port"):
             if getattr(self, name) > 65535:
                 raise SetupError(f"{flag(name)} must be at most 65535")
-        if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
+        if self.api_key and not is_valid_api_key(self.api_key):
             raise SetupError("--api-key must be printable ASCII with no spaces, since it travels in a header")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
@@ -113,6 +113,11 @@ class Settings:
         sequences, tokens = (256, 2048) if on_gpu else (64, 256)
         sequences = self.max_batch_size or min(sequences, self.max_step_tokens or sequences)
         return sequences, self.max_step_tokens or max(tokens, 2 * sequences)
+
+
+def is_valid_api_key(key: str) -> bool:
+    """Printable ASCII with no spaces, which both HTTP headers and gRPC metadata carry unchanged."""
+    return re.fullmatch(r"[!-~]+", key) is not None
 
 
 def flag(name: str) -> str:

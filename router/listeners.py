@@ -13,6 +13,7 @@ import uvicorn
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from cluster import rpc
 from cluster.errors import SetupError
 from protos import admin_pb2_grpc, inference_pb2_grpc
 from router.api.grpc import ADMIN, INFERENCE, AdminServicer, HealthServicer, InferenceServicer
@@ -125,6 +126,6 @@ def _grpc_server(service: Service, health_servicer: HealthServicer) -> grpc.aio.
 
 def _bind(server: grpc.aio.Server, address: str, port: int) -> int:
     try:
-        return server.add_insecure_port(f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
+        return server.add_insecure_port(rpc.address(address, port))
     except RuntimeError:
         raise SetupError(f"cannot listen for gRPC on port {port} of {address}") from None

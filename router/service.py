@@ -6,7 +6,6 @@ Everything runs on the event loop, except that long prompts are tokenised on a s
 import asyncio
 import hashlib
 import hmac
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Self
 
 from cluster.errors import NotFound, SetupError, Unauthenticated, Unavailable
 from cluster.requests import TokenRequest
+from cluster.settings import is_valid_api_key
 from protos.admin_pb2 import ClusterStatus
 from protos.inference_pb2 import StageTimings, Usage
 from router import validation
@@ -104,7 +104,7 @@ class Service:
         api_key: str | None,
     ) -> None:
         """Blocks for a few seconds, while the tokenizer loads."""
-        if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
         self.model_name = model_name

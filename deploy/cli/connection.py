@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import re
 import urllib.error
 import urllib.request
 from collections.abc import Generator, Iterator
@@ -13,7 +12,9 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from cluster import rpc
 from cluster.errors import BatonError, InvalidRequest
+from cluster.settings import is_valid_api_key
 from protos.admin_pb2 import DrainRequest, StatusRequest
 from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, GenerateResponse
@@ -36,11 +37,10 @@ class Endpoint:
             raise wrong_form from None
         if parts.scheme not in schemes or not parts.hostname or parts.path.strip("/") not in ("", "v1"):
             raise wrong_form
-        if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        if api_key and not is_valid_api_key(api_key):
             raise BatonError("the API key must be printable ASCII characters, with no spaces")
-        host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
         self.scheme = parts.scheme
-        self.target = f"{host}:{_DEFAULT_PORTS[parts.scheme] if port is None else port}"
+        self.target = rpc.address(parts.hostname, _DEFAULT_PORTS[parts.scheme] if port is None else port)
         self.url = f"{self.scheme}://{self.target}"
         self.headers = [("authorization", f"Bearer {api_key}")] if api_key else []
         self.is_local = _is_local(parts.hostname)
