@@ -1,6 +1,7 @@
 """A request once it is tokens: what the router hands to the workers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +16,26 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Steering:
+    """What changes the logits before a draw. It is a function of the tokens so far, so a retry rebuilds it."""
+
+    presence_penalty: float = 0.0  # these two count the answer's tokens only
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one the prompt's too
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # no stop id is drawn while the answer is shorter
+    grammar: str = ""  # in llguidance's format; once it is complete, only a stop id may follow
+
+
+@dataclass(frozen=True, slots=True)
 class TokenRequest:
     prompt_ids: list[int]
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()  # end-of-sequence ids included, unless they are ignored
     sampling: Sampling = Sampling()
+    steering: Steering | None = None
+    top_logprobs: int | None = None  # score each new token, with this many alternatives
+    prompt_top_logprobs: int | None = None  # likewise the prompt's tokens, from the second on
+    cache_salt: str = ""  # only requests with the same salt share cached pages
+    background: bool = False  # yields to all other requests
+    deadline_s: float | None = None  # from now; replaces --worker-wait

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 import yaml
 
@@ -18,6 +18,15 @@ Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG_FORMAT_VERSION = 1
 PAGE_SIZE = 16
+MAX_POOL_SIZE = 1024
+POOL_SETTINGS = ("prefill", "decode", "colocated")
+
+
+class Bounds(NamedTuple):
+    """A pool's size, which is fixed if the two are equal."""
+
+    least: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -26,13 +35,18 @@ class Settings:
 
     model: str = DEFAULT_MODEL
     served_model_name: str | None = None
-    prefill: int | None = None
-    decode: int | None = None
-    colocated: int | None = None
+    chat_template: str | None = None
+    prefill: int | str | None = None
+    decode: int | str | None = None
+    colocated: int | str | None = None
+    scale_up_delay: float = 2.0
+    scale_down_delay: float = 60.0
     tp: int = 1
     prefill_tp: int | None = None
     decode_tp: int | None = None
-    disaggregate: Literal["always"] = "always"
+    disaggregate: Literal["auto", "always"] = "auto"
+    assist_tokens: int | None = None
+    prefix_cache: bool = True
     batching: Batching = "continuous"
     batch_wait: float | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -43,10 +57,16 @@ class Settings:
     max_step_tokens: int | None = None
     kv_tokens: int | None = None
     max_queue: int = 1024
+    worker_wait: float = 120.0
+    ray_address: str | None = None
+    routers: int = 1
+    interface: str | None = None
     host: str = "127.0.0.1"
     http_port: int = 8000
     grpc_port: int = 9000
     api_key: str | None = field(default=None, repr=False)
+    tls_cert: str | None = None
+    tls_key: str | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -72,6 +92,8 @@ class Settings:
                 raise SetupError(f"{flag(name)} must be at most 65535")
         if self.api_key and not is_valid_api_key(self.api_key):
             raise SetupError("--api-key must be printable ASCII with no spaces, since it travels in a header")
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise SetupError("--tls-cert and --tls-key go together")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
 
@@ -88,10 +110,18 @@ class Settings:
         return self.served_model_name or self.model
 
     @property
-    def pools(self) -> dict[Role, int]:
+    def bounds(self) -> dict[Role, Bounds]:
         if self.colocated:
-            return {"colocated": self.colocated}
-        return {"prefill": self.prefill or 1, "decode": self.decode or 1}
+            return {"colocated": parse_bounds("colocated", self.colocated)}
+        return {
+            "prefill": parse_bounds("prefill", self.prefill or 1),
+            "decode": parse_bounds("decode", self.decode or 1),
+        }
+
+    @property
+    def pools(self) -> dict[Role, int]:
+        """Each pool at its largest."""
+        return {role: bounds.most for role, bounds in self.bounds.items()}
 
     def tp_of(self, role: str) -> int:
         return {"prefill": self.prefill_tp, "decode": self.decode_tp}.get(role) or self.tp
@@ -113,6 +143,22 @@ class Settings:
         sequences, tokens = (256, 2048) if on_gpu else (64, 256)
         sequences = self.max_batch_size or min(sequences, self.max_step_tokens or sequences)
         return sequences, self.max_step_tokens or max(tokens, 2 * sequences)
+
+    def assist_budget(self, on_gpu: bool) -> int:
+        """The prompt tokens that a decode worker may add to a step that streams are waiting for."""
+        return min(self.assist_tokens or (256 if on_gpu else 32), self.step_size(on_gpu)[1])
+
+
+def parse_bounds(name: str, size: object) -> Bounds:
+    """Reads `N` or `MIN:MAX`."""
+    count = r"(0|[1-9][0-9]{0,3})"
+    if type(size) in (int, str) and (match := re.fullmatch(f"(?:{count}:)?{count}", str(size))):
+        least, most = int(match[1] or match[2]), int(match[2])
+        if least <= most and 1 <= most <= MAX_POOL_SIZE:
+            return Bounds(least, most)
+    raise SetupError(
+        f"{flag(name)} must be a whole number from 1 to {MAX_POOL_SIZE}, or MIN:MAX such as 0:4, not {size!r}"
+    )
 
 
 def is_valid_api_key(key: str) -> bool:
@@ -177,9 +223,14 @@ def _check_value(name: str, value: object, kind: object) -> None:
         valid, wanted = value in get_args(kind), " or ".join(get_args(kind))
     elif value is None and type(None) in get_args(kind):
         return
+    elif name in POOL_SETTINGS:
+        parse_bounds(name, value)
+        return
+    elif kind is bool:
+        valid, wanted = type(value) is bool, "true or false"
     elif int in (kind, *get_args(kind)):
         valid, wanted = type(value) is int and value >= 1, "a whole number from 1 up"
-    elif float in get_args(kind):
+    elif float in (kind, *get_args(kind)):
         valid, wanted = type(value) in (int, float) and 0 <= value <= 3600, "from 0 to 3600 seconds"  # type: ignore[operator]
     else:
         valid, wanted = isinstance(value, str) and value != "", "text that is not empty (in a file, quote it)"

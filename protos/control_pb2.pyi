@@ -26,16 +26,22 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels")
+    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "assist_tokens")
     COMPATIBILITY_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ASSIST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     compatibility: Compatibility
     kv_pages_total: int
     device: str
     kernels: str
-    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+    max_batch_size: int
+    max_step_tokens: int
+    assist_tokens: int
+    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., assist_tokens: _Optional[int] = ...) -> None: ...
 
 class Compatibility(_message.Message):
     __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights")

@@ -6,17 +6,19 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commands(_message.Message):
-    __slots__ = ("submits", "cancels", "renewals")
+    __slots__ = ("submits", "cancels", "renewals", "computes")
     SUBMITS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     RENEWALS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTES_FIELD_NUMBER: _ClassVar[int]
     submits: _containers.RepeatedCompositeFieldContainer[Submit]
     cancels: _containers.RepeatedScalarFieldContainer[int]
     renewals: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ...) -> None: ...
+    computes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., computes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination")
+    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "steering", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +26,12 @@ class Submit(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    STEERING_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_START_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -31,7 +39,36 @@ class Submit(_message.Message):
     sampling: Sampling
     awaits_kv: bool
     destination: Destination
-    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ...) -> None: ...
+    steering: Steering
+    answer_start: int
+    top_logprobs: int
+    prompt_top_logprobs: int
+    cache_salt: bytes
+    background: bool
+    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ...) -> None: ...
+
+class Steering(_message.Message):
+    __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "grammar")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    min_tokens: int
+    grammar: str
+    def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed")
@@ -48,41 +85,70 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Destination(_message.Message):
-    __slots__ = ("worker_id", "rank_addresses")
+    __slots__ = ("worker_id", "rank_addresses", "held_tokens")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     rank_addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    held_tokens: int
+    def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("admitted", "tickets", "positions", "token_ids", "failures")
+    __slots__ = ("admitted", "tickets", "positions", "token_ids", "failures", "scores", "cached_tokens")
+    class CachedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     admitted: _containers.RepeatedScalarFieldContainer[int]
     tickets: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., tickets: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    scores: _containers.RepeatedCompositeFieldContainer[Score]
+    cached_tokens: _containers.ScalarMap[int, int]
+    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., tickets: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("ticket", "position", "logprob", "top_ids", "top_logprobs")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    position: int
+    logprob: float
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, ticket: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("ticket", "reason")
+    __slots__ = ("ticket", "reason", "invalid")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     reason: str
-    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    invalid: bool
+    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ..., invalid: bool = ...) -> None: ...
 
 class InspectRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files")
+    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files", "kv_pages_cached", "reserved", "kv_pages_reserved", "reserving", "reserving_tokens", "queued_prompt_tokens", "generating", "turns")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +163,14 @@ class Load(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     OPEN_FILES_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_CACHED_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_RESERVED_FIELD_NUMBER: _ClassVar[int]
+    RESERVING_FIELD_NUMBER: _ClassVar[int]
+    RESERVING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATING_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     kv_pages_held: int
@@ -104,7 +178,15 @@ class Load(_message.Message):
     counters: _containers.ScalarMap[str, float]
     resident_memory_bytes: int
     open_files: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
+    kv_pages_cached: int
+    reserved: int
+    kv_pages_reserved: int
+    reserving: int
+    reserving_tokens: int
+    queued_prompt_tokens: int
+    generating: int
+    turns: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
     __slots__ = ("offer", "piece")

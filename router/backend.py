@@ -6,17 +6,21 @@ from typing import Protocol
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from protos.inference_pb2 import StageTimings
+from protos.worker_pb2 import Score
 
 
 class TokenStream(Protocol):
     """One request's tokens. Whoever opens it must close it."""
 
     id: str
+    scores: list[Score]  # if asked for: one for each token, here before that token is read
+    prompt_scores: list[Score]  # likewise from the prompt's second token, all here before any token is read
+    cached_tokens: int  # of the prompt, that were not computed for this request
 
     def __aiter__(self) -> AsyncIterator[list[int]]:
         """Yields what has arrived since the last read, up to a stop id (included) or `max_tokens`.
 
-        Raises `Unavailable` if the cluster gives the request up.
+        Raises `Unavailable` if the cluster gives the request up, and `InvalidRequest` if a worker refuses it.
         """
 
     def timings(self) -> StageTimings: ...
@@ -32,8 +36,11 @@ class Backend(Protocol):
     def kv_token_limit(self) -> int | None:
         """The most tokens, prompt and answer together, that every worker's pool holds. None until known."""
 
-    def open(self, request: TokenRequest) -> TokenStream:
-        """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up."""
+    def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
+        """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up.
+
+        `leader` is an open stream with the same prompt, whose prefill this one then shares.
+        """
 
     async def status(self) -> ClusterStatus:
         """Raises `Unavailable` while the control plane is away."""

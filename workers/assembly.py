@@ -48,6 +48,9 @@ class AssembledRank:
         self._options = options = _runner_options(launch, settings)
         self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
 
+        on_gpu = runner.device.type == "cuda"
+        self._assist_tokens = settings.assist_budget(on_gpu) if launch.role == "decode" else 0
+
         inbox = Inbox()
         notify: Callable[[Notice], None] = self._tell_leader if launch.rank else inbox.put
         end = LinkEnd(
@@ -97,6 +100,9 @@ class AssembledRank:
             kv_pages_total=runner.page_count,
             device=str(runner.device),
             kernels=runner.kernels.name,
+            max_batch_size=self._options.max_batch_size,
+            max_step_tokens=self._options.max_step_tokens,
+            assist_tokens=self._assist_tokens,
         )
 
     def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:

@@ -1,13 +1,20 @@
 """One step's input, as integers on the host: the seam between scheduling and the model."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cluster.requests import Sampling
+from protos.worker_pb2 import Score
+
+if TYPE_CHECKING:
+    from workers.steering.steerer import Steerer
 
 Ints = NDArray[np.int32]
+NO_INTS: Ints = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,9 @@ class Batch:
     context_lens: Ints  # [S] cached and new tokens together
     page_table: Ints  # [S, most pages of any sequence], padded with 0
     sample_rows: Ints  # [R] the tokens whose successor is wanted; may be empty
+    score_rows: Ints = field(default_factory=lambda: NO_INTS)  # [Q] prompt tokens whose successor is scored
+    score_targets: Ints = field(default_factory=lambda: NO_INTS)  # [Q] those successors
+    score_widths: Ints = field(default_factory=lambda: NO_INTS)  # [Q] how many alternatives to list
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +44,15 @@ class Draw:
 
     sampling: Sampling
     position: int  # of the token to be drawn
+    top_logprobs: int | None = None  # score the token, with this many alternatives
+    steerer: "Steerer | None" = None
+    tokens: Sequence[int] = ()  # given with a steerer: all `position` tokens so far
+
+
+@dataclass(frozen=True, slots=True)
+class Details:
+    """What a step found besides its tokens. The engine fills in each score's ticket and position."""
+
+    draw_scores: dict[int, Score]  # by draw, for those that asked
+    prompt_scores: list[Score]  # one for each of `Batch.score_rows`
+    failures: dict[int, str]  # by draw: why its steerer could not go on

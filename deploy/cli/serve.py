@@ -26,16 +26,35 @@ def serve(
     config: Annotated[
         Path | None, _option("Options", "YAML with these flags as keys. Flags win.", "FILE")
     ] = None,
-    prefill: Annotated[int | None, _option("Pools", "Prefill workers (1).")] = None,
-    decode: Annotated[int | None, _option("Pools", "Decode workers (1).")] = None,
+    prefill: Annotated[
+        str | None, _option("Pools", "Prefill workers (1), or bounds to autoscale in.", "N|MIN:MAX")
+    ] = None,
+    decode: Annotated[str | None, _option("Pools", "Decode workers (1), likewise.", "N|MIN:MAX")] = None,
     colocated: Annotated[
-        int | None, _option("Pools", "Workers that do both, instead of the two pools.")
+        str | None, _option("Pools", "Workers that do both, instead of the two pools.", "N|MIN:MAX")
+    ] = None,
+    scale_up_delay: Annotated[
+        float | None, _option("Pools", "How long a pool is short before it grows (2).", "S")
+    ] = None,
+    scale_down_delay: Annotated[
+        float | None, _option("Pools", "How long it has a worker to spare before it shrinks (60).", "S")
     ] = None,
     tp: Annotated[int | None, _option("Pools", "Tensor-parallel ranks in a worker (1).")] = None,
     prefill_tp: Annotated[int | None, _option("Pools", "--tp for the prefill pool alone.")] = None,
     decode_tp: Annotated[int | None, _option("Pools", "--tp for the decode pool alone.")] = None,
     disaggregate: Annotated[
-        str | None, _option("Pools", "When a prompt goes to the prefill pool.", "always")
+        str | None,
+        _option("Pools", "auto lets a decode worker prefill when that is quicker; or always.", "MODE"),
+    ] = None,
+    assist_tokens: Annotated[
+        int | None, _option("Pools", "Prompt tokens in a decode worker's step (CPU 32, GPU 256).")
+    ] = None,
+    ray_address: Annotated[
+        str | None, _option("Cluster", "Deploy onto this Ray cluster instead of starting one.", "ADDRESS")
+    ] = None,
+    routers: Annotated[int | None, _option("Cluster", "Router replicas (1).")] = None,
+    interface: Annotated[
+        str | None, _option("Cluster", "Network interface for traffic between nodes (Ray's).", "NAME")
     ] = None,
     device: Annotated[
         str | None, _option("Engine", "auto (a GPU if there is one), cpu or cuda.", "KIND")
@@ -48,6 +67,12 @@ def serve(
     max_batch_size: Annotated[int | None, _option("Engine", "Sequences in a step (CPU 64, GPU 256).")] = None,
     max_step_tokens: Annotated[int | None, _option("Engine", "Tokens in a step (CPU 256, GPU 2048).")] = None,
     kv_tokens: Annotated[int | None, _option("Engine", "KV capacity of a worker (from free memory).")] = None,
+    prefix_cache: Annotated[
+        bool | None,
+        typer.Option(
+            help="Reuse the KV of repeated prefixes (on).", rich_help_panel="Engine", show_default=False
+        ),
+    ] = None,
     batching: Annotated[
         str | None,
         _option("Engine", "continuous; or a colocated baseline: static, dynamic, bucketed.", "POLICY"),
@@ -59,11 +84,19 @@ def serve(
     http_port: Annotated[int | None, _option("API", "OpenAI API, health and metrics (8000).", "PORT")] = None,
     grpc_port: Annotated[int | None, _option("API", "gRPC API (9000).", "PORT")] = None,
     api_key: Annotated[str | None, _option("API", "Require this key.", "KEY", "BATON_API_KEY")] = None,
+    tls_cert: Annotated[str | None, _option("API", "Serve TLS with this PEM chain.", "FILE")] = None,
+    tls_key: Annotated[str | None, _option("API", "Its private key.", "FILE")] = None,
+    chat_template: Annotated[
+        str | None, _option("API", "A Jinja chat template (the model's).", "FILE")
+    ] = None,
     served_model_name: Annotated[
         str | None, _option("API", "The name that clients use (MODEL).", "NAME")
     ] = None,
     max_queue: Annotated[
         int | None, _option("API", "Waiting requests before new ones are refused (1024).")
+    ] = None,
+    worker_wait: Annotated[
+        float | None, _option("API", "How long a request with no deadline waits for a worker (120).", "S")
     ] = None,
 ) -> None:
     """Start a cluster on this machine, and serve until Ctrl-C."""

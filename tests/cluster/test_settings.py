@@ -34,7 +34,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("decod: 2", "did you mean 'decode'"),
         ("decode: 2\ndecode: 3", "line 2 repeats the key 'decode'"),
         ("max-queue: 2\nmax_queue: 3", "given twice"),
-        ("decode: 1:4", "--decode must be a whole number from 1 up, not '1:4'"),
+        ("decode: 4:1", "--decode must be a whole number from 1 to 1024, or MIN:MAX such as 0:4, not '4:1'"),
+        ("prefill: 0:0", "--prefill must be"),
+        ("prefix_cache: 1", "true or false"),
+        ("tls_key: key.pem", "go together"),
         ("decode: 010", "not '010'"),
         ("api_key: #abc", "line 1 has an empty api_key"),
         ("api_key: 12345", "quote it"),
@@ -42,7 +45,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("decode: 0", "--decode must be"),
         ("tp: true", "--tp must be"),
         ("dtype: int8", "--dtype must be auto or float32"),
-        ("disaggregate: auto", "--disaggregate must be always"),
+        ("disaggregate: never", "--disaggregate must be auto or always"),
         ("colocated: 1\nprefill: 2", "cannot go with --prefill"),
         ("batching: static", "add --colocated 1"),
         ("http_port: 9000", "both 9000"),
@@ -56,6 +59,11 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
 def test_a_bad_setting_is_named(tmp_path, text, cause):
     with pytest.raises(SetupError, match=cause):
         from_file(tmp_path, text)
+
+
+def test_pool_bounds_are_not_read_as_minutes_and_seconds(tmp_path):
+    assert from_file(tmp_path, "prefill: 0:2\ndecode: 1:4").bounds == {"prefill": (0, 2), "decode": (1, 4)}
+    assert Settings(colocated="3").bounds == {"colocated": (3, 3)}
 
 
 def test_the_api_key_is_never_shown(tmp_path):
