@@ -5,13 +5,16 @@ PROTO_OUT ?= .
 # The oldest generator whose stubs load on the protobuf and grpcio floors in pyproject.toml.
 GRPCIO_TOOLS := grpcio-tools==1.71.0
 
-.PHONY: run test lint protos check-protos gpu-check
+.PHONY: run test test-long lint protos check-protos gpu-check
 
 run: .venv/.run
 	@exec $(BIN)/baton serve $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
+
+test-long: .venv/.test
+	$(BIN)/pytest -m long $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

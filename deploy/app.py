@@ -8,7 +8,10 @@ from ray import serve
 
 from cluster.settings import Settings, canonical_keys
 from deploy.devices import Devices, choose_devices, local_gpu_count
-from deploy.replicas import SHUTDOWN_GRACE_S, ControlPlaneReplica, RouterReplica, WorkerReplica
+from deploy.replicas.control_plane import ControlPlaneReplica
+from deploy.replicas.node import SHUTDOWN_GRACE_S
+from deploy.replicas.router import RouterReplica
+from deploy.replicas.worker import WorkerReplica
 
 CONTROL_PLANE = "control-plane"
 # NCCL is reported to hang on NVSwitch machines when processes see different GPUs, so Ray must hide none.

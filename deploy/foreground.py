@@ -12,9 +12,10 @@ from ray.serve.schema import LoggingConfig
 from cluster.control.client import ControlClient
 from cluster.errors import SetupError, Unavailable
 from cluster.settings import Settings
-from deploy import app, replicas
+from deploy import app
 from deploy.announcer import Announcer
 from deploy.devices import Devices
+from deploy.replicas.node import SHUTDOWN_GRACE_S, control_client
 from deploy.signals import stop_signals
 
 APP_NAME = "baton"
@@ -35,7 +36,7 @@ async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> No
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    control = replicas.control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
+    control = control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
     await _until_signal(_run(settings, control, announcer, logs), signals)
     if announcer.is_ready:
         await _until_signal(_let_requests_finish(control, announcer), signals)
@@ -45,7 +46,7 @@ async def _let_requests_finish(control: ControlClient, announcer: Announcer) -> 
     with suppress(Unavailable):
         if not any(load.waiting or load.running for load in (await control.status()).loads.values()):
             return  # Serve's orderly shutdown takes seconds, and there is nothing for it to save.
-    announcer.stopping(replicas.SHUTDOWN_GRACE_S)
+    announcer.stopping(SHUTDOWN_GRACE_S)
     await serve.shutdown_async()
 
 

@@ -5,6 +5,7 @@ import asyncio
 from cluster.control.client import ControlClient
 from cluster.errors import Unavailable
 from cluster.requests import TokenRequest
+from cluster.settings import Settings
 from protos.admin_pb2 import ClusterStatus, WorkerStatus
 from protos.control_pb2 import Member, Snapshot
 from protos.worker_pb2 import Load
@@ -15,11 +16,11 @@ from router.metrics import RequestMetrics
 
 
 class ClusterBackend:
-    def __init__(self, control: ControlClient, model_name: str, max_queue: int) -> None:
+    def __init__(self, control: ControlClient, settings: Settings) -> None:
         self._control = control
-        self._model_name = model_name
+        self._model_name = settings.model_name
         self._metrics = RequestMetrics()
-        self._dispatcher = Dispatcher(GrpcSession, self._metrics, max_queue)
+        self._dispatcher = Dispatcher(GrpcSession, self._metrics, settings.max_queue)
         self._tasks = [
             asyncio.create_task(control.watch(self._dispatcher.update)),
             asyncio.create_task(self._tick()),
