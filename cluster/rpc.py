@@ -1,19 +1,65 @@
-"""gRPC settings that every internal connection shares."""
+"""Internal gRPC: the settings that every connection shares, and the cluster token that every call carries."""
+
+import hashlib
+import hmac
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import grpc
 
 PROTOCOL_VERSION = 1
 # A router renews what it has submitted several times within a lease.
 LEASE_S = 30.0
+TOKEN_VARIABLE = "BATON_CLUSTER_TOKEN"
+
+_TOKEN_HEADER = "baton-cluster-token"
+_REFUSAL = f"this call lacks the cluster's token; every part of a cluster needs the same {TOKEN_VARIABLE}"
 
 _SHARED = [
     ("grpc.max_receive_message_length", 64 << 20),
     # gRPC answers pings without the interpreter, so only a frozen or unreachable peer misses them.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_time_ms", 1_500),
+    ("grpc.keepalive_timeout_ms", 4_500),
+    ("grpc.http2.ping_timeout_ms", 4_500),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-SERVER_OPTIONS = [*_SHARED, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 1_000)]
-CHANNEL_OPTIONS = [*_SHARED, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+SERVER_OPTIONS = [*_SHARED, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 500)]
+CHANNEL_OPTIONS = [
+    *_SHARED,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    # Despite its name, how long a connection may take. A frozen peer's kernel accepts, and nothing follows.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
+]
+
+
+def cluster_token() -> str:
+    """If the environment has none, this makes one, which the processes started afterwards inherit."""
+    return os.environ.get(TOKEN_VARIABLE) or _new_token()
+
+
+def _new_token() -> str:
+    os.environ[TOKEN_VARIABLE] = token = secrets.token_hex(32)
+    return token
+
+
+def server(threads: int) -> grpc.Server:
+    return grpc.server(ThreadPoolExecutor(threads), interceptors=[], options=SERVER_OPTIONS)
+
+
+def aio_server() -> grpc.aio.Server:
+    return grpc.aio.server(interceptors=[], options=SERVER_OPTIONS)
+
+
+def channel(target: str) -> grpc.Channel:
+    return _presenting_token(grpc.insecure_channel(target, CHANNEL_OPTIONS))
+
+
+def aio_channel(target: str) -> grpc.aio.Channel:
+    return _presenting_token(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
 
 
 def address(host: str, port: int) -> str:
@@ -22,3 +68,57 @@ def address(host: str, port: int) -> str:
 
 def host_of(address: str) -> str:
     return address.rpartition(":")[0].strip("[]")
+
+
+def _credential() -> str:
+    """A digest, so that a token may hold characters that a header may not."""
+    return hashlib.sha256(os.fsencode(cluster_token())).hexdigest()
+
+
+def _presenting_token(bare: grpc.Channel) -> grpc.Channel:
+    """gRPC's call credentials need TLS, and its asyncio interceptors would handle every message."""
+    metadata = ((_TOKEN_HEADER, _credential()),)
+
+    def method(make: Callable[..., Callable[..., object]], *args: object, **options: object) -> object:
+        return partial(make(*args, **options), metadata=metadata)
+
+    for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+        setattr(bare, kind, partial(method, getattr(bare, kind)))
+    return bare
+
+
+def _admits(call: grpc.HandlerCallDetails, credential: str) -> bool:
+    presented = dict(call.invocation_metadata).get(_TOKEN_HEADER, "")
+    return hmac.compare_digest(presented.encode(errors="replace"), credential.encode())
+
+
+class _Guard(grpc.ServerInterceptor):  # type: ignore[misc]
+    """Runs once for each call, before any of its messages is read."""
+
+    def __init__(self) -> None:
+        self._credential = _credential()
+
+    def intercept_service(
+        self, proceed: Callable[[grpc.HandlerCallDetails], object], call: grpc.HandlerCallDetails
+    ) -> object:
+        if _admits(call, self._credential):
+            return proceed(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    def _refuse(self, requests: object, context: grpc.ServicerContext) -> None:
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+
+
+class _AioGuard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._credential = _credential()
+
+    async def intercept_service(
+        self, proceed: Callable[[grpc.HandlerCallDetails], Awaitable[object]], call: grpc.HandlerCallDetails
+    ) -> object:
+        if _admits(call, self._credential):
+            return await proceed(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, requests: object, context: grpc.aio.ServicerContext) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)

@@ -4,12 +4,10 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import grpc
 import torch
 
 from cluster import rpc
@@ -68,7 +66,7 @@ class AssembledRank:
         self._rank = Rank(runner, inbound, Outbound(end, tp, notify), () if launch.rank else peers)
         self._engine = None if launch.rank else self._build_engine(settings, inbox)
 
-        self._server = grpc.server(ThreadPoolExecutor(SERVER_THREADS), options=rpc.SERVER_OPTIONS)
+        self._server = rpc.server(SERVER_THREADS)
         if launch.role == "decode":
             worker_pb2_grpc.add_LinkServicer_to_server(inbound, self._server)
         if self._engine:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import grpc
 import torch
 
-from cluster.rpc import CHANNEL_OPTIONS, host_of
+from cluster import rpc
 from cluster.sharding import kv_routes
 from protos.rank_pb2 import Departure, Notice, Send
 from protos.worker_pb2 import LinkOffer, LinkReply, LinkRequest, Piece
@@ -130,14 +130,14 @@ class _Link(threading.Thread):
                     parcel.settle(failure)
 
     def _open(self, resources: ExitStack) -> tuple[Wire, Iterator[LinkReply]]:
-        channel = resources.enter_context(grpc.insecure_channel(self._address, CHANNEL_OPTIONS))
+        channel = resources.enter_context(rpc.channel(self._address))
         resources.callback(self._requests.put, None)
         gpu = resources.enter_context(self._end.nccl_offer())
         self._requests.put(LinkRequest(offer=LinkOffer(worker_id=self._worker_id, gpu_uuid=gpu)))
         replies = LinkStub(channel).Carry(iter(self._requests.get, None))
         replies.add_done_callback(lambda _: self.close())
         terms = _expect(replies, "terms").terms
-        store = join_store(host_of(self._address), terms.store_port, TRANSFER_TIMEOUT_S)
+        store = join_store(rpc.host_of(self._address), terms.store_port, TRANSFER_TIMEOUT_S)
         wire = resources.enter_context(closing(Wire(self._end, store, SENDER, terms.nccl, self._broken)))
         log.info("linked to %s over %s", self._worker_id, "NCCL" if terms.nccl else "gloo")
         return wire, replies

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 import workers
+from cluster import rpc
 from cluster.errors import SetupError
 from cluster.settings import Settings
 from protos.rank_pb2 import RankLaunch, RankStarted
@@ -149,6 +150,7 @@ def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]
     return {
         **defaults,
         **os.environ,
+        rpc.TOKEN_VARIABLE: rpc.cluster_token(),
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,
         # Ranks use only numeric addresses, yet torch's store asks DNS for their names, to put in its logs.

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import grpc
 
+from cluster import rpc
 from cluster.control.client import ControlClient
 from cluster.control.registry import HEARTBEAT_S, SILENCE_LIMIT_S
 from cluster.errors import BatonError, NotFound, SetupError, Unavailable
-from cluster.rpc import CHANNEL_OPTIONS
 from cluster.settings import Settings
 from protos.control_pb2 import Member
 from protos.worker_pb2 import InspectRequest, Load
@@ -74,7 +74,7 @@ class Supervisor:
 
     async def _watch_ranks(self) -> None:
         ranks = await self._ranks.started()
-        async with grpc.aio.insecure_channel(ranks[0].address, CHANNEL_OPTIONS) as channel:
+        async with rpc.aio_channel(ranks[0].address) as channel:
             self._worker = WorkerStub(channel)
             self.member.rank_addresses.extend(rank.address for rank in ranks)
             self.member.profile.CopyFrom(ranks[0].profile)
