@@ -1,4 +1,11 @@
+"""Models, reference answers, and the clusters that tests share.
+
+A test gets a shared cluster whole and must leave it clean. Its counters and its prefix cache carry over, so
+compare counters before and after, and give a prompt that must be computed a `cache_salt` of its own.
+"""
+
 import random
+from contextlib import ExitStack
 
 import pytest
 from transformers import AutoTokenizer
@@ -6,6 +13,8 @@ from transformers import AutoTokenizer
 from cluster.hub import fetch_model
 from cluster.settings import DEFAULT_MODEL
 from tests.checkpoints import reference_tokens, tiny_checkpoint
+from tests.end_to_end.bare import Bare
+from tests.end_to_end.live import Live, eventually
 
 STORY = (
     "The night ferry left the harbour at ten, carrying four lorries, a brass band and a crate of bees. "
@@ -38,3 +47,60 @@ def tiny_cases(folder, count=20, longest=300):
     chance = random.Random(0)
     prompts = [[chance.randrange(256) for _ in range(chance.randint(1, longest))] for _ in range(count)]
     return [(ids, reference_tokens(folder, ids, chance.randint(1, 40))) for ids in prompts]
+
+
+class SharedClusters:
+    """Each starts for the first test that asks for it, and stops after the last."""
+
+    def __init__(self, tests):
+        self._last_user = {name: test for test in tests for name in test.fixturenames}
+        self._running = {}
+
+    def lend(self, request, start):
+        name = request.fixturename
+        if name not in self._running:
+            stack = ExitStack()
+            cluster = stack.enter_context(start())
+            self._running[name] = stack, cluster, len(cluster.workers())
+        _, cluster, size = self._running[name]
+        try:
+            eventually(lambda: _is_whole(cluster, size))
+            yield cluster
+            cluster.assert_clean()
+        except Exception:
+            self._stop(name)  # The next test gets a new one.
+            raise
+        if self._last_user.get(name) is request.node:
+            self._stop(name)
+
+    def stop(self):
+        for name in list(self._running):
+            self._stop(name)
+
+    def _stop(self, name):
+        stack, _, _ = self._running.pop(name)
+        stack.close()
+
+
+def _is_whole(cluster, size):
+    return cluster.healthy() and cluster.metric("baton_workers", state="ready") == size
+
+
+@pytest.fixture(scope="session")
+def shared_clusters(request):
+    clusters = SharedClusters(request.session.items)
+    yield clusters
+    clusters.stop()
+
+
+@pytest.fixture
+def real_cluster(request, shared_clusters):
+    """`baton serve --dtype float32`: the real model on Ray, with every other setting at its default."""
+    yield from shared_clusters.lend(request, lambda: Live("--dtype", "float32"))
+
+
+@pytest.fixture
+def tiny_cluster(request, shared_clusters, tiny_model):
+    """Two prefill workers, two decode workers at TP 2 and two routers. Every prompt's KV crosses a link."""
+    shape = {"prefill": 2, "decode": 2, "decode_tp": 2, "routers": 2, "disaggregate": "always"}
+    yield from shared_clusters.lend(request, lambda: Bare(tiny_model, kv_tokens=32_768, **shape))

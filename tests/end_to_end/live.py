@@ -2,6 +2,7 @@
 
 import json
 import time
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -44,9 +45,11 @@ def survivors(processes):
     return running
 
 
-class Live(LocalCluster):
-    def __init__(self, *arguments):
-        super().__init__([str(argument) for argument in arguments])
+class Client:
+    """What a test does with a router's two ports."""
+
+    http_url: str
+    grpc_url: str
 
     @cached_property
     def grpc(self):
@@ -64,6 +67,11 @@ class Live(LocalCluster):
         with urllib.request.urlopen(self.http_url + path) as response:
             return response.read().decode()
 
+    def healthy(self):
+        with suppress(urllib.error.URLError):
+            return self.get("/health") is not None
+        return False
+
     def workers(self, role=None):
         return [w for w in json.loads(self.get("/v1/cluster"))["workers"] if role in (None, w["role"])]
 
@@ -74,6 +82,7 @@ class Live(LocalCluster):
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def processes(self):
+        """Of a whole cluster, which has a `process`."""
         command = psutil.Process(self.process.pid)
         return [command, *command.children(recursive=True)]
 
@@ -107,3 +116,10 @@ class Live(LocalCluster):
             ),
             seconds=10,  # Well inside a lease, so it is not expiry that cleans up.
         )
+
+
+class Live(Client, LocalCluster):
+    """`baton serve` with these arguments, on Ray."""
+
+    def __init__(self, *arguments):
+        super().__init__([str(argument) for argument in arguments])
