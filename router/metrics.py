@@ -52,6 +52,20 @@ class RequestMetrics:
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
+        self.stage_seconds = Histogram(
+            "baton_stage_seconds",
+            "Time that a request spent in each stage.",
+            ["stage"],
+            buckets=LATENCY_BUCKETS_S,
+            registry=registry,
+        )
+        for stage in ("queue", "prefill", "transfer", "decode"):
+            self.stage_seconds.labels(stage)
+        self.placements = Counter(
+            "baton_prompt_placements", "Prompts, by where they were computed.", ["role"], registry=registry
+        )
+        for role in ("prefill", "decode", "colocated"):
+            self.placements.labels(role)
 
     def exposition(self, snapshot: Snapshot, waiting_for_worker: int) -> bytes:
         return generate_latest(self.registry) + generate_latest(_ClusterMetrics(snapshot, waiting_for_worker))

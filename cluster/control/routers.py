@@ -1,0 +1,95 @@
+"""Where routers meet: the control plane's record of their queues, and of everything the cluster counts."""
+
+import secrets
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+
+import grpc
+from grpc.aio import ServicerContext as Context
+
+from cluster.control.ledger import Ledger, series_key
+from protos.routers_pb2 import Held, RouterReply, RouterReport, RouterState
+from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_server
+
+# An idle router reports every second.
+ROUTER_SILENCE_S = 5.0
+RETIRE_AFTER_S = 3600.0
+SCALING_DECISIONS = "baton_scaling_decisions_total"
+
+
+class RouterBoard(RoutersServicer):
+    """`on_held` is called when a router first holds requests for some pool."""
+
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, on_held: Callable[[], None] = lambda: None
+    ) -> None:
+        self._id = f"control-{secrets.token_hex(4)}"
+        self._clock = clock
+        self._on_held = on_held
+        self._routers: dict[str, RouterState] = {}
+        self._heard_at: dict[str, float] = {}
+        self._ledger = Ledger()
+        self._decisions: Counter[str] = Counter()
+
+    def attach(self, server: grpc.aio.Server) -> None:
+        add_RoutersServicer_to_server(self, server)
+
+    def held(self) -> dict[str, Held]:
+        """By role, summed over live routers. Any role may be looked up."""
+        sums: dict[str, Held] = defaultdict(Held)
+        for router in self._live_routers():
+            for role, held in router.held.items():
+                sums[role].requests += held.requests
+                sums[role].prompt_tokens += held.prompt_tokens
+        return sums
+
+    def count_worker(self, worker_id: str, role: str, counters: Mapping[str, float]) -> None:
+        self._heard_at[worker_id] = self._clock()
+        self._ledger.record_worker(worker_id, role, counters)
+
+    def count_scaling(self, role: str, direction: str) -> None:
+        """`direction` is "up" or "down"."""
+        self._decisions[series_key(SCALING_DECISIONS, {"role": role, "direction": direction})] += 1
+
+    async def Exchange(self, report: RouterReport, context: Context) -> RouterReply:
+        return self.exchange(report)
+
+    def exchange(self, report: RouterReport) -> RouterReply:
+        state = report.state
+        before = self._routers.pop(state.id, RouterState())
+        self._heard_at[state.id] = self._clock()
+        if not report.leaving:
+            self._routers[state.id] = state
+        self._ledger.merge(report.books)
+        self._ledger.record(state.id, report.totals.series)
+        reply = RouterReply(board_id=self._id, routers=self._live_routers())
+        if report.HasField("books"):
+            self._ledger.record(self._id, self._decisions)
+            self._retire_silent_sources()
+            reply.books.CopyFrom(self._ledger.books)
+        if _waited_for(state) - _waited_for(before):
+            self._on_held()
+        return reply
+
+    def _live_routers(self) -> list[RouterState]:
+        oldest = self._clock() - ROUTER_SILENCE_S
+        self._routers = {id: state for id, state in self._routers.items() if self._heard_at[id] >= oldest}
+        return list(self._routers.values())
+
+    def _retire_silent_sources(self) -> None:
+        now = self._heard_at[self._id] = self._clock()
+        # A source that came in another's copy has been silent, as far as we know, since then.
+        silent = [
+            source
+            for source in self._ledger.books.sources
+            if now - self._heard_at.setdefault(source, now) > RETIRE_AFTER_S
+        ]
+        if silent:
+            self._ledger.retire(silent)
+            for source in silent:
+                del self._heard_at[source]
+
+
+def _waited_for(state: RouterState) -> set[str]:
+    return {role for role, held in state.held.items() if held.requests}
