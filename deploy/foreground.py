@@ -15,7 +15,7 @@ from cluster.settings import Settings
 from deploy import app
 from deploy.announcer import Announcer
 from deploy.devices import Devices
-from deploy.replicas.node import SHUTDOWN_GRACE_S, control_client
+from deploy.replicas.node import SHUTDOWN_GRACE_S, control_client, share_cluster_token
 from deploy.signals import stop_signals
 
 APP_NAME = "baton"
@@ -24,6 +24,7 @@ STARTING_POLL_S = 0.25
 
 def serve_until_stopped(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
     """Needs a running Ray."""
+    share_cluster_token()
     quiet = LoggingConfig(enable_access_log=False)
     serve.start(proxy_location="Disabled", logging_config=quiet)
     target = serve.RunTarget(app.application(settings, devices, listen=True), APP_NAME, logging_config=quiet)
