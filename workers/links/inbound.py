@@ -1,7 +1,8 @@
 """A decode rank's links.
 
 Each link runs on the gRPC thread of its stream, and receives into buffers, never into pages. A buffer
-counts against the staging cap until the engine's thread takes it; a link waits while the cap is reached.
+counts against the staging cap until the engine's thread takes it; a link waits while the cap is reached. A
+link whose stream ends gives up its share at once, though torch may hold its thread until its own timeout.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from protos import worker_pb2_grpc
 from protos.rank_pb2 import Arrival, Notice
 from protos.worker_pb2 import LinkReply, LinkRequest, LinkTerms, Piece
 from workers.groups import host_store
-from workers.links.wire import RECEIVER, TRANSFER_TIMEOUT_S, LinkEnd, LinkError, Wire
+from workers.links.wire import RECEIVER, TRANSFER_TIMEOUT_S, LinkEnd, LinkError, Wire, first_line
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Inbound(worker_pb2_grpc.LinkServicer):
         self._notify = notify
         self._capacity = self._free = staging_tokens * len(end.heads)  # heads times tokens
         self._freed = threading.Condition()
+        self._travelling: dict[threading.Event, Piece] = {}  # by the link's `broken`
         self._buffer_ids = itertools.count()
         self._buffers: dict[int, tuple[Piece, torch.Tensor]] = {}
 
@@ -41,7 +43,7 @@ class Inbound(worker_pb2_grpc.LinkServicer):
 
     def Carry(self, requests: Iterator[LinkRequest], context: grpc.ServicerContext) -> Iterator[LinkReply]:
         broken = threading.Event()
-        context.add_callback(broken.set)
+        context.add_callback(lambda: self._break(broken))
         try:
             offer = next(requests, LinkRequest()).offer
             if offer.worker_id != self._end.worker_id:
@@ -54,11 +56,11 @@ class Inbound(worker_pb2_grpc.LinkServicer):
                 with closing(Wire(self._end, store, RECEIVER, nccl, broken)) as wire:
                     for number, request in enumerate(requests):
                         self._check(request.piece, number)
-                        yield from self._receive(wire, request.piece)
+                        yield from self._receive(wire, request.piece, broken)
         except grpc.RpcError:
             log.info("a prefill worker closed its link")
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             log.warning("an incoming KV link failed: %s", cause)
             context.abort(grpc.StatusCode.ABORTED, cause)
 
@@ -73,20 +75,31 @@ class Inbound(worker_pb2_grpc.LinkServicer):
         if piece.next_token >= self._end.spec.vocab_size:
             raise LinkError("the piece's token is outside the vocabulary")
 
-    def _receive(self, wire: Wire, piece: Piece) -> Iterator[LinkReply]:
+    def _receive(self, wire: Wire, piece: Piece, broken: threading.Event) -> Iterator[LinkReply]:
+        """After any error the stream ends, and `_break` releases the piece's share."""
         spec, buffer_id = self._end.spec, next(self._buffer_ids)
         with self._freed:
-            self._freed.wait_for(lambda: self._free >= _size(piece))
+            self._freed.wait_for(lambda: self._free >= _size(piece) or broken.is_set())
+            if broken.is_set():
+                raise LinkError("the sender left while it waited for a buffer")
             self._free -= _size(piece)
-        try:
-            yield LinkReply(ready=piece.sequence_number)
-            shape = (piece.head_count, spec.layers, 2, piece.token_count, spec.head_dim)
-            self._buffers[buffer_id] = (piece, wire.receive(shape))
-        except BaseException:
-            self._release(piece)
-            raise
+            self._travelling[broken] = piece
+        yield LinkReply(ready=piece.sequence_number)
+        kv = wire.receive((piece.head_count, spec.layers, 2, piece.token_count, spec.head_dim))
+        with self._freed:
+            if broken.is_set():
+                raise LinkError("the sender left in the middle of a transfer")
+            self._buffers[buffer_id] = (self._travelling.pop(broken), kv)
+        del kv  # It must go when the engine takes it.
         self._notify(Notice(arrival=Arrival(rank=self._end.rank, buffer_id=buffer_id, piece=piece)))
         yield LinkReply(received=piece.sequence_number)
+
+    def _break(self, broken: threading.Event) -> None:
+        with self._freed:
+            broken.set()
+            self._freed.notify_all()
+            if piece := self._travelling.pop(broken, None):
+                self._release(piece)
 
     def _release(self, piece: Piece) -> None:
         with self._freed:

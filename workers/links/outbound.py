@@ -1,12 +1,15 @@
 """A prefill rank's links.
 
 The engine's thread calls `Outbound.send`, which never blocks. Each link's thread takes parcels from a queue
-that the scheduler's send window bounds, and settles every one, as sent or as failed.
+that the scheduler's send window bounds. Every parcel is settled once: as sent, or as failed the moment the
+link's stream ends. That frees the window at once, though torch may hold the thread until its own timeout.
 """
 
+import itertools
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ from protos.rank_pb2 import Departure, Notice, Send
 from protos.worker_pb2 import LinkOffer, LinkReply, LinkRequest, Piece
 from protos.worker_pb2_grpc import LinkStub
 from workers.groups import join_store
-from workers.links.wire import SENDER, TRANSFER_TIMEOUT_S, LinkEnd, LinkError, Wire
+from workers.links.wire import SENDER, TRANSFER_TIMEOUT_S, LinkEnd, LinkError, Wire, first_line
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +72,7 @@ class Outbound:
 
     def close(self) -> None:
         for link in self._links.values():
-            link.close()
+            link.discard("it was closed")
             link.join()
 
 
@@ -94,40 +97,39 @@ class _Link(threading.Thread):
         self._end = end
         self._worker_id = worker_id
         self._address = address
-        self._parcels: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self._parcels = deque([first])  # unsettled; the first may be on its way
         self._requests: queue.SimpleQueue[LinkRequest | None] = queue.SimpleQueue()
         self._broken = threading.Event()
-        self._lock = threading.Lock()
-        self._parcels.put(first)
+        self._changed = threading.Condition()
         self.start()
 
     def put(self, parcel: Parcel) -> bool:
         """False if the link has been discarded."""
-        with self._lock:
+        with self._changed:
             if self._broken.is_set():
                 return False
-            self._parcels.put(parcel)
+            self._parcels.append(parcel)
+            self._changed.notify()
             return True
 
-    def close(self) -> None:
-        with self._lock:
+    def discard(self, cause: str) -> None:
+        """Idempotent, and safe from any thread."""
+        with self._changed:
             self._broken.set()
-            self._parcels.put(None)
+            self._changed.notify()
+            failed, self._parcels = self._parcels, deque()
+        failure = f"the KV link to {self._worker_id} failed: {cause}"
+        if failed:
+            log.warning("%s", failure)
+        for parcel in failed:
+            parcel.settle(failure)
 
     def run(self) -> None:
-        failure = f"the KV link to {self._worker_id} closed"
-        try:
-            with ExitStack() as resources:
+        with ExitStack() as resources:
+            try:
                 self._carry(*self._open(resources))
-        except (grpc.RpcError, RuntimeError) as error:
-            cause = error.details() if isinstance(error, grpc.Call) else str(error).partition("\n")[0]
-            failure = f"the KV link to {self._worker_id} failed: {cause}"
-            log.warning("%s", failure)
-        finally:
-            self.close()
-            while not self._parcels.empty():
-                if parcel := self._parcels.get():
-                    parcel.settle(failure)
+            except Exception as error:
+                self.discard(error.details() if isinstance(error, grpc.Call) else first_line(error))
 
     def _open(self, resources: ExitStack) -> tuple[Wire, Iterator[LinkReply]]:
         channel = resources.enter_context(rpc.channel(self._address))
@@ -135,7 +137,7 @@ class _Link(threading.Thread):
         gpu = resources.enter_context(self._end.nccl_offer())
         self._requests.put(LinkRequest(offer=LinkOffer(worker_id=self._worker_id, gpu_uuid=gpu)))
         replies = LinkStub(channel).Carry(iter(self._requests.get, None))
-        replies.add_done_callback(lambda _: self.close())
+        replies.add_done_callback(lambda call: self.discard(call.details() or "the receiver closed it"))
         terms = _expect(replies, "terms").terms
         store = join_store(rpc.host_of(self._address), terms.store_port, TRANSFER_TIMEOUT_S)
         wire = resources.enter_context(closing(Wire(self._end, store, SENDER, terms.nccl, self._broken)))
@@ -143,22 +145,25 @@ class _Link(threading.Thread):
         return wire, replies
 
     def _carry(self, wire: Wire, replies: Iterator[LinkReply]) -> None:
-        number = 0
-        while parcel := self._parcels.get():
+        for number in itertools.count():
+            with self._changed:
+                self._changed.wait_for(lambda: self._parcels or self._broken.is_set())
+                if self._broken.is_set():
+                    return
+                parcel = self._parcels[0]
             parcel.piece.sequence_number = number
-            try:
-                if parcel.gathered:
-                    parcel.gathered.synchronize()
-                self._requests.put(LinkRequest(piece=parcel.piece))
-                _expect(replies, "ready", number)
-                wire.send(parcel.kv)
-                _expect(replies, "received", number)
-            except BaseException:
-                self._parcels.put(parcel)
-                raise
-            settle, parcel = parcel.settle, None  # The buffer is free before the window says so.
+            if parcel.gathered:
+                parcel.gathered.synchronize()
+            self._requests.put(LinkRequest(piece=parcel.piece))
+            _expect(replies, "ready", number)
+            wire.send(parcel.kv)
+            _expect(replies, "received", number)
+            del parcel  # The buffer is free before the window says so.
+            with self._changed:
+                if self._broken.is_set():
+                    return
+                settle = self._parcels.popleft().settle
             settle("")
-            number += 1
 
 
 def _expect(replies: Iterator[LinkReply], kind: str, number: int | None = None) -> LinkReply:

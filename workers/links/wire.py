@@ -29,6 +29,11 @@ class LinkError(RuntimeError):
     """The link is unusable. torch.distributed raises RuntimeError too, so catch that."""
 
 
+def first_line(error: Exception) -> str:
+    """torch's messages go on with a C++ stack."""
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
 @dataclass(frozen=True)
 class LinkEnd:
     """What a rank's links share."""

@@ -1,7 +1,6 @@
 """Starting and ending the processes of one worker. This runs in the supervisor, which never loads torch."""
 
 import asyncio
-import ipaddress
 import os
 import secrets
 import socket
@@ -64,7 +63,9 @@ class RankProcesses:
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno(), *launch.peer_fds],
-                    start_new_session=True,  # Ctrl-C is for the command, which ends the ranks in good order.
+                    # Ctrl-C is for the command, which ends the ranks in good order. And if we die, the system
+                    # hangs up on a stopped rank, whose group is then orphaned: it could not end by itself.
+                    process_group=0,
                 )
             )
         ours.send_bytes(launch.SerializeToString())
@@ -144,12 +145,16 @@ def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
         "TORCH_NCCL_NONBLOCKING_TIMEOUT": "60",  # seconds for a link to connect
     }
-    if ipaddress.ip_address(placement.host).is_loopback:
-        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    # Left to itself, NCCL may listen on any interface, such as docker0. "=" asks for exactly this one.
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == placement.host for each in addresses):
+            defaults["NCCL_SOCKET_IFNAME"] = f"={name}"
+    chosen = {"NCCL_SOCKET_IFNAME": f"={settings.interface}"} if settings.interface else {}
     search_path = [os.environ.get("PYTHONPATH"), str(Path(workers.__file__).parents[1])]
     return {
         **defaults,
         **os.environ,
+        **chosen,
         rpc.TOKEN_VARIABLE: rpc.cluster_token(),
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,

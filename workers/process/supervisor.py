@@ -1,4 +1,8 @@
-"""Keeps one worker listed with the control plane for as long as its ranks answer."""
+"""Keeps one worker listed with the control plane for as long as its ranks work.
+
+Four tasks run side by side, so that none waits for another's peer: one waits for a rank to end, one reads the
+engine's load, one sends heartbeats, and one feeds the watchdog. The first to end ends the worker.
+"""
 
 import asyncio
 import logging
@@ -8,19 +12,19 @@ import grpc
 
 from cluster import rpc
 from cluster.control.client import ControlClient
-from cluster.control.registry import HEARTBEAT_S, SILENCE_LIMIT_S
+from cluster.control.registry import HEARTBEAT_S
 from cluster.errors import BatonError, NotFound, SetupError, Unavailable
 from cluster.settings import Settings
 from protos.control_pb2 import Member
 from protos.worker_pb2 import InspectRequest, Load
 from protos.worker_pb2_grpc import WorkerStub
+from workers.process import watchdog
 from workers.process.ranks import Placement, RankProcesses
 
 log = logging.getLogger(__name__)
 
 # A router may place work on a worker until it hears of the drain, so one idle reading is not enough.
-IDLE_BEATS_TO_LEAVE = 2
-INSPECT_TRIES = 3
+IDLE_READINGS_TO_LEAVE = 2
 
 
 class Supervisor:
@@ -29,12 +33,15 @@ class Supervisor:
     def __init__(self, role: str, settings: Settings, placement: Placement, control: ControlClient) -> None:
         self._control = control
         self._ranks = RankProcesses(role, settings, placement)
+        self._patience = watchdog.ON_CPU if placement.devices[0] == "cpu" else watchdog.ON_GPU
         self.member = Member(
             id=self._ranks.worker_id, role=role, state="starting", node=placement.host, pids=self._ranks.pids
         )
         self.ended = asyncio.Event()
         self.failure = ""
-        self._worker: WorkerStub | None = None
+        self._load: Load | None = None
+        self._loaded = asyncio.Event()
+        self._fresh_load = asyncio.Event()
         self._settled = asyncio.Event()
         self._life = asyncio.create_task(self._live())
 
@@ -45,7 +52,7 @@ class Supervisor:
 
     async def stop(self, grace_s: float) -> None:
         """Lets running work finish for at most `grace_s`."""
-        if self._worker and grace_s:
+        if self._loaded.is_set() and grace_s:
             self.member.state = "draining"
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.ended.wait(), grace_s)
@@ -54,7 +61,8 @@ class Supervisor:
         await self.ended.wait()
 
     async def _live(self) -> None:
-        tasks = [asyncio.create_task(self._watch_ranks()), asyncio.create_task(self._beat_until_drained())]
+        duties = (self._await_ranks(), self._inspect_until_drained(), self._keep_listed(), self._keep_watch())
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -66,38 +74,51 @@ class Supervisor:
                 task.cancel()
             self._ranks.kill()
             try:
-                with suppress(Unavailable):
+                with suppress(BatonError):
                     await self._control.leave(self.member.id, self.failure)
             finally:
                 self.ended.set()
                 self._settled.set()
 
-    async def _watch_ranks(self) -> None:
+    async def _await_ranks(self) -> None:
         ranks = await self._ranks.started()
-        async with rpc.aio_channel(ranks[0].address) as channel:
-            self._worker = WorkerStub(channel)
-            self.member.rank_addresses.extend(rank.address for rank in ranks)
-            self.member.profile.CopyFrom(ranks[0].profile)
-            if self.member.state == "starting":
-                self.member.state = "ready"
-            with suppress(Unavailable):  # The next beat tries again.
-                await self._control.register(self.member)
-            self._settled.set()
-            raise Unavailable(await self._ranks.ended())
+        self.member.rank_addresses.extend(rank.address for rank in ranks)
+        self.member.profile.CopyFrom(ranks[0].profile)
+        if self.member.state == "starting":
+            self.member.state = "ready"
+        self._loaded.set()
+        with suppress(Unavailable):  # The next beat tries again.
+            await self._control.register(self.member)
+        self._settled.set()
+        raise Unavailable(await self._ranks.ended())
 
-    async def _beat_until_drained(self) -> None:
-        idle_beats = 0
-        while idle_beats < IDLE_BEATS_TO_LEAVE:
-            load = await self._inspect()
+    async def _inspect_until_drained(self) -> None:
+        await self._loaded.wait()
+        idle_readings = 0
+        async with rpc.aio_channel(self.member.rank_addresses[0]) as channel:
+            worker = WorkerStub(channel)
+            while idle_readings < IDLE_READINGS_TO_LEAVE:
+                with suppress(grpc.RpcError):  # No deadline: what silence means is the watchdog's to say.
+                    load: Load = await worker.Inspect(InspectRequest(), wait_for_ready=True)
+                    load.resident_memory_bytes, load.open_files = self._ranks.usage()
+                    self._load = load
+                    self._fresh_load.set()
+                    busy = load.waiting or load.running or load.open_transfers
+                    idle_readings = idle_readings + 1 if self.member.state == "draining" and not busy else 0
+                await asyncio.sleep(HEARTBEAT_S)
+
+    async def _keep_listed(self) -> None:
+        while True:
+            self._fresh_load.clear()
             with suppress(Unavailable):  # Routers go on with their last view meanwhile.
-                await self._beat(load)
-            busy = load and (load.waiting or load.running or load.open_transfers)
-            idle_beats = idle_beats + 1 if self.member.state == "draining" and not busy else 0
-            await asyncio.sleep(HEARTBEAT_S)
+                await self._beat()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * HEARTBEAT_S):
+                    await self._fresh_load.wait()
 
-    async def _beat(self, load: Load | None) -> None:
+    async def _beat(self) -> None:
         try:
-            listed_state = await self._control.heartbeat(self.member.id, load)
+            listed_state = await self._control.heartbeat(self.member.id, self._load)
         except NotFound:
             listed_state = ""
         if listed_state == "draining":
@@ -105,15 +126,10 @@ class Supervisor:
         elif listed_state != self.member.state:
             await self._control.register(self.member)
 
-    async def _inspect(self) -> Load | None:
-        if self._worker is None:
-            return None
-        # Several short tries, since one long one would also run out while the whole machine is paused.
-        for _ in range(INSPECT_TRIES):
-            with suppress(grpc.RpcError):
-                load: Load = await self._worker.Inspect(
-                    InspectRequest(), timeout=SILENCE_LIMIT_S / INSPECT_TRIES, wait_for_ready=True
-                )
-                load.resident_memory_bytes, load.open_files = self._ranks.usage()
-                return load
-        raise Unavailable(f"rank 0 did not answer for {SILENCE_LIMIT_S:.0f} s")
+    async def _keep_watch(self) -> None:
+        dog = watchdog.Watchdog(len(self.member.pids), self._patience)
+        while True:
+            await asyncio.sleep(watchdog.SAMPLE_S)
+            vitals = [watchdog.read_vitals(pid, thorough=dog.suspicious) for pid in self.member.pids]
+            turns = self._load.turns if self._load else 0
+            dog.check(turns if self._loaded.is_set() and turns else None, vitals)
