@@ -67,14 +67,21 @@ class Decoder:
         shape = (self.spec.layers, 2, pages, len(self.shard.kv_heads), page_size, self.spec.head_dim)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def forward(self, token_ids: Tensor, layout: Layout, cache: Tensor) -> Tensor:
-        """`[T] -> [T, hidden]`, writing the tokens' KV to the cache."""
+    def forward(self, token_ids: Tensor, layout: Layout, cache: Tensor, rows: Tensor | None = None) -> Tensor:
+        """`[T] -> [T, hidden]`, writing the tokens' KV to the cache.
+
+        Given int32 `rows [R]`, the result is those rows alone, and the others skip most of the last layer.
+        """
         kernels, eps = self.kernels, self.spec.norm_eps
         residual, update = self._embed(token_ids), None
         for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
             x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
             x = kernels.rope_and_store(layer.qkv(x), self.cos_sin, layer.head_norm, layer_cache, layout)
             x = kernels.attention(x, layer_cache, layout, layer.window)  # [T, heads * head_dim]
+            if rows is not None and layer is self.layers[-1]:
+                x, residual = x.index_select(0, rows), residual.index_select(0, rows)
+                if len(rows) == 0:
+                    return residual
             update = self._sum_ranks(layer.output(x))
             x = kernels.add_rms_norm(residual, update, layer.mlp_norm, eps)
             x = kernels.silu_mul(layer.gate_up(x))  # [T, mlp]
