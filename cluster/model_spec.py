@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +50,13 @@ _REFUSED_KEYS = {
     "per_layer_config": "layers of one shape",
     "dual_chunk_attention_config": "full and sliding attention",
 }
+_SAMPLING_RANGES: Mapping[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("a number of at least 0", lambda value: 0 <= value < math.inf),
+    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "top_k": ("an integer of at least -1", lambda value: isinstance(value, int) and value >= -1),
+    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("a number above 0", lambda value: 0 < value < math.inf),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,11 +92,39 @@ class ModelSpec:
     tied: bool  # the embedding is also the output head
 
 
+@dataclass(frozen=True, slots=True)
+class SamplingDefaults:
+    """For fields that a request leaves out. What the model does not set either is as in OpenAI's API."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
 def read_model_spec(folder: Path) -> ModelSpec:
-    generation = folder / "generation_config.json"
-    return spec_from_config(
-        read_json_object(folder / "config.json"), read_json_object(generation) if generation.exists() else {}
-    )
+    return spec_from_config(read_json_object(folder / "config.json"), _read_generation_config(folder))
+
+
+def read_sampling_defaults(folder: Path) -> SamplingDefaults:
+    """From generation_config.json. Only an explicit `"do_sample": false` makes the default greedy."""
+    config = _read_generation_config(folder)
+    given = {key: config[key] for key in _SAMPLING_RANGES if config.get(key) is not None}
+    defaults: dict = {}
+    for key, value in given.items():
+        wording, holds = _SAMPLING_RANGES[key]
+        if isinstance(value, bool) or not isinstance(value, int | float) or not holds(value):
+            raise SetupError(f"{key} in generation_config.json must be {wording}, not {value!r}")
+        defaults[key] = max(int(value), 0) if key == "top_k" else float(value)
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return SamplingDefaults(**defaults)
+
+
+def _read_generation_config(folder: Path) -> Config:
+    path = folder / "generation_config.json"
+    return read_json_object(path) if path.exists() else {}
 
 
 def read_json_object(path: Path) -> Config:

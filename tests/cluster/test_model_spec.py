@@ -4,7 +4,13 @@ import pytest
 import transformers
 
 from cluster.errors import SetupError
-from cluster.model_spec import Rope, read_model_spec, spec_from_config
+from cluster.model_spec import (
+    Rope,
+    SamplingDefaults,
+    read_model_spec,
+    read_sampling_defaults,
+    spec_from_config,
+)
 from tests.checkpoints import ARCHITECTURES, LLAMA_70B, config_folder
 
 SPARSE_CONFIGS = [
@@ -95,3 +101,31 @@ def test_a_broken_config_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(SetupError, match=r"config\.json"):
         read_model_spec(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        (None, SamplingDefaults()),
+        ({"temperature": None, "top_k": -1, "do_sample": True}, SamplingDefaults()),
+        ({"temperature": 0.6, "top_k": 20, "min_p": 0.1}, SamplingDefaults(0.6, top_k=20, min_p=0.1)),
+        (
+            {"do_sample": False, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.1},
+            SamplingDefaults(0, top_p=0.8, repetition_penalty=1.1),
+        ),
+    ],
+)
+def test_sampling_defaults(tmp_path, generation, expected):
+    if generation is not None:
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert read_sampling_defaults(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("temperature", "hot"), ("top_p", 0), ("top_k", 1.5), ("min_p", True), ("repetition_penalty", 0)],
+)
+def test_a_bad_sampling_default_is_named(tmp_path, key, value):
+    (tmp_path / "generation_config.json").write_text(json.dumps({key: value}))
+    with pytest.raises(SetupError, match=f"{key} in generation_config"):
+        read_sampling_defaults(tmp_path)

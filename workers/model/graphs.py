@@ -43,7 +43,8 @@ class DecodeGraphs:
 
     def accepts(self, batch: Batch) -> bool:
         (sequences, pages), (most_sequences, most_pages) = batch.page_table.shape, self._page_table.shape
-        return len(batch.token_ids) == sequences <= most_sequences and pages <= most_pages
+        fits = len(batch.token_ids) == sequences <= most_sequences and pages <= most_pages
+        return fits and not len(batch.score_rows)
 
     def run(self, batch: Batch, draw_table: Floats) -> tuple[StepInputs, Tensor]:
         """The inputs and hidden states, both valid until the next run."""

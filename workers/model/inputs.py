@@ -22,7 +22,7 @@ class StepInputs:
 
     token_ids: Tensor
     layout: Layout
-    sample_rows: Tensor
+    wanted_rows: Tensor  # the sample rows, then the score rows
     draw_table: Tensor  # float32; see `sampler.DrawPlan`
 
 
@@ -60,7 +60,7 @@ def upload_batch(
     page_table[:, :pages] = batch.page_table
     # A graph reads the first five in place, so they come before those whose size varies within a bucket.
     arrays = [batch.token_ids, batch.positions, batch.slots, batch.query_starts, batch.context_lens]
-    arrays += [page_table, batch.sample_rows, draw_table.view(np.int32)]
+    arrays += [page_table, np.concatenate([batch.sample_rows, batch.score_rows]), draw_table.view(np.int32)]
     token_ids, positions, slots, starts, context_lens, table, rows, draws = upload(arrays, device, into)
     query_lens = batch.query_starts[1:] - batch.query_starts[:-1]
     longest = int(query_lens.max())

@@ -1,12 +1,13 @@
 """One rank's model, KV pool and sampler, behind the few calls that the engine makes.
 
 One thread makes all calls. Every rank of a group launches the same batches in the same order. On a GPU
-nothing here waits for the device except `PendingTokens.result`: the sampled ids stay there for the next
-step to read, so that step can be queued before this one has run.
+nothing here waits for the device except `PendingTokens`: the sampled ids stay there for the next step to
+read, so that step can be queued before this one has run.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from cluster.errors import SetupError
 from cluster.model_spec import ModelSpec, read_model_spec
 from cluster.requests import Sampling
 from cluster.sharding import shard_of
-from workers.batch import Batch, Draw, Ints
+from workers.batch import Batch, Details, Draw, Ints
 from workers.groups import Group
 from workers.kernels.interface import Kernels, Layout
 from workers.kernels.reference import ReferenceKernels
@@ -27,8 +28,10 @@ from workers.model.decoder import Decoder
 from workers.model.graphs import DecodeGraphs
 from workers.model.inputs import upload, upload_batch
 from workers.model.options import RunnerOptions
-from workers.model.sampler import NO_DRAWS, DrawPlan, plan_draws, sample
+from workers.model.sampler import NO_DRAWS, DrawPlan, plan_draws, row_runs, sample
+from workers.model.scores import PendingScores, score
 from workers.model.weights import Checkpoint, RandomWeights
+from workers.steering.logits import edits_for, steer
 
 __all__ = ["ModelRunner", "PendingTokens", "RunnerOptions"]
 
@@ -37,12 +40,26 @@ __all__ = ["ModelRunner", "PendingTokens", "RunnerOptions"]
 class PendingTokens:
     tokens: Tensor  # on the host, and valid once `finished` has fired
     finished: torch.cuda.Event | None
+    scored_draws: list[int]
+    draw_scores: list[PendingScores]
+    prompt_scores: list[PendingScores]
+    failures: dict[int, str]
 
     def result(self) -> list[int]:
         """Waits for the step, and returns one token for each of its sample rows."""
+        self._wait()
+        return self.tokens.tolist()
+
+    def details(self) -> Details:
+        """Waits likewise. The token of a draw that failed means nothing."""
+        self._wait()
+        drawn = [score for run in self.draw_scores for score in run.result()]
+        given = [score for run in self.prompt_scores for score in run.result()]
+        return Details(dict(zip(self.scored_draws, drawn, strict=True)), given, self.failures)
+
+    def _wait(self) -> None:
         if self.finished is not None:
             self.finished.synchronize()
-        return self.tokens.tolist()
 
 
 class ModelRunner:
@@ -97,23 +114,28 @@ class ModelRunner:
         if len(draws) != (count if leads else 0) or count > len(self._sampled):
             raise ValueError(f"rank {self.shard.rank} got {len(draws)} draws for {count} sample rows")
         plan = plan_draws(draws, self.spec.vocab_size)
-        logits, draw_table = self._run(batch, plan)
+        hidden, draw_table = self._run(batch, plan)
+        prompt_scores = self._score_prompts(batch, hidden[count:]) if len(batch.score_rows) else []
+        logits = self._logits(hidden[:count])
+        edits, failures = edits_for(draws)  # On a GPU, masks are worked out while the model runs.
         sampled = self._sampled[:count]
         if count and leads:
-            sampled.copy_(sample(logits, plan, draw_table))
+            sampled.copy_(sample(logits, plan, draw_table, partial(steer, edits) if edits else None))
         if count and self._group is not None:
             self._group.broadcast(sampled, 0).wait()
+        widths = {row: draw.top_logprobs for row, draw in enumerate(draws) if draw.top_logprobs is not None}
+        draw_scores = self._score_draws(logits, sampled, widths) if widths else []
         tokens = torch.empty(len(draws), dtype=torch.int32, pin_memory=self.overlaps)
         tokens.copy_(sampled[: len(draws)], non_blocking=True)
         finished = None
         if self.overlaps and leads:
             finished = torch.cuda.Event()
             finished.record()
-        return PendingTokens(tokens, finished)
+        return PendingTokens(tokens, finished, list(widths), draw_scores, prompt_scores, failures)
 
     def logits(self, batch: Batch) -> Tensor:
         """Runs a step without sampling: `[sample rows, vocabulary]`."""
-        return self._run(batch, NO_DRAWS)[0]
+        return self._logits(self._run(batch, NO_DRAWS)[0][: len(batch.sample_rows)])
 
     def gather(self, slots: Ints) -> Tensor:
         """A copy of the slots' KV, `[local KV heads, layers, 2, n, head_dim]`, made on the current stream."""
@@ -135,20 +157,42 @@ class ModelRunner:
         self.kernels.scatter(self.cache, upload([slots], self.device)[0], first_head, kv)
 
     def _run(self, batch: Batch, plan: DrawPlan) -> tuple[Tensor, Tensor]:
-        """The sample rows' logits, and the plan's table on the device."""
+        """Hidden states of the sample rows, then of the score rows; and the plan's table on the device."""
         self._claim_device()
         if self._graphs is not None and self._graphs.accepts(batch):
             inputs, hidden = self._graphs.run(batch, plan.table)
-        else:
-            inputs = upload_batch(batch, plan.table, self.device)
-            hidden = self._forward(inputs.token_ids, inputs.layout)
-        if len(batch.sample_rows) == 0:
-            return hidden.new_empty(0, self.spec.vocab_size), inputs.draw_table
-        return self.decoder.logits(hidden.index_select(0, inputs.sample_rows)), inputs.draw_table
+            return hidden.index_select(0, inputs.wanted_rows), inputs.draw_table
+        inputs = upload_batch(batch, plan.table, self.device)
+        token_ids = self._resolve(inputs.token_ids) if batch.token_ids.min() < 0 else inputs.token_ids
+        return self.decoder.forward(
+            token_ids, inputs.layout, self.cache, inputs.wanted_rows
+        ), inputs.draw_table
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden) if len(hidden) else hidden.new_empty(0, self.spec.vocab_size)
+
+    def _score_prompts(self, batch: Batch, hidden: Tensor) -> list[PendingScores]:
+        """A few rows at a time, since a whole chunk's logits take gigabytes. Every rank takes part."""
+        [targets], scores = upload([batch.score_targets], self.device), []
+        for run in row_runs(len(hidden)):
+            logits = self.decoder.logits(hidden[run])
+            if self.shard.rank == 0:
+                scores.append(score(logits, targets[run], batch.score_widths[run].tolist()))
+        return scores
+
+    def _score_draws(self, logits: Tensor, sampled: Tensor, widths: dict[int, int]) -> list[PendingScores]:
+        """`widths` says, by row, how many alternatives to list."""
+        [rows], counts = upload([np.array(list(widths), np.int32)], self.device), list(widths.values())
+        return [score(logits[rows[run]], sampled[rows[run]], counts[run]) for run in row_runs(len(rows))]
 
     def _forward(self, token_ids: Tensor, layout: Layout) -> Tensor:
+        """What a graph captures."""
+        return self.decoder.forward(self._resolve(token_ids), layout, self.cache)
+
+    def _resolve(self, token_ids: Tensor) -> Tensor:
+        """Puts the previous step's tokens in the place of negative ids."""
         earlier = self._sampled.index_select(0, (-1 - token_ids).clamp_(min=0))
-        return self.decoder.forward(torch.where(token_ids < 0, earlier, token_ids), layout, self.cache)
+        return torch.where(token_ids < 0, earlier, token_ids)
 
     def _claim_device(self) -> None:
         """The current GPU is a setting of each thread, and Triton launches on it."""

@@ -9,7 +9,7 @@ the next. The numbers are a hash of (seed, position), made on the host, so no ge
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ from cluster.requests import Sampling
 from workers.batch import Draw
 
 Floats = NDArray[np.float32]
+Steer = Callable[[Tensor, int], Tensor]  # edits a run of rows, given the number of its first
 
 SETTINGS = 4  # the table's leading columns: 1 / temperature (0 is greedy), top-k, top-p, min-p
 EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 * inf.
@@ -58,12 +59,22 @@ def plan_draws(draws: Sequence[Draw], vocab_size: int) -> DrawPlan:
     return DrawPlan(samplings, table)
 
 
-def sample(logits: Tensor, plan: DrawPlan, table: Tensor) -> Tensor:
+def sample(logits: Tensor, plan: DrawPlan, table: Tensor, steer: Steer | None = None) -> Tensor:
     """`[R, vocabulary] -> [R]`, given the plan's table on the device. Never waits for a GPU."""
-    if not plan.samplings:
+    if not plan.samplings and steer is None:
         return _argmax(logits)
-    parts = [slice(start, start + SAMPLER_ROWS) for start in range(0, len(logits), SAMPLER_ROWS)]
-    return torch.cat([_sample_rows(logits[rows], plan.samplings[rows], table[rows]) for rows in parts])
+    tokens = []
+    for rows in row_runs(len(logits)):
+        run = steer(logits[rows], rows.start) if steer else logits[rows]
+        tokens.append(
+            _sample_rows(run, plan.samplings[rows], table[rows]) if plan.samplings else _argmax(run)
+        )
+    return torch.cat(tokens)
+
+
+def row_runs(count: int) -> list[slice]:
+    """Splits rows of logits into the runs that there is working memory for."""
+    return [slice(start, start + SAMPLER_ROWS) for start in range(0, count, SAMPLER_ROWS)]
 
 
 def _sample_rows(logits: Tensor, samplings: list[Sampling], table: Tensor) -> Tensor:

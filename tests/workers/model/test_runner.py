@@ -57,12 +57,12 @@ def test_static_buffers_never_move(folder, monkeypatch):
     runner, seen = poisoned_runner(folder, graphs=True), {}
     forward = runner.decoder.forward
 
-    def spy(token_ids, layout, cache):
+    def spy(token_ids, layout, cache, rows=None):
         if layout.max_query_len == 1:
             tensors = (layout.positions, layout.slots, layout.context_lens, layout.page_table, cache)
             frozen = tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
             seen.setdefault(layout.decode_count, set()).add(frozen)
-        return forward(token_ids, layout, cache)
+        return forward(token_ids, layout, cache, rows)
 
     monkeypatch.setattr(runner.decoder, "forward", spy)
     for count in (2, 3, 5, 8):

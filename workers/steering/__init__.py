@@ -1,0 +1,1 @@
+"""Changing logits before a draw: penalties, biases and grammars."""
