@@ -4,13 +4,15 @@ import json
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from cluster.rpc import address
 from cluster.settings import Settings
-from deploy.devices import Devices
+from deploy.devices import Devices, gpu_shortage
+from deploy.interfaces import EVERY_INTERFACE
 from protos.control_pb2 import Member, Membership, Snapshot
 
 EXAMPLE_QUESTION = "What is a relay race?"
@@ -23,9 +25,13 @@ class Announcer:
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._began = time.monotonic()
         self._states: dict[str, str] = {}
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        self.http_url = f"http://{address(host, settings.http_port)}"
-        self.grpc_url = f"grpc://{address(host, settings.grpc_port)}"
+        self._tls = "s" if settings.tls_cert else ""
+
+    def http_url(self, host: str) -> str:
+        return f"http{self._tls}://{address(host, self._settings.http_port)}"
+
+    def grpc_url(self, host: str) -> str:
+        return f"grpc{self._tls}://{address(host, self._settings.grpc_port)}"
 
     def say(self, text: str, style: str | None = None) -> None:
         """Start-up lines carry the seconds since the start, and later ones the time of day."""
@@ -33,13 +39,15 @@ class Announcer:
         self._console.print(when, style="dim", end="  ")
         self._console.print(text, style=style)
 
-    def devices(self, devices: Devices) -> None:
+    def devices(self, devices: Devices, gpus: int) -> None:
         if devices.cuda and devices.sharers > 1:
             self.say(
                 f"There is one GPU, so {devices.sharers} workers share it and KV moves through host memory. "
                 "--colocated 1 is faster on one GPU.",
                 "yellow",
             )
+        elif devices.cuda and (shortage := gpu_shortage(self._settings, gpus)):
+            self.say(f"{shortage}. Waiting for more nodes to join.", "yellow")
 
     def members(self, view: Membership | Snapshot) -> None:
         listed = {member.id: member for member in view.members}
@@ -58,8 +66,9 @@ class Announcer:
             return
         ranks = f", TP {len(member.pids)}" if len(member.pids) > 1 else ""
         kv_tokens = profile.kv_pages_total * profile.compatibility.page_size
+        node = f" on {member.node}" if self._settings.ray_address else ""
         self.say(
-            f"{member.id} is ready: {profile.device}{ranks}, {profile.compatibility.dtype}, "
+            f"{member.id} is ready{node}: {profile.device}{ranks}, {profile.compatibility.dtype}, "
             f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens"
         )
         if profile.kernels == "pytorch":
@@ -68,21 +77,26 @@ class Announcer:
                 "yellow",
             )
 
-    def ready(self, logs: Path) -> None:
-        settings = self._settings
+    def ready(self, logs: Path, router_hosts: Sequence[str]) -> None:
+        settings, hosts = self._settings, sorted(set(router_hosts))
         self.say(f"Baton is ready, serving {settings.model_name}", "bold green")
         self.is_ready = True
         body = json.dumps({"model": settings.model_name, "prompt": "A relay race is", "max_tokens": 32})
         key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
-        url = "" if self.grpc_url == "grpc://127.0.0.1:9000" else f" --url {self.grpc_url}"
+        http_url, grpc_url = self.http_url(hosts[0]), self.grpc_url(hosts[0])
+        url = "" if grpc_url == "grpc://127.0.0.1:9000" else f" --url {grpc_url}"
         self._console.print(
-            f"\n  OpenAI API  {self.http_url}/v1\n  gRPC        {self.grpc_url}\n  Logs        {logs}\n\n"
+            f"\n  OpenAI API  {'  '.join(f'{self.http_url(host)}/v1' for host in hosts)}\n"
+            f"  gRPC        {'  '.join(map(self.grpc_url, hosts))}\n  Logs        {logs}\n\n"
             f"  baton generate{url} --chat {shlex.quote(EXAMPLE_QUESTION)}\n"
-            f"  curl {self.http_url}/v1/completions{key} \\\n"
+            f"  curl {http_url}/v1/completions{key} \\\n"
             f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
-        if settings.host in ("0.0.0.0", "::") and not settings.api_key:
+        if settings.host in EVERY_INTERFACE and not settings.api_key:
             self.say("Anyone who can reach this machine can call it: consider --api-key.", "yellow")
 
     def stopping(self, grace_s: float) -> None:
         self.say(f"Stopping. Running requests have {grace_s:.0f} s to finish; Ctrl-C again cuts them.")
+
+    def leaving(self, grace_s: float) -> None:
+        self.say(f"Removing Baton from the Ray cluster. Running requests have {grace_s:.0f} s to finish.")

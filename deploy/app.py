@@ -5,15 +5,21 @@ from collections.abc import Mapping
 
 import ray
 from ray import serve
+from ray._private.state import state as cluster_state
 
-from cluster.settings import Settings, canonical_keys
+from cluster.errors import SetupError
+from cluster.settings import Role, Settings, canonical_keys
 from deploy.devices import Devices, choose_devices, local_gpu_count
+from deploy.interfaces import EVERY_INTERFACE
 from deploy.replicas.control_plane import ControlPlaneReplica
 from deploy.replicas.node import SHUTDOWN_GRACE_S
 from deploy.replicas.router import RouterReplica
 from deploy.replicas.worker import WorkerReplica
 
 CONTROL_PLANE = "control-plane"
+ROUTER = "router"
+# Ray gives every node a resource named for its address, and the head this one as well.
+HEAD_NODE = "node:__internal_head__"
 # NCCL is reported to hang on NVSwitch machines when processes see different GPUs, so Ray must hide none.
 ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
@@ -24,43 +30,60 @@ def build(args: Mapping[str, object]) -> serve.Application:
     The router opens ports of its own only if one is named, since the defaults are those of Serve's proxies.
     """
     values = {"api_key": os.environ.get("BATON_API_KEY") or None, **canonical_keys(args)}
+    listen = bool({"http_port", "grpc_port"} & set(values))
+    if "ray_address" in values:
+        raise SetupError("ray_address is for `baton serve`: Serve's own commands take --address")
+    if not listen and (unused := {"host", "tls_cert"} & set(values)):
+        raise SetupError(
+            f"{min(unused)} is for the router's own ports: set http_port and grpc_port as well. "
+            "Serve's proxies take theirs from http_options"
+        )
     settings = Settings.from_mapping(values)
-    gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else local_gpu_count(settings)
-    return application(
-        settings, choose_devices(settings, gpus), listen=bool({"http_port", "grpc_port"} & set(values))
+    gpus = cluster_gpu_count() if ray.is_initialized() else local_gpu_count(settings)
+    return application(settings, choose_devices(settings, gpus, may_grow=True), listen=listen)
+
+
+def cluster_gpu_count() -> int:
+    """The GPUs that Ray has, or that its autoscaler may add."""
+    ceiling = cluster_state.get_max_resources_from_cluster_config() or {}
+    return int(max(ray.cluster_resources().get("GPU", 0), ceiling.get("GPU", 0)))
+
+
+def application(
+    settings: Settings, devices: Devices, *, listen: bool, home: str = HEAD_NODE
+) -> serve.Application:
+    """Routers run on the node that has the resource `home`, unless there are several and any node will do."""
+    control_plane = _deployment(ControlPlaneReplica, CONTROL_PLANE, HEAD_NODE).bind()
+    pools = [
+        _pool(role, settings, devices).bind(role, settings, devices, control_plane) for role in settings.pools
+    ]
+    anywhere = settings.routers > 1 and (not listen or settings.host in EVERY_INTERFACE)
+    routers = _deployment(RouterReplica, ROUTER, None if anywhere else home).options(
+        num_replicas=settings.routers,
+        max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
+    )
+    return routers.bind(settings, listen, control_plane, *pools)
+
+
+def _pool(role: Role, settings: Settings, devices: Devices) -> serve.Deployment:
+    tp = settings.tp_of(role)
+    return _deployment(WorkerReplica, role).options(
+        num_replicas=settings.pools[role],
+        # One actor holds all of a worker's GPUs, so Ray places them on one node.
+        ray_actor_options={
+            "num_cpus": devices.cpus_for(tp, settings.threads),
+            "num_gpus": devices.gpus_for(tp),
+            **({"runtime_env": ALL_GPUS_VISIBLE} if devices.cuda else {}),
+        },
+        health_check_period_s=0.5,  # Serve replaces a worker after three failed checks.
     )
 
 
-def application(settings: Settings, devices: Devices, *, listen: bool) -> serve.Application:
-    control_plane = serve.deployment(
-        ControlPlaneReplica,
-        name=CONTROL_PLANE,
-        ray_actor_options={"num_cpus": 0},
-        graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
-    ).bind()
-    pools = [
-        serve.deployment(
-            WorkerReplica,
-            name=role,
-            num_replicas=size,
-            # One actor holds all of a worker's GPUs, so Ray places them on one node.
-            ray_actor_options={
-                "num_cpus": 0,
-                "num_gpus": devices.gpus_for(settings.tp_of(role)),
-                **({"runtime_env": ALL_GPUS_VISIBLE} if devices.cuda else {}),
-            },
-            health_check_period_s=1,
-            graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
-        ).bind(role, settings, devices, control_plane)
-        for role, size in settings.pools.items()
-    ]
+def _deployment(replica: type, name: str, node: str | None = None) -> serve.Deployment:
     return serve.deployment(
-        RouterReplica,
-        name="router",
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
+        replica,
+        name=name,
+        ray_actor_options={"num_cpus": 0, "resources": {node: 0.001} if node else {}},
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
-    ).bind(settings, listen, control_plane, *pools)
+    )

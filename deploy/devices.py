@@ -68,7 +68,8 @@ def choose_devices(settings: Settings, gpus: int, *, may_grow: bool = False) -> 
         return Devices(cuda=True, sharers=ranks)
     if not may_grow and (shortage := gpu_shortage(settings, gpus)):
         raise SetupError(
-            f"{shortage}: ask for fewer workers or ranks (--colocated 1 needs the fewest), or use --device cpu"
+            f"{shortage}: ask for fewer workers or ranks (--colocated 1 needs the fewest), "
+            "or use --device cpu"
         )
     return Devices(cuda=True, sharers=1)
 

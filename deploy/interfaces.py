@@ -6,6 +6,8 @@ import psutil
 
 from cluster.errors import SetupError
 
+EVERY_INTERFACE = ("0.0.0.0", "::")
+
 
 def address_on(interface: str) -> str:
     addresses = {

@@ -1,33 +1,99 @@
 """Everything that can be refused before Ray starts, cheapest first."""
 
 import errno
+import re
 import socket
+import ssl
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from cluster.errors import SetupError
 from cluster.hub import fetch_model
 from cluster.memory import check_host_memory
-from cluster.model_spec import read_model_spec
+from cluster.model_spec import ModelSpec, read_model_spec
+from cluster.rpc import host_of
 from cluster.settings import Settings, flag
 from cluster.sharding import shards_of
 from deploy.devices import Devices, choose_devices, local_gpu_count
+from deploy.interfaces import address_on
+
+CONNECT_TIMEOUT_S = 5
 
 
 def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
     """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
-    for name in ("http_port", "grpc_port"):
-        _claim_port(settings.host, getattr(settings, name), flag(name))
-    spec = read_model_spec(fetch_model(settings.model, weights=False))
-    settings.context_limit(spec.max_positions)
-    for tp in set(settings.worker_tps):
-        shards_of(spec, tp)
+    settings, spec = _check_for_any_cluster(settings)
     gpus = local_gpu_count(settings)
     devices = choose_devices(settings, gpus)
     if not devices.cuda:
         check_host_memory(spec, settings.dtype, settings.worker_tps, settings.kv_tokens)
     folder = fetch_model(settings.model, weights=True).resolve()
     return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
+
+
+def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
+    """Each node fetches a model id for itself, while a folder must be at the same path on all of them."""
+    _check_reachable(ray_address)
+    settings, _ = _check_for_any_cluster(settings)
+    if (folder := Path(settings.model).expanduser()).is_dir():
+        return replace(settings, model=str(folder.absolute()), served_model_name=settings.model_name)
+    return settings
+
+
+def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
+    for name in ("http_port", "grpc_port"):
+        _claim_port(settings.host, getattr(settings, name), flag(name))
+    if settings.interface:
+        address_on(settings.interface)
+    settings = replace(
+        settings,
+        chat_template=_readable(settings.chat_template, "--chat-template"),
+        tls_cert=_readable(settings.tls_cert, "--tls-cert"),
+        tls_key=_readable(settings.tls_key, "--tls-key"),
+    )
+    if settings.tls_cert:
+        _check_certificate(settings.tls_cert, settings.tls_key)
+    spec = read_model_spec(fetch_model(settings.model, weights=False))
+    settings.context_limit(spec.max_positions)
+    for tp in set(settings.worker_tps):
+        shards_of(spec, tp)
+    return settings, spec
+
+
+def _readable(file: str | None, option: str) -> str | None:
+    """The path from the root, since replicas have another home and working folder."""
+    if file is None:
+        return None
+    path = Path(file).expanduser().absolute()
+    try:
+        path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{option}: cannot read {file}: {error.strerror}") from None
+    return str(path)
+
+
+def _check_certificate(chain: str, key: str | None) -> None:
+    try:
+        # With no password given, OpenSSL would ask for one on the terminal.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+    except ssl.SSLError:
+        raise SetupError("--tls-cert and --tls-key must be a PEM chain and its own unencrypted key") from None
+
+
+def _check_reachable(ray_address: str) -> None:
+    if ray_address == "auto":
+        return
+    match = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", ray_address)
+    if not match or int(match[1]) > 65535:
+        raise SetupError(
+            f"--ray-address must be auto, or HOST:PORT as for `ray start --address`, not {ray_address!r}"
+        )
+    try:
+        socket.create_connection((host_of(ray_address), int(match[1])), CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SetupError(f"cannot reach Ray at {ray_address}: {cause}; is its head running there?") from None
 
 
 def _claim_port(host: str, port: int, option: str) -> None:

@@ -4,12 +4,15 @@ import os
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cluster.settings import DEFAULT_MODEL, Settings, read_config
 from deploy.signals import on_stop_signals
+
+if TYPE_CHECKING:
+    from deploy.announcer import Announcer
 
 
 def _option(panel: str, meaning: str, metavar: str = "N", envvar: str | None = None) -> object:
@@ -99,25 +102,47 @@ def serve(
         float | None, _option("API", "How long a request with no deadline waits for a worker (120).", "S")
     ] = None,
 ) -> None:
-    """Start a cluster on this machine, and serve until Ctrl-C."""
+    """Start a cluster, on this machine or on a running Ray cluster, and serve until Ctrl-C."""
     flags = {name: value for name, value in context.params.items() if name != "config" and value is not None}
     settings = Settings.from_mapping({**(read_config(config) if config else {}), **flags})
 
     from deploy.announcer import Announcer
-    from deploy.embedded_ray import embedded_ray
-    from deploy.preflight import prepare
 
     announcer = Announcer(settings)
     # Nothing needs cleaning up yet, and an orderly exit would wait for a download's threads.
     on_stop_signals(lambda *_: os._exit(0))
+    with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.
+        if settings.ray_address:
+            _join_ray(settings, settings.ray_address, announcer)
+        else:
+            _start_ray(settings, announcer)
+    announcer.say("Stopped")
+
+
+def _start_ray(settings: Settings, announcer: "Announcer") -> None:
+    from deploy.embedded_ray import embedded_ray
+    from deploy.preflight import prepare
+
     announcer.say(f"Fetching {settings.model}")
     settings, devices, gpus = prepare(settings)
-    announcer.devices(devices)
-    with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.
-        on_stop_signals(signal.default_int_handler)
-        announcer.say("Starting Ray")
-        with embedded_ray(processes=len(settings.worker_tps) + 3, gpus=gpus) as logs:
-            from deploy.foreground import serve_until_stopped
+    announcer.devices(devices, gpus)
+    on_stop_signals(signal.default_int_handler)
+    announcer.say("Starting Ray")
+    workers = sum(bounds.least for bounds in settings.bounds.values())
+    with embedded_ray(processes=workers + settings.routers + 2, gpus=gpus) as logs:
+        from deploy.foreground import serve_on_own_ray
 
-            serve_until_stopped(settings, devices, announcer, logs)
-    announcer.say("Stopped")
+        serve_on_own_ray(settings, devices, announcer, logs)
+
+
+def _join_ray(settings: Settings, address: str, announcer: "Announcer") -> None:
+    from deploy.embedded_ray import joined_ray
+    from deploy.preflight import prepare_to_join
+
+    settings = prepare_to_join(settings, address)
+    on_stop_signals(signal.default_int_handler)
+    announcer.say(f"Joining Ray at {address}")
+    with joined_ray(address) as logs:
+        from deploy.foreground import serve_on_shared_ray
+
+        serve_on_shared_ray(settings, announcer, logs)
