@@ -79,11 +79,13 @@ class RouterReport(_message.Message):
     def __init__(self, state: _Optional[_Union[RouterState, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., books: _Optional[_Union[Books, _Mapping]] = ..., leaving: bool = ...) -> None: ...
 
 class RouterReply(_message.Message):
-    __slots__ = ("board_id", "routers", "books")
+    __slots__ = ("board_id", "routers", "books", "settled")
     BOARD_ID_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     BOOKS_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
     board_id: str
     routers: _containers.RepeatedCompositeFieldContainer[RouterState]
     books: Books
-    def __init__(self, board_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., books: _Optional[_Union[Books, _Mapping]] = ...) -> None: ...
+    settled: bool
+    def __init__(self, board_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., books: _Optional[_Union[Books, _Mapping]] = ..., settled: bool = ...) -> None: ...

@@ -18,6 +18,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from cluster.control.ledger import series_key
 from cluster.counters import Counters
 from protos.control_pb2 import Snapshot
 
@@ -66,6 +67,14 @@ class RequestMetrics:
         )
         for role in ("prefill", "decode", "colocated"):
             self.placements.labels(role)
+
+    def totals(self) -> dict[str, float]:
+        return {
+            series_key(sample.name, sample.labels): sample.value
+            for family in self.registry.collect()
+            for sample in family.samples
+            if sample.value
+        }
 
     def exposition(self, snapshot: Snapshot, waiting_for_worker: int) -> bytes:
         return generate_latest(self.registry) + generate_latest(_ClusterMetrics(snapshot, waiting_for_worker))

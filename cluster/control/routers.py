@@ -14,6 +14,7 @@ from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_serv
 
 # An idle router reports every second.
 ROUTER_SILENCE_S = 5.0
+SETTLING_S = 2.0
 RETIRE_AFTER_S = 3600.0
 SCALING_DECISIONS = "baton_scaling_decisions_total"
 
@@ -26,6 +27,7 @@ class RouterBoard(RoutersServicer):
     ) -> None:
         self._id = f"control-{secrets.token_hex(4)}"
         self._clock = clock
+        self._settled_at = time.monotonic() + SETTLING_S
         self._on_held = on_held
         self._routers: dict[str, RouterState] = {}
         self._heard_at: dict[str, float] = {}
@@ -64,6 +66,7 @@ class RouterBoard(RoutersServicer):
         self._ledger.merge(report.books)
         self._ledger.record(state.id, report.totals.series)
         reply = RouterReply(board_id=self._id, routers=self._live_routers())
+        reply.settled = time.monotonic() >= self._settled_at
         if report.HasField("books"):
             self._ledger.record(self._id, self._decisions)
             self._retire_silent_sources()

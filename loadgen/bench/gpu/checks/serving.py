@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import grpc
 import torch
 
+from cluster import rpc
 from cluster.memory import kv_bytes_per_token
-from cluster.rpc import CHANNEL_OPTIONS
 from cluster.settings import Settings
 from loadgen.bench.gpu.checks.placement import devices_for, nccl_environment
 from loadgen.bench.gpu.reference import reference_logits, save_checkpoint
@@ -45,7 +44,7 @@ class _Session:
         started = asyncio.run(ranks.started())
         self.kernels = started[0].profile.kernels
         self.destination = Destination(worker_id=ranks.worker_id, rank_addresses=[r.address for r in started])
-        self._channel = grpc.insecure_channel(started[0].address, CHANNEL_OPTIONS)
+        self._channel = rpc.channel(started[0].address)
         self._stub = WorkerStub(self._channel)
         self._commands: queue.SimpleQueue[Commands | None] = queue.SimpleQueue()
         self._reports: Iterator[Report] = self._stub.Session(iter(self._commands.get, None))
