@@ -10,19 +10,57 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "workers", "waiting_for_worker", "max_model_len")
+    __slots__ = ("model", "workers", "waiting_for_worker", "max_model_len", "pools", "decisions")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     waiting_for_worker: int
     max_model_len: int
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+    pools: _containers.RepeatedCompositeFieldContainer[PoolStatus]
+    decisions: _containers.RepeatedCompositeFieldContainer[ScalingDecision]
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[ScalingDecision, _Mapping]]] = ...) -> None: ...
+
+class PoolStatus(_message.Message):
+    __slots__ = ("role", "min_workers", "max_workers", "target_workers", "unplaced_workers", "unplaced_reason", "demand")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    UNPLACED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    UNPLACED_REASON_FIELD_NUMBER: _ClassVar[int]
+    DEMAND_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    min_workers: int
+    max_workers: int
+    target_workers: int
+    unplaced_workers: int
+    unplaced_reason: str
+    demand: float
+    def __init__(self, role: _Optional[str] = ..., min_workers: _Optional[int] = ..., max_workers: _Optional[int] = ..., target_workers: _Optional[int] = ..., unplaced_workers: _Optional[int] = ..., unplaced_reason: _Optional[str] = ..., demand: _Optional[float] = ...) -> None: ...
+
+class ScalingDecision(_message.Message):
+    __slots__ = ("number", "unix_time", "role", "from_workers", "to_workers", "reason")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    UNIX_TIME_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    FROM_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TO_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    unix_time: float
+    role: str
+    from_workers: int
+    to_workers: int
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., unix_time: _Optional[float] = ..., role: _Optional[str] = ..., from_workers: _Optional[int] = ..., to_workers: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels")
+    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels", "kv_pages_cached")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +74,7 @@ class WorkerStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_CACHED_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -49,7 +88,8 @@ class WorkerStatus(_message.Message):
     device: str
     dtype: str
     kernels: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+    kv_pages_cached: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., kv_pages_cached: _Optional[int] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("worker_id",)
@@ -60,3 +100,11 @@ class DrainRequest(_message.Message):
 class DrainResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("role", "size")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    size: str
+    def __init__(self, role: _Optional[str] = ..., size: _Optional[str] = ...) -> None: ...

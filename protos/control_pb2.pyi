@@ -90,15 +90,19 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("members", "failures")
+    __slots__ = ("members", "failures", "pools", "decisions")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     failures: _containers.RepeatedCompositeFieldContainer[Farewell]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ...) -> None: ...
+    pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
+    decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("members", "loads", "departed", "failures")
+    __slots__ = ("members", "loads", "departed", "failures", "pools", "decisions")
     class LoadsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -117,8 +121,29 @@ class Snapshot(_message.Message):
     LOADS_FIELD_NUMBER: _ClassVar[int]
     DEPARTED_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     loads: _containers.MessageMap[str, _worker_pb2.Load]
     departed: _containers.MessageMap[str, _worker_pb2.Load]
     failures: _containers.RepeatedCompositeFieldContainer[Farewell]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., departed: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ...) -> None: ...
+    pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
+    decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., departed: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+
+class ScalingRecord(_message.Message):
+    __slots__ = ("pools", "decisions", "configured")
+    class ConfiguredEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURED_FIELD_NUMBER: _ClassVar[int]
+    pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
+    decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
+    configured: _containers.ScalarMap[str, str]
+    def __init__(self, pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., configured: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -65,6 +65,11 @@ class ControlPlaneStub(object):
                 request_serializer=protos_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=protos_dot_control__pb2.Snapshot.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/baton.internal.ControlPlane/Scale',
+                request_serializer=protos_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=protos_dot_admin__pb2.PoolStatus.FromString,
+                _registered_method=True)
 
 
 class ControlPlaneServicer(object):
@@ -112,6 +117,13 @@ class ControlPlaneServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Sets a pool's bounds. INVALID_ARGUMENT says what is wrong with them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlPlaneServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -144,6 +156,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=protos_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=protos_dot_control__pb2.Snapshot.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=protos_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=protos_dot_admin__pb2.PoolStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -308,6 +325,33 @@ class ControlPlane(object):
             '/baton.internal.ControlPlane/Status',
             protos_dot_admin__pb2.StatusRequest.SerializeToString,
             protos_dot_control__pb2.Snapshot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.ControlPlane/Scale',
+            protos_dot_admin__pb2.ScaleRequest.SerializeToString,
+            protos_dot_admin__pb2.PoolStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,16 +6,29 @@ from contextlib import asynccontextmanager, suppress
 
 import grpc
 
-from cluster.errors import NotFound, SetupError, Unavailable
-from cluster.rpc import CHANNEL_OPTIONS
+from cluster import rpc
+from cluster.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from protos import control_pb2 as pb
-from protos.admin_pb2 import DrainRequest, StatusRequest
+from protos.admin_pb2 import DrainRequest, PoolStatus, ScaleRequest, StatusRequest
 from protos.control_pb2_grpc import ControlPlaneStub
+from protos.routers_pb2 import RouterReply, RouterReport
+from protos.routers_pb2_grpc import RoutersStub
 from protos.worker_pb2 import Load
 
 CALL_TIMEOUT_S = 5.0
 RETRY_S = 0.5
-_REFUSALS = {grpc.StatusCode.NOT_FOUND: NotFound, grpc.StatusCode.FAILED_PRECONDITION: SetupError}
+_REFUSALS = {
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
+    grpc.StatusCode.FAILED_PRECONDITION: SetupError,
+    grpc.StatusCode.UNAUTHENTICATED: SetupError,
+}
+
+
+class _Stub(ControlPlaneStub, RoutersStub):
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        ControlPlaneStub.__init__(self, channel)
+        RoutersStub.__init__(self, channel)
 
 
 class ControlClient:
@@ -24,7 +37,7 @@ class ControlClient:
 
     def __init__(self, locate: Callable[[], Awaitable[str]]) -> None:
         self._locate = locate
-        self._stub: ControlPlaneStub | None = None
+        self._stub: _Stub | None = None
 
     async def register(self, member: pb.Member) -> None:
         async with self._connection() as stub:
@@ -43,6 +56,14 @@ class ControlClient:
         async with self._connection() as stub:
             await stub.Drain(DrainRequest(worker_id=member_id), timeout=CALL_TIMEOUT_S)
 
+    async def scale(self, role: str, size: str) -> PoolStatus:
+        async with self._connection() as stub:
+            return await stub.Scale(ScaleRequest(role=role, size=size), timeout=CALL_TIMEOUT_S)
+
+    async def exchange(self, report: RouterReport) -> RouterReply:
+        async with self._connection() as stub:
+            return await stub.Exchange(report, timeout=CALL_TIMEOUT_S)
+
     async def status(self) -> pb.Snapshot:
         async with self._connection() as stub:
             return await stub.Status(StatusRequest(), timeout=CALL_TIMEOUT_S)
@@ -57,11 +78,11 @@ class ControlClient:
             await asyncio.sleep(RETRY_S)
 
     @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[ControlPlaneStub]:
+    async def _connection(self) -> AsyncIterator[_Stub]:
         try:
             if self._stub is None:
                 address = await asyncio.wait_for(self._locate(), CALL_TIMEOUT_S)
-                self._stub = ControlPlaneStub(grpc.aio.insecure_channel(address, CHANNEL_OPTIONS))
+                self._stub = _Stub(rpc.aio_channel(address))
             yield self._stub
         except (grpc.aio.AioRpcError, TimeoutError) as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() in _REFUSALS:

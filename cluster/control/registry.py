@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from cluster.errors import NotFound, SetupError
+from cluster.scaling import Reading
 from protos.control_pb2 import Compatibility, Farewell, Member, Membership, Snapshot
 from protos.worker_pb2 import Load
 
@@ -66,6 +67,20 @@ class Registry:
         for member_id, entry in list(self._entries.items()):
             if now - entry.heard_at > SILENCE_LIMIT_S:
                 self.leave(Farewell(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s"))
+
+    def silent(self, seconds: float, now: float) -> list[Member]:
+        return [entry.member for entry in self._entries.values() if now - entry.heard_at > seconds]
+
+    def role_of(self, member_id: str) -> str:
+        return self._entry(member_id).member.role
+
+    def readings(self) -> dict[str, Reading]:
+        """Of the members that have loaded."""
+        return {
+            member_id: Reading(entry.member.role, entry.member.profile, entry.load)
+            for member_id, entry in self._entries.items()
+            if entry.member.profile.kv_pages_total
+        }
 
     def membership(self) -> Membership:
         return Membership(members=[entry.member for entry in self._entries.values()], failures=self._failures)

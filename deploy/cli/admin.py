@@ -1,4 +1,4 @@
-"""`baton status` and `baton drain`: looking at a running cluster's workers, and replacing one."""
+"""`baton status`, `baton drain` and `baton scale`: looking at a cluster's workers, and changing them."""
 
 import json
 import time
@@ -12,12 +12,11 @@ from cluster.errors import BatonError
 from deploy.cli.client import DEFAULT_URL, ApiKey, Url, printable
 
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
+    from rich.console import Console
 
     from deploy.cli.connection import Endpoint
 
 WATCH_INTERVAL_S = 1.0
-_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "magenta"}
 
 
 def status(
@@ -28,6 +27,7 @@ def status(
 ) -> None:
     """Show pools, workers, queues and KV use."""
     from deploy.cli.connection import Endpoint, fetch_status
+    from deploy.cli.status_view import picture
 
     endpoint = Endpoint(url, api_key, ("grpc", "http", "https"))
     cluster = fetch_status(endpoint)
@@ -37,7 +37,7 @@ def status(
     elif as_json:
         print(json.dumps(cluster, indent=2))
     else:
-        _console().print(_picture(cluster))
+        _console().print(picture(cluster))
 
 
 def drain(
@@ -53,6 +53,23 @@ def drain(
     with GrpcClient(Endpoint(url, api_key, ("grpc",))) as client:
         client.drain(worker_id)
     print(f"{worker_id} is draining; `baton status --watch` follows it.")
+
+
+def scale(
+    pool: Annotated[str, typer.Argument(help="prefill, decode or colocated.")],
+    size: Annotated[str, typer.Argument(help="N workers, or MIN:MAX to autoscale.")],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Change a pool's size or bounds. No stream is cut."""
+    from deploy.cli.connection import Endpoint, GrpcClient
+    from deploy.cli.status_view import size_of
+
+    if not (pool + size).isprintable():
+        raise BatonError("give a pool and its size, such as `baton scale decode 1:4`")
+    with GrpcClient(Endpoint(url, api_key, ("grpc",))) as client:
+        changed = client.scale(pool, size)
+    print(f"{pool}: {size_of(changed)}; `baton status --watch` follows it.")
 
 
 def _watch(endpoint: "Endpoint", first: dict) -> Iterator[dict | BatonError]:
@@ -71,12 +88,18 @@ def _watch(endpoint: "Endpoint", first: dict) -> Iterator[dict | BatonError]:
 def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
     from rich.live import Live
 
+    from deploy.cli.status_view import Trends, picture
+
     console = _console()
+    trends = Trends()
     if console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
             for update in updates:
-                view = printable(str(update)) if isinstance(update, BatonError) else _picture(update)
-                live.update(view, refresh=True)
+                if isinstance(update, BatonError):
+                    live.update(printable(str(update)), refresh=True)
+                else:
+                    trends.add(update)
+                    live.update(picture(update, trends), refresh=True)
         return
     for update in updates:
         if isinstance(update, BatonError):
@@ -84,51 +107,10 @@ def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
         elif as_json:
             print(json.dumps(update), flush=True)
         else:
-            console.print(_picture(update), "")
+            console.print(picture(update), "")
 
 
 def _console() -> "Console":
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False)
-
-
-def _picture(cluster: dict) -> "RenderableType":
-    from rich.console import Group
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    workers = sorted(cluster["workers"], key=lambda worker: (worker["role"] != "prefill", worker["id"]))
-    table = Table(
-        *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device")),
-        *(
-            Column(name, justify="right", overflow="fold")
-            for name in ("tp", "waiting", "running", "KV pages")
-        ),
-        box=None,
-        pad_edge=False,
-        padding=(0, 1, 0, 0),
-    )
-    for worker in workers:
-        table.add_row(
-            printable(worker["id"]),
-            Text(printable(worker["state"]), _STATE_STYLES.get(worker["state"], "")),
-            *(printable(str(worker[key])) for key in ("node", "device", "tp", "waiting", "running")),
-            f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
-        )
-    pools = [_pool_line(role, workers) for role in dict.fromkeys(worker["role"] for worker in workers)]
-    held = [f"{count} waiting for a worker"] if (count := cluster["waiting_for_worker"]) else []
-    lines = [cluster["model"], *(pools or ["no workers"]), *held]
-    summary = printable("\n".join(lines))
-    return Group(summary, "", table) if workers else summary
-
-
-def _pool_line(role: str, workers: list[dict]) -> str:
-    pool = [worker for worker in workers if worker["role"] == role]
-    ready = sum(worker["state"] == "ready" for worker in pool)
-    waiting, running, held, pages = (
-        sum(worker[key] for worker in pool)
-        for key in ("waiting", "running", "kv_pages_held", "kv_pages_total")
-    )
-    use = held / pages if pages else 0
-    return f"{role}: {ready} of {len(pool)} ready, {waiting} waiting, {running} running, {use:.0%} of KV held"

@@ -1,16 +1,45 @@
 """The control plane's replica."""
 
 import asyncio
+import logging
+import os
 from contextlib import suppress
 
-from cluster.control.server import ControlPlane
+from cluster.control.autoscaler import Autoscaler
+from cluster.control.server import ControlPlane, Scaling
+from cluster.settings import Settings
+from deploy.devices import Devices
 from deploy.replicas.node import SHUTDOWN_GRACE_S, confine_to_node
+from deploy.scaling import ServeOrchestrator
+
+# Workers on one machine's CPU ask Ray for nothing, so nothing else would stop a mistyped size.
+MOST_RANKS_A_CORE = 4
 
 
 class ControlPlaneReplica:
-    async def __init__(self) -> None:  # type: ignore[misc]
-        self._control_plane = ControlPlane()
-        await self._control_plane.start(confine_to_node())
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings | None = None, devices: Devices | None = None, launch: str = ""
+    ) -> None:
+        if not (settings and devices):
+            self._control_plane = ControlPlane()
+            await self._control_plane.start(confine_to_node())
+            return
+        host = confine_to_node(settings.interface)
+        _log_with_serve("cluster")
+        orchestrator = ServeOrchestrator(launch)
+        most_ranks = max(devices.sharers, MOST_RANKS_A_CORE * (os.cpu_count() or 1))
+        autoscaler = Autoscaler(
+            settings,
+            on_gpu=devices.cuda,
+            most_ranks=None if devices.cuda or devices.spread else most_ranks,
+            record=await asyncio.to_thread(orchestrator.recall),
+        )
+        self._control_plane = ControlPlane(Scaling(autoscaler, orchestrator))
+        await self._control_plane.start(host)
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Serve calls this, and restarts nothing, when the deployment's `user_config` changes."""
+        await self._control_plane.configure(user_config)
 
     async def address(self) -> str:
         return self._control_plane.address
@@ -19,3 +48,9 @@ class ControlPlaneReplica:
         """Serve stops every deployment at once, and the others need this one while they drain."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 2)
+
+
+def _log_with_serve(package: str) -> None:
+    logger = logging.getLogger(package)
+    logger.handlers = list(logging.getLogger("ray.serve").handlers)
+    logger.setLevel(logging.INFO)

@@ -1,17 +1,16 @@
 """A worker's replica."""
 
 import asyncio
+import os
 from dataclasses import replace
 
-import ray
 from ray.serve.handle import DeploymentHandle
 
-from cluster.errors import Unavailable
 from cluster.hub import fetch_model
 from cluster.settings import Settings
 from deploy.devices import Devices
-from deploy.replicas.node import SHUTDOWN_GRACE_S, confine_to_node, control_client
-from workers.process.ranks import Placement
+from deploy.replicas.node import control_client, place_worker
+from deploy.scaling import LEAVING_GRACE_S
 from workers.process.supervisor import Supervisor
 
 
@@ -21,22 +20,20 @@ class WorkerReplica:
     async def __init__(  # type: ignore[misc]
         self, role: str, settings: Settings, devices: Devices, control_plane: DeploymentHandle
     ) -> None:
+        placement = place_worker(role, settings, devices)
         folder = await asyncio.to_thread(fetch_model, settings.model, weights=True)
-        placement = Placement(
-            host=confine_to_node(),
-            devices=devices.assigned(ray.get_gpu_ids(), settings.tp_of(role)),
-            sharers=devices.sharers,
-        )
         self._supervisor = Supervisor(
             role, replace(settings, model=str(folder), api_key=None), placement, control_client(control_plane)
         )
         await self._supervisor.ready()
 
     async def check_health(self) -> None:
-        """Serve replaces the replica once this fails, which is also how a drained worker is replaced."""
+        """Serve replaces a replica that has gone at once, but one that fails this check only the third time.
+        This is also how a drained worker is replaced."""
         if self._supervisor and self._supervisor.ended.is_set():
-            raise Unavailable(self._supervisor.failure or "drained")
+            os._exit(1 if self._supervisor.failure else 0)
 
     async def __del__(self) -> None:
+        """When the whole cluster stops, the routers end their requests well within the grace."""
         if self._supervisor:
-            await self._supervisor.stop(SHUTDOWN_GRACE_S + 1)
+            await self._supervisor.stop(LEAVING_GRACE_S)

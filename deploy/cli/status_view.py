@@ -1,0 +1,134 @@
+"""How `baton status` draws a cluster. It reads the JSON of any release, so newer keys may be missing."""
+
+import math
+import time
+from collections import defaultdict, deque
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from deploy.cli.client import printable
+
+DECISIONS_SHOWN = 5
+TREND_LENGTH = 60
+_BARS = "·▁▂▃▄▅▆▇█"
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "magenta"}
+
+
+class Trends:
+    """Each pool's queue and size at the latest refreshes."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, str], deque[int]] = defaultdict(lambda: deque(maxlen=TREND_LENGTH))
+
+    def add(self, cluster: dict) -> None:
+        for role, workers in _workers_by_role(cluster).items():
+            self._series[role, "waiting"].append(sum(worker["waiting"] for worker in workers))
+            self._series[role, "ready"].append(sum(worker["state"] == "ready" for worker in workers))
+
+    def lines(self, role: str) -> list[Text]:
+        return [
+            Text(f"  {name:<8}{_sparkline(values)} peak {max(values)}", "cyan", no_wrap=True)
+            for (pool, name), values in self._series.items()
+            if pool == role
+        ]
+
+
+def picture(cluster: dict, trends: Trends | None = None) -> RenderableType:
+    pools = {pool["role"]: pool for pool in cluster.get("pools", [])}
+    by_role = _workers_by_role(cluster)
+    parts: list[RenderableType] = [_text(cluster["model"], "bold")]
+    for role, workers in by_role.items():
+        parts.append(_text(_load_line(role, workers)))
+        parts += _scaling_lines(pools[role]) if role in pools else []
+        parts += trends.lines(role) if trends else []
+    if not by_role:
+        parts.append("no workers")
+    if held := cluster["waiting_for_worker"]:
+        parts.append(_text(f"{held} waiting for a worker", "yellow"))
+    if cluster["workers"]:
+        parts += ["", _worker_table([worker for workers in by_role.values() for worker in workers])]
+    if decisions := cluster.get("decisions"):
+        parts += ["", _decision_table(decisions[-DECISIONS_SHOWN:])]
+    return Group(*parts)
+
+
+def size_of(pool: dict) -> str:
+    least, most = pool["min_workers"], pool["max_workers"]
+    return f"fixed at {most}" if least == most else f"target {pool['target_workers']} of {least}:{most}"
+
+
+def _workers_by_role(cluster: dict) -> dict[str, list[dict]]:
+    workers = sorted(cluster["workers"], key=lambda worker: worker["id"])
+    roles = {part["role"] for part in [*cluster.get("pools", []), *workers]}
+    return {
+        role: [worker for worker in workers if worker["role"] == role]
+        for role in sorted(roles, key=lambda role: (role != "prefill", role))
+    }
+
+
+def _load_line(role: str, workers: list[dict]) -> str:
+    if not workers:
+        return f"{role}: no workers"
+    ready = sum(worker["state"] == "ready" for worker in workers)
+    waiting, running, held, pages = (
+        sum(worker[key] for worker in workers)
+        for key in ("waiting", "running", "kv_pages_held", "kv_pages_total")
+    )
+    use = held / pages if pages else 0
+    return (
+        f"{role}: {ready} of {len(workers)} ready, {waiting} waiting, {running} running, {use:.0%} of KV held"
+    )
+
+
+def _scaling_lines(pool: dict) -> list[Text]:
+    lines = [_text(f"  {size_of(pool)}, demand for {pool['demand']:.1f} workers", "dim")]
+    if count := pool["unplaced_workers"]:
+        lines.append(_text(f"  {count} cannot be placed: {pool['unplaced_reason']}", "yellow"))
+    return lines
+
+
+def _worker_table(workers: list[dict]) -> Table:
+    cached = ["cached"] if any(worker.get("kv_pages_cached") for worker in workers) else []
+    table = _table(
+        *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device")),
+        *(
+            Column(name, justify="right", overflow="fold")
+            for name in ("tp", "waiting", "running", "KV pages", *cached)
+        ),
+    )
+    for worker in workers:
+        table.add_row(
+            _text(worker["id"]),
+            _text(worker["state"], _STATE_STYLES.get(worker["state"], "")),
+            *(_text(worker[key]) for key in ("node", "device", "tp", "waiting", "running")),
+            f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
+            *(_text(worker["kv_pages_cached"]) for _ in cached),
+        )
+    return table
+
+
+def _decision_table(decisions: list[dict]) -> Table:
+    table = _table(*(Column(name, no_wrap=True) for name in ("time", "pool", "workers")), Column("why"))
+    for decision in decisions:
+        table.add_row(
+            time.strftime("%H:%M:%S", time.localtime(decision["unix_time"])),
+            _text(decision["role"]),
+            _text(f"{decision['from_workers']} to {decision['to_workers']}"),
+            _text(decision["reason"]),
+        )
+    return table
+
+
+def _table(*columns: Column) -> Table:
+    return Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)
+
+
+def _sparkline(values: deque[int]) -> str:
+    peak = max(values) or 1
+    return "".join(_BARS[math.ceil(value * (len(_BARS) - 1) / peak)] for value in values).rjust(TREND_LENGTH)
