@@ -17,13 +17,7 @@ MOST_RANKS_A_CORE = 4
 
 
 class ControlPlaneReplica:
-    async def __init__(  # type: ignore[misc]
-        self, settings: Settings | None = None, devices: Devices | None = None, launch: str = ""
-    ) -> None:
-        if not (settings and devices):
-            self._control_plane = ControlPlane()
-            await self._control_plane.start(confine_to_node())
-            return
+    async def __init__(self, settings: Settings, devices: Devices, launch: str) -> None:  # type: ignore[misc]
         host = confine_to_node(settings.interface)
         _log_with_serve("cluster")
         orchestrator = ServeOrchestrator(launch)
