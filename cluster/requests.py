@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +40,10 @@ class TokenRequest:
     cache_salt: str = ""  # only requests with the same salt share cached pages
     background: bool = False  # yields to all other requests
     deadline_s: float | None = None  # from now; replaces --worker-wait
+
+
+class Held(NamedTuple):
+    """Requests that routers hold until a pool has a worker."""
+
+    requests: int
+    prompt_tokens: int

@@ -18,6 +18,7 @@ Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG_FORMAT_VERSION = 1
 PAGE_SIZE = 16
+HOST_CACHE_BYTES = 1 << 30
 MAX_POOL_SIZE = 1024
 POOL_SETTINGS = ("prefill", "decode", "colocated")
 
@@ -147,6 +148,13 @@ class Settings:
     def assist_budget(self, on_gpu: bool) -> int:
         """The prompt tokens that a decode worker may add to a step that streams are waiting for."""
         return min(self.assist_tokens or (256 if on_gpu else 32), self.step_size(on_gpu)[1])
+
+    def cache_pages(self, page_count: int, page_bytes: int, on_gpu: bool) -> int:
+        """The most pages that a worker keeps only for reuse. A CPU's pool takes memory only as it is used,
+        and a cache with no limit would in time use it all."""
+        if not self.prefix_cache:
+            return 0
+        return page_count if on_gpu or self.kv_tokens else min(page_count, HOST_CACHE_BYTES // page_bytes)
 
 
 def parse_bounds(name: str, size: object) -> Bounds:

@@ -18,7 +18,7 @@ class Commands(_message.Message):
     def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., computes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "steering", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background")
+    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "steering", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "computes_up_to")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class Submit(_message.Message):
     PROMPT_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    COMPUTES_UP_TO_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -45,7 +46,8 @@ class Submit(_message.Message):
     prompt_top_logprobs: int
     cache_salt: bytes
     background: bool
-    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ...) -> None: ...
+    computes_up_to: int
+    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ..., computes_up_to: _Optional[int] = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "grammar")

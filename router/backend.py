@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Protocol
 
 from cluster.requests import TokenRequest
-from protos.admin_pb2 import ClusterStatus
+from protos.admin_pb2 import ClusterStatus, PoolStatus
 from protos.inference_pb2 import StageTimings
 from protos.worker_pb2 import Score
 
@@ -36,6 +36,9 @@ class Backend(Protocol):
     def kv_token_limit(self) -> int | None:
         """The most tokens, prompt and answer together, that every worker's pool holds. None until known."""
 
+    def check_room(self, background: bool) -> None:
+        """Raises `Overloaded` if `open` would now."""
+
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
         """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up.
 
@@ -47,6 +50,9 @@ class Backend(Protocol):
 
     async def drain(self, worker_id: str) -> None:
         """Raises `NotFound` or `Unavailable`."""
+
+    async def scale(self, role: str, size: str) -> PoolStatus:
+        """Sets a pool's size or bounds. Raises `InvalidRequest` or `Unavailable`."""
 
     async def metrics(self) -> bytes:
         """Prometheus text for the whole cluster."""

@@ -6,11 +6,13 @@ so a wrong page, a missing chunk or a stale slot changes the answer.
 
 import zlib
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from protos.rank_pb2 import Arrival, Departure, Notice
-from protos.worker_pb2 import Commands, Piece, Submit
+from protos.worker_pb2 import Commands, Piece, Score, Submit
+from workers.batch import Details
 from workers.engine import Delivery, Engine, Inbox, Session
 from workers.scheduling.scheduler import Limits, Scheduler
 
@@ -29,6 +31,17 @@ def answer(prompt, max_tokens, stop_ids=()):
     return tokens
 
 
+def logprob(context, token):
+    return -float((next_token(context) + token) % VOCAB)
+
+
+class Steerer:
+    """Checks that it is shown real tokens, and fails at the position that its `min_tokens` names."""
+
+    def __init__(self, submit):
+        self.fails_at = submit.steering.min_tokens
+
+
 class Clock:
     now = 1000.0
 
@@ -39,9 +52,13 @@ class Clock:
 @dataclass
 class Sampled:
     tokens: list
+    found: Details
 
     def result(self):
         return self.tokens
+
+    def details(self):
+        return self.found
 
 
 class FakeWorker:
@@ -50,15 +67,16 @@ class FakeWorker:
     def __init__(self, clock=None, *, batching="continuous", batch_wait=None, overlaps=False, **limits):
         limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
         limits.setdefault("max_step_tokens", 32)
+        limits.setdefault("cache_pages", limits["page_count"])
         self.limits = Limits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
         self.clock = clock or Clock()
         self.overlaps = overlaps
         self.scheduler = Scheduler(self.limits, batching, batch_wait)
         self.counters = self.scheduler.counters
-        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, head_token_bytes=1, clock=self.clock)
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, Steerer, self.clock)
         self.session = Session()
         self.outbox, self.batches = [], []
-        self.tokens, self.admitted, self.failures = {}, [], {}
+        self.tokens, self.admitted, self.failures, self.cached = {}, [], {}, {}
         self._cache = np.full((self.limits.page_count, self.limits.page_size), UNWRITTEN)
         self._buffers, self._buffer_count, self._sampled = {}, 0, []
 
@@ -75,27 +93,39 @@ class FakeWorker:
         self._check(batch, draws)
         self.batches.append(batch)
         slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
-        self._sampled = []
-        for row, draw in zip(batch.sample_rows, draws, strict=True):
-            sequence = np.searchsorted(batch.query_starts, row, side="right") - 1
-            assert draw.position == batch.context_lens[sequence] == batch.positions[row] + 1
-            self._sampled.append(
-                next_token(self._cache[batch.page_table[sequence]].reshape(-1)[: draw.position])
-            )
-        return Sampled(self._sampled)
+        self._sampled, found = [], Details({}, [], {})
+        for index, (row, draw) in enumerate(zip(batch.sample_rows, draws, strict=True)):
+            context = self._context(batch, row)
+            assert draw.position == len(context) and row + 1 in batch.query_starts
+            self._sampled.append(next_token(context))
+            if draw.top_logprobs is not None:
+                found.draw_scores[index] = Score(logprob=logprob(context, self._sampled[-1]))
+            if draw.steerer:
+                assert list(draw.tokens) == context.tolist()
+                if draw.steerer.fails_at == draw.position:
+                    found.failures[index] = "the grammar gave up"
+        for row, target in zip(batch.score_rows, batch.score_targets, strict=True):
+            found.prompt_scores.append(Score(logprob=logprob(self._context(batch, row), target)))
+        return Sampled(self._sampled, found)
+
+    def _context(self, batch, row):
+        sequence = batch.query_starts.searchsorted(row, side="right") - 1
+        return self._cache[batch.page_table[sequence]].reshape(-1)[: batch.positions[row] + 1]
 
     def _check(self, batch, draws):
-        counts = np.diff(batch.query_starts)
-        assert counts.min() >= 1 and counts.sum() <= self.limits.max_step_tokens
+        counts = [stop - start for start, stop in pairwise(batch.query_starts.tolist())]
+        assert min(counts) >= 1 and sum(counts) <= self.limits.max_step_tokens
         assert len(counts) <= self.limits.max_batch_size
-        assert sorted(counts > 1) == list(counts > 1)
+        assert sorted(counts, key=lambda count: count > 1) == counts
         assert batch.positions.max() < self.limits.max_model_len
         used = [
             page
-            for pages, length in zip(batch.page_table, batch.context_lens, strict=True)
+            for pages, length in zip(batch.page_table.tolist(), batch.context_lens.tolist(), strict=True)
             for page in pages[: -(-length // self.limits.page_size)]
         ]
-        assert len(used) == len(set(used))
+        written = {slot // self.limits.page_size for slot in batch.slots.tolist()}
+        assert all(used.count(page) == 1 for page in written), "a shared page is written"
+        assert len(set(batch.slots.tolist())) == sum(counts)
 
     def command(self, **commands):
         self.engine.inbox.put(Delivery(self.session, Commands(**commands)))
@@ -103,10 +133,10 @@ class FakeWorker:
     def submit(self, ticket, prompt, max_tokens, **fields):
         self.command(submits=[Submit(ticket=ticket, token_ids=prompt, max_tokens=max_tokens, **fields)])
 
-    def carry(self, receiver, index=0):
+    def carry(self, receiver, index=0, copies=1):
         """Delivers a send to `receiver`, or fails it if that is None."""
         send, kv = self.outbox.pop(index)
-        if receiver:
+        for _ in range(copies if receiver else 0):
             receiver._buffer_count += 1
             receiver._buffers[receiver._buffer_count] = kv
             token = send.next_token if send.HasField("next_token") else None
@@ -123,6 +153,7 @@ class FakeWorker:
         while not self.session.reports.empty():
             report = self.session.reports.get()
             self.admitted += report.admitted
+            self.cached |= report.cached_tokens
             self.failures |= {failure.ticket: failure.reason for failure in report.failures}
             for ticket, token in zip(report.tickets, report.token_ids, strict=True):
                 self.tokens.setdefault(ticket, []).append(token)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +38,7 @@ class Batch:
     score_widths: Ints = field(default_factory=lambda: NO_INTS)  # [Q] how many alternatives to list
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
+class Draw(NamedTuple):
     """How to sample for one of `Batch.sample_rows`."""
 
     sampling: Sampling

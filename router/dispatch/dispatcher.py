@@ -1,4 +1,4 @@
-"""A request's life: reserve on a decode worker, prefill elsewhere, collect the tokens, and retry.
+"""A request's life: reserve on a decode worker, prefill there or elsewhere, collect the tokens, and retry.
 
 Everything here runs on the router's event loop and never awaits, so each event is handled whole. `max_queue`
 bounds the requests that have not started; the workers' seats and pages bound the rest.
@@ -8,12 +8,16 @@ import logging
 import time
 from collections.abc import Callable
 
-from cluster.errors import BatonError, Overloaded, Unavailable
-from cluster.requests import TokenRequest
+from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
+from cluster.requests import Held, TokenRequest
 from cluster.rpc import LEASE_S
+from cluster.settings import Role, Settings
 from protos.control_pb2 import Member, Membership
-from protos.worker_pb2 import Report
-from router.dispatch.fleet import Fleet, Worker
+from protos.worker_pb2 import Failure, Report
+from router.backend import TokenStream
+from router.dispatch import placement
+from router.dispatch.accounts import account_for
+from router.dispatch.fleet import Charge, Fleet, Worker
 from router.dispatch.request import Request
 from router.dispatch.session import Connect
 from router.metrics import RequestMetrics
@@ -21,8 +25,10 @@ from router.metrics import RequestMetrics
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 4
-WORKER_WAIT_S = 120.0
+TICK_S = 1.0
 RENEW_EVERY_S = LEASE_S / 6
+# Moving costs a recomputation, so a draining worker first gets most of its grace period to finish.
+MOVE_AFTER_S = 8.0
 
 
 class Dispatcher:
@@ -30,32 +36,66 @@ class Dispatcher:
         self,
         connect: Connect,
         metrics: RequestMetrics,
-        max_queue: int,
+        settings: Settings,
         clock: Callable[[], float] = time.monotonic,
+        on_park: Callable[[], None] | None = None,
     ) -> None:
         self.fleet = Fleet()
         self.kv_token_limit: int | None = None
-        self.parked: dict[Request, float] = {}  # those that no worker can take, and since when
+        self.parked: dict[Request, float] = {}  # those that no worker can take, and until when they wait
+        self.unstarted_elsewhere = 0  # at other routers
         self._connect = connect
         self._metrics = metrics
-        self._max_queue = max_queue
+        self._settings = settings
         self._clock = clock
+        self._on_park = on_park
+        self._assists = settings.disaggregate == "auto"
+        self._caches = settings.prefix_cache and settings.batching == "continuous"
+        self._needed: list[Role] = [
+            role for role in settings.bounds if role != "prefill" or not self._assists
+        ]
+        self._sleepers: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
         self._by_ticket: dict[int, Request] = {}
-        self._unstarted: set[Request] = set()
+        self._unstarted: dict[Request, None] = {}  # oldest first
         self._renewed_at = clock()
 
-    def open(self, ask: TokenRequest) -> Request:
-        if self.kv_token_limit is None:  # The request's length could not be checked.
-            raise Unavailable("the workers are still loading the model")
-        if len(self._unstarted) >= self._max_queue:
+    @property
+    def unstarted(self) -> int:
+        return len(self._unstarted)
+
+    def ready(self) -> bool:
+        """A pool that may be empty counts as ready, or no request would come to wake it."""
+        return self._sleepers.issuperset(self._missing())
+
+    def held(self) -> dict[Role, Held]:
+        """The parked requests, by the pool that they wait for."""
+        held: dict[Role, Held] = {}
+        missing = self._missing()
+        for request in self.parked:
+            waits_for: list[Role] = ["prefill"] if request.decoder else missing
+            for role in waits_for:
+                requests, tokens = held.get(role, (0, 0))
+                held[role] = Held(requests + 1, tokens + request.length)
+        return held
+
+    def check_room(self, background: bool) -> None:
+        """Background requests may fill only half of the queue, so they never get another refused."""
+        limit = -(-self._settings.max_queue // 2) if background else self._settings.max_queue
+        if len(self._unstarted) + self.unstarted_elsewhere >= limit:
             self._metrics.requests.labels("refused").inc()
-            raise Overloaded(
-                f"{self._max_queue} requests are already waiting (--max-queue); try again shortly"
-            )
+            raise Overloaded(f"{limit} requests are already waiting (--max-queue); try again shortly")
+
+    def open(self, ask: TokenRequest, leader: TokenStream | None = None) -> Request:
+        if self.kv_token_limit is None and not self._sleepers:
+            raise Unavailable("the workers are still loading the model")
+        self.check_room(ask.background)
         request = Request(ask, self._clock(), lambda request: self._end(request, "closed"))
-        self._unstarted.add(request)
-        self._advance(request)
+        self._unstarted[request] = None
+        if self._caches and isinstance(leader, Request) and not (leader.decoding or leader.ended):
+            leader.followers.append(request)
+        else:
+            self._advance(request)
         return request
 
     def update(self, membership: Membership) -> None:
@@ -63,19 +103,25 @@ class Dispatcher:
         gone = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
         for worker in gone:
             worker.answered = False  # so that one's requests are not retried on another of them
-        for worker in gone:
-            worker.transport.close()
-            self._lost(worker)
+        if membership.pools:
+            self._sleepers = {pool.role for pool in membership.pools if not pool.min_workers}
         if profiles := [member.profile for member in self._members.values()]:
             self.kv_token_limit = min(p.kv_pages_total * p.compatibility.page_size for p in profiles)
         self._connect_members()
+        for worker in gone:
+            worker.transport.close()
+            self._lost(worker)
 
     def tick(self) -> None:
-        """Call about once a second."""
+        """Call every `TICK_S`."""
         now = self._clock()
         self._connect_members()
-        for request in [request for request, since in self.parked.items() if now - since > WORKER_WAIT_S]:
-            self._end(request, "failed", Unavailable(f"no worker became ready within {WORKER_WAIT_S:.0f} s"))
+        for request in [request for request, until in self.parked.items() if now > until]:
+            limit = f"{self._settings.worker_wait:g} s" if request.ask.deadline_s is None else "the deadline"
+            self._end(request, "failed", Unavailable(f"no worker became ready within {limit}"))
+        for worker in self.fleet.workers.values():
+            if worker.member.state == "draining":
+                self._relieve(worker, now)
         if now - self._renewed_at >= RENEW_EVERY_S:
             self._renewed_at = now
             for worker in self.fleet.workers.values():
@@ -83,10 +129,17 @@ class Dispatcher:
                     worker.transport.commands().renewals.extend(worker.tickets)
 
     def close(self) -> None:
-        for request in {*self._by_ticket.values(), *self.parked}:
+        requests = {*self._by_ticket.values(), *self.parked, *self._unstarted}
+        for request in requests:
+            request.followers.clear()
+        for request in requests:
             self._end(request, "failed", Unavailable("the server is shutting down"))
         for worker in self.fleet.workers.values():
             worker.transport.close()
+
+    def _missing(self) -> list[Role]:
+        """The pools that requests need, and that have no ready worker."""
+        return [role for role in self._needed if not self.fleet.ready[role]]
 
     def _connect_members(self) -> None:
         for member in self._members.values():
@@ -97,6 +150,7 @@ class Dispatcher:
         self._unpark()
 
     def _unpark(self) -> None:
+        self.fleet.refresh()
         for request in list(self.parked):
             self._advance(request)
 
@@ -108,53 +162,100 @@ class Dispatcher:
 
     def _advance(self, request: Request) -> None:
         """Gives a request the next worker that it needs, or parks it."""
-        placed = self._place_prefill(request) if request.decoder else self._begin_attempt(request)
+        placed = self._place_prompt(request) if request.decoder else self._begin_attempt(request)
         if placed:
             self.parked.pop(request, None)
-        else:
-            self.parked.setdefault(request, self._clock())
+        elif request not in self.parked:
+            deadline_s = request.ask.deadline_s
+            self.parked[request] = (
+                self._clock() + self._settings.worker_wait
+                if deadline_s is None
+                else request.accepted_at + deadline_s - TICK_S  # while the client can still be told why
+            )
+            if self._on_park:
+                self._on_park()
 
     def _begin_attempt(self, request: Request) -> bool:
-        if not self.fleet.can_serve():
+        if self._missing():
             return False
-        one_token_left = request.ask.max_tokens - len(request.tokens) == 1
-        worker = self.fleet.least_loaded("colocated") or self.fleet.least_loaded(
-            "prefill" if one_token_left else "decode"
-        )
-        assert worker
-        request.new_attempt()
+        pool = self.fleet.ready["colocated"] or self.fleet.ready["decode"]
+        request.new_attempt(pool[0].member.profile.compatibility.page_size if self._caches else 0)
         self._by_ticket[request.ticket] = request
+        home, request.home = request.home if request.home in pool else None, None
+        worker = home or placement.choose(pool, request)
+        assert worker
+        suffix = placement.uncached(worker, request)
+        if request.tokens_left == 1 and worker.member.role == "decode" and not home:
+            prefiller = placement.choose(self.fleet.ready["prefill"], request)
+            if prefiller and not (
+                self._assists and placement.should_assist(worker, suffix, prefiller, request)
+            ):
+                self._send_to_prefill(request, prefiller)
+                return True
+            home = worker
+
+        request.decoder = worker
         submit = request.submission()
-        if worker.member.role == "prefill":
-            request.prefiller = worker
-            worker.assign(request.ticket, request.length)
-        else:
-            request.decoder = worker
-            submit.awaits_kv = worker.member.role == "decode"
-            worker.assign(request.ticket, 1)
+        if worker.member.role == "decode":
+            submit.awaits_kv = request.needs_prefiller = True
+            assist_tokens = worker.member.profile.assist_tokens if self._assists else 0
+            # A follower lacks only the prompt's last page, unless it was evicted.
+            submit.computes_up_to = request.computes_up_to = max(assist_tokens, suffix if home else 0)
+        self._charge_decoder(request, 0 if submit.awaits_kv and suffix > request.computes_up_to else suffix)
+        worker.remember(request.keys)
         worker.transport.commands().submits.append(submit)
         return True
 
-    def _place_prefill(self, request: Request) -> bool:
-        worker = self.fleet.least_loaded("prefill")
-        if worker is None or request.decoder is None:
-            return False
-        submit = request.submission()
-        submit.destination.worker_id = request.decoder.member.id
-        submit.destination.rank_addresses.extend(request.decoder.member.rank_addresses)
-        request.prefiller = worker
-        worker.assign(request.ticket, request.length)
-        worker.transport.commands().submits.append(submit)
+    def _place_prompt(self, request: Request) -> bool:
+        """Settles who computes what the decode worker lacks, now that it has reserved."""
+        decoder, suffix = request.decoder, request.length - request.held_tokens
+        assert decoder
+        if suffix > request.computes_up_to:
+            prefiller = placement.choose(self.fleet.ready["prefill"], request)
+            if not (self._assists and placement.should_assist(decoder, suffix, prefiller, request)):
+                if prefiller:
+                    self._send_to_prefill(request, prefiller)
+                return prefiller is not None
+            decoder.transport.commands().computes.append(request.ticket)
+        request.needs_prefiller = False
+        self._charge_decoder(request, suffix)
+        self._count_cached(request, request.held_tokens)
+        self._start(request, self._clock())
         return True
+
+    def _send_to_prefill(self, request: Request, worker: Worker) -> None:
+        submit = request.submission()
+        if request.decoder:
+            submit.destination.worker_id = request.decoder.member.id
+            submit.destination.rank_addresses.extend(request.decoder.member.rank_addresses)
+            submit.destination.held_tokens = request.held_tokens
+            self._charge_decoder(request, 0)
+        request.prefiller, request.needs_prefiller = worker, False
+        worker.charge(request.ticket, Charge(placement.uncached(worker, request), 0, request.ask.background))
+        worker.remember(request.keys)
+        worker.transport.commands().submits.append(submit)
+
+    def _charge_decoder(self, request: Request, prompt_tokens: int) -> None:
+        assert request.decoder
+        answer = min(request.tokens_left, placement.ANSWER_CHARGE)
+        request.decoder.charge(request.ticket, Charge(prompt_tokens, answer, request.ask.background))
 
     def _on_report(self, worker: Worker, report: Report) -> None:
         now = self._clock()
         if not worker.answered:
             worker.answered = True
+            self.fleet.refresh()
+            self._requeue([request for request in self._unstarted if request.ticket])  # It takes its share.
             self._unpark()
+        for ticket, tokens in report.cached_tokens.items():
+            if request := self._by_ticket.get(ticket):
+                self._cache_hit(request, worker, tokens)
         for ticket in report.admitted:
             if request := self._by_ticket.get(ticket):
                 self._admitted(request, worker, now)
+        for score in report.scores:
+            if request := self._by_ticket.get(score.ticket):
+                request.take_score(score)
         for ticket, position, token_id in zip(
             report.tickets, report.positions, report.token_ids, strict=True
         ):
@@ -162,27 +263,37 @@ class Dispatcher:
                 self._token(request, worker, position, token_id, now)
         for failure in report.failures:
             if failure.ticket in worker.tickets:
-                self._retry(
-                    self._by_ticket[failure.ticket], f"{worker.member.id} gave it up: {failure.reason}"
-                )
+                self._given_up(self._by_ticket[failure.ticket], worker, failure)
+
+    def _cache_hit(self, request: Request, worker: Worker, tokens: int) -> None:
+        if request.needs_prefiller:
+            request.held_tokens = tokens
+        elif worker is (request.prefiller or request.decoder):
+            self._count_cached(request, tokens)
+
+    def _count_cached(self, request: Request, tokens: int) -> None:
+        if request.attempts == 1:
+            request.cached_tokens = max(request.cached_tokens, min(tokens, len(request.ask.prompt_ids) - 1))
 
     def _admitted(self, request: Request, worker: Worker, now: float) -> None:
-        if worker.member.role != "decode":
-            self._start(request, now)
-        elif request.prefiller is None:
+        if request.needs_prefiller:
             self._advance(request)
+        elif worker.member.role != "decode":
+            self._start(request, now)
 
     def _start(self, request: Request, now: float) -> None:
-        self._unstarted.discard(request)
-        request.started_at = request.started_at or now
+        if request.started_at is None and (worker := request.prefiller or request.decoder):
+            del self._unstarted[request]
+            request.started_at = now
+            self._metrics.placements.labels(worker.member.role).inc()
 
     def _token(self, request: Request, worker: Worker, position: int, token_id: int, now: float) -> None:
-        if request.prefiller and worker is request.decoder:
-            # The decode worker has all of the KV, so the prefill worker's fate no longer matters.
-            request.prefiller.withdraw(request.ticket)
-            request.prefiller = None
-            request.handed_off_at = request.handed_off_at or now
-        if position != request.length:
+        if not request.decoding and worker is request.decoder:
+            if request.awaits_scores:
+                request.early_tokens.append((position, token_id))
+                return
+            self._decoding(request, now)
+        if position != request.length or request.ended:
             return  # Both workers report the token that they share.
         if request.tokens:
             self._metrics.inter_token.observe(now - request.last_token_at)
@@ -192,20 +303,68 @@ class Dispatcher:
             self._metrics.first_token.observe(now - request.accepted_at)
         if request.append(token_id, now):
             self._end(request, "finished")
+        elif request.early_tokens and request.decoder:
+            early, request.early_tokens, decoder = request.early_tokens, [], request.decoder
+            for position, token_id in early:
+                self._token(request, decoder, position, token_id, now)
+
+    def _decoding(self, request: Request, now: float) -> None:
+        """The decode worker has all of the KV, so a prefill worker's fate no longer matters."""
+        request.decoding = True
+        if request.prefiller:
+            request.prefiller.withdraw(request.ticket)
+            request.prefiller = None
+            if request.submitted_length == len(request.ask.prompt_ids):
+                request.handed_off_at = now
+        self._charge_decoder(request, 0)
+        self._release_followers(request, request.decoder)
+
+    def _release_followers(self, leader: Request, home: Worker | None) -> None:
+        followers, leader.followers = [request for request in leader.followers if not request.ended], []
+        for follower in followers:
+            follower.home = home
+            self._advance(follower)
+
+    def _given_up(self, request: Request, worker: Worker, failure: Failure) -> None:
+        if failure.invalid:
+            self._end(request, "failed", InvalidRequest(failure.reason))
+        else:
+            self._retry(request, f"{worker.member.id} gave it up: {failure.reason}")
 
     def _lost(self, worker: Worker) -> None:
         if self.fleet.workers.get(worker.member.id) is worker:
             del self.fleet.workers[worker.member.id]
+            self.fleet.refresh()
             for ticket in list(worker.tickets):
                 self._retry(self._by_ticket[ticket], f"{worker.member.id} was lost")
 
-    def _retry(self, request: Request, cause: str) -> None:
-        log.warning("request %s, attempt %d: %s", request.id, request.attempts, cause)
-        if request.attempts >= MAX_ATTEMPTS:
-            self._end(
-                request, "failed", Unavailable(f"gave up after {request.attempts} attempts; last, {cause}")
-            )
+    def _relieve(self, worker: Worker, now: float) -> None:
+        worker.draining_since = worker.draining_since or now
+        self._requeue([request for request in self._unstarted if request.ticket in worker.tickets])
+        if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._missing():
+            for ticket in list(worker.tickets):
+                self._move(self._by_ticket[ticket])
+
+    def _requeue(self, requests: list[Request]) -> None:
+        """Places afresh requests on which no work is lost, if they have somewhere to go."""
+        if self._missing():
             return
+        for request in requests:
+            request.attempts -= request.ticket in self._by_ticket
+            self._withdraw(request)
+        for request in requests:
+            self._advance(request)
+
+    def _retry(self, request: Request, cause: str) -> None:
+        request.failures += 1
+        log.warning("request %s, attempt %d: %s", request.id, request.failures, cause)
+        if request.failures >= MAX_ATTEMPTS:
+            self._end(request, "failed", Unavailable(f"gave up after {MAX_ATTEMPTS} attempts; last, {cause}"))
+        else:
+            request.shunned = (request.prefiller, request.decoder)
+            self._move(request)
+
+    def _move(self, request: Request) -> None:
         self._withdraw(request)
         self._metrics.migrations.inc()
         self._advance(request)
@@ -221,9 +380,8 @@ class Dispatcher:
         if request.ended:
             return
         self._withdraw(request)
-        self._unstarted.discard(request)
+        self._unstarted.pop(request, None)
         self.parked.pop(request, None)
-        self._metrics.requests.labels(outcome).inc()
-        self._metrics.prompt_tokens.inc(len(request.ask.prompt_ids))
-        self._metrics.output_tokens.inc(len(request.tokens))
         request.end(error)
+        account_for(request, outcome, self._metrics)
+        self._release_followers(request, None)

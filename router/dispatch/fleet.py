@@ -1,46 +1,84 @@
-"""The workers as one router sees them, and the choice between them."""
+"""The workers as one router sees them: what it has given each, and what each is likely to have cached."""
 
+from bisect import bisect_left
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from protos.control_pb2 import Member
 from router.dispatch.session import Transport
+
+# Bounds the router's memory for a worker, at about 10 MB.
+MAX_REMEMBERED_PAGES = 65_536
+
+
+class Charge(NamedTuple):
+    """What a request still has to get from one worker, in tokens."""
+
+    prompt: int
+    answer: int
+    background: bool
+
+
+NO_CHARGE = Charge(0, 0, False)
 
 
 @dataclass(eq=False)
 class Worker:
     member: Member
     transport: Transport = field(init=False)
-    tickets: dict[int, int] = field(default_factory=dict)  # what this router has there, and each one's cost
-    backlog: int = 0  # the sum of those costs
+    tickets: dict[int, Charge] = field(default_factory=dict)  # what this router has there
+    # Sums of those charges, indexed by `background`: only a background request waits for background work.
+    backlog: list[int] = field(default_factory=lambda: [0, 0])
+    prompt_backlog: list[int] = field(default_factory=lambda: [0, 0])
     answered: bool = False  # a dead worker may stay listed until its heartbeats are missed
+    draining_since: float | None = None
+    # The pages of the prompts that went there, least recent first. It is a guess, and a wrong one costs
+    # only time: the worker alone decides what it reuses.
+    pages: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
 
     @property
     def ready(self) -> bool:
         return self.answered and self.member.state == "ready"
 
-    def assign(self, ticket: int, cost: int) -> None:
-        self.tickets[ticket] = cost
-        self.backlog += cost
+    def charge(self, ticket: int, charge: Charge) -> None:
+        """Replaces the ticket's charge."""
+        self._count(self.tickets.get(ticket, NO_CHARGE), -1)
+        self._count(charge, 1)
+        self.tickets[ticket] = charge
 
     def withdraw(self, ticket: int) -> None:
         """Idempotent. A worker remembers a ticket until it is withdrawn, even a finished one."""
         if ticket in self.tickets:
-            self.backlog -= self.tickets.pop(ticket)
+            self._count(self.tickets.pop(ticket), -1)
             self.transport.commands().cancels.append(ticket)
+
+    def pages_held(self, keys: list[bytes]) -> int:
+        """How many of a prompt's leading pages it should have."""
+        if not keys or keys[0] not in self.pages:
+            return 0
+        return bisect_left(keys, True, key=lambda key: key not in self.pages)
+
+    def remember(self, keys: list[bytes]) -> None:
+        for key in reversed(keys):  # so that no page outlasts those before it
+            self.pages[key] = None
+            self.pages.move_to_end(key)
+        for _ in range(len(self.pages) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
+            self.pages.popitem(last=False)
+
+    def _count(self, charge: Charge, sign: int) -> None:
+        for lane in range(charge.background, 2):
+            self.backlog[lane] += sign * (charge.prompt + charge.answer)
+            self.prompt_backlog[lane] += sign * charge.prompt
 
 
 class Fleet:
     def __init__(self) -> None:
         self.workers: dict[str, Worker] = {}
+        self.ready: dict[str, list[Worker]] = {"prefill": [], "decode": [], "colocated": []}
 
-    def least_loaded(self, role: str) -> Worker | None:
-        """Ties go round, because the chosen worker moves to the back."""
-        ready = [w for w in self.workers.values() if w.member.role == role and w.ready]
-        chosen = min(ready, key=lambda worker: worker.backlog, default=None)
-        if chosen:
-            self.workers[chosen.member.id] = self.workers.pop(chosen.member.id)
-        return chosen
-
-    def can_serve(self) -> bool:
-        roles = {worker.member.role for worker in self.workers.values() if worker.ready}
-        return "colocated" in roles or roles >= {"prefill", "decode"}
+    def refresh(self) -> None:
+        """Call after a worker comes, goes or changes state. Those that stay keep their turn."""
+        for role, pool in self.ready.items():
+            now = [w for w in self.workers.values() if w.ready and w.member.role == role]
+            pool[:] = [worker for worker in dict.fromkeys(pool + now) if worker in now]

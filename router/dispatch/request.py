@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
-from dataclasses import asdict
+from copy import copy
 
 from cluster.errors import BatonError
+from cluster.prefixes import extend_keys
 from cluster.requests import TokenRequest
 from protos.inference_pb2 import StageTimings
-from protos.worker_pb2 import Sampling, Submit
+from protos.worker_pb2 import Sampling, Score, Steering, Submit
 from router.dispatch.fleet import Worker
 
 
@@ -19,15 +20,33 @@ class Request:
         self.id = secrets.token_hex(12)
         self.ask = ask
         self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens = 0
         self.ended = False
         self._error: BatonError | None = None
         self._news = asyncio.Event()
         self._on_close = on_close
 
+        self.keys: list[bytes] = []  # of the pages that a cache could save it
+        self.page_size = 0
+        self.followers: list[Request] = []  # they have the same prompt, and wait until it is cached
+        self.home: Worker | None = None  # where a follower's prompt is cached
+        self.shunned: tuple[Worker | None, ...] = ()  # those of a failed attempt, which may be dying
         self.attempts = 0
+        self.failures = 0
+
+        # Of this attempt:
         self.ticket = 0
         self.prefiller: Worker | None = None
         self.decoder: Worker | None = None  # or a colocated worker
+        self.submitted_length = 0
+        self.computes_up_to = 0
+        self.held_tokens = 0  # in the decode worker's cache
+        self.needs_prefiller = False  # it is not yet settled where the prompt is computed
+        self.decoding = False  # the decoder has all of the prompt's KV
+        self.early_tokens: list[tuple[int, int]] = []  # the decoder's, that overtook the prefiller's scores
+        self._early_scores: dict[int, Score] = {}
 
         self.accepted_at = now
         self.started_at: float | None = None
@@ -39,21 +58,61 @@ class Request:
     def length(self) -> int:
         return len(self.ask.prompt_ids) + len(self.tokens)
 
-    def new_attempt(self) -> None:
+    @property
+    def tokens_left(self) -> int:
+        return self.ask.max_tokens - len(self.tokens)
+
+    @property
+    def awaits_scores(self) -> bool:
+        """Whether the prefill worker has yet to say something that the decode worker cannot."""
+        scored = self.ask.top_logprobs is not None or self.ask.prompt_top_logprobs is not None
+        return scored and self.prefiller is not None and self.length == self.submitted_length
+
+    def new_attempt(self, page_size: int) -> None:
+        """A `page_size` of 0 says that workers keep no cache."""
         self.attempts += 1
         self.ticket = secrets.randbits(64)
+        self.submitted_length = self.length
+        self.computes_up_to = self.held_tokens = 0
+        self.needs_prefiller = self.decoding = False
+        self.early_tokens.clear()
+        self._early_scores.clear()
+        if page_size and not self.page_size:
+            self.page_size = page_size
+            extend_keys(self.keys, self.ask.prompt_ids[:-1], self._salt(), page_size)
 
     def submission(self) -> Submit:
+        ask, how = self.ask, self.ask.sampling
         return Submit(
             ticket=self.ticket,
-            token_ids=self.ask.prompt_ids + self.tokens,
-            max_tokens=self.ask.max_tokens - len(self.tokens),
-            stop_ids=self.ask.stop_ids,
-            sampling=Sampling(**asdict(self.ask.sampling)),
+            token_ids=ask.prompt_ids + self.tokens,
+            max_tokens=self.tokens_left,
+            stop_ids=ask.stop_ids,
+            sampling=Sampling(
+                temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, min_p=how.min_p, seed=how.seed
+            ),
+            steering=ask.steering
+            and Steering(
+                **{name: getattr(ask.steering, name) for name in Steering.DESCRIPTOR.fields_by_name}
+            ),
+            answer_start=len(ask.prompt_ids),
+            top_logprobs=ask.top_logprobs,
+            prompt_top_logprobs=None if self.tokens else ask.prompt_top_logprobs,
+            cache_salt=self._salt(),
+            background=ask.background,
         )
+
+    def take_score(self, score: Score) -> None:
+        """Copies it, or it would keep its whole report alive."""
+        if score.position >= self.length:
+            self._early_scores[score.position] = copy(score)
+        elif score.position == len(self.prompt_scores) + 1 < len(self.ask.prompt_ids):
+            self.prompt_scores.append(copy(score))
 
     def append(self, token_id: int, now: float) -> bool:
         """True if the token is the answer's last."""
+        if self.ask.top_logprobs is not None:
+            self.scores.append(self._early_scores.pop(self.length))
         self.tokens.append(token_id)
         self.last_token_at = now
         self._news.set()
@@ -79,7 +138,7 @@ class Request:
         end = self.last_token_at
         started = min(self.started_at or end, end)
         first_token = self.first_token_at or end
-        handed_off = min(self.handed_off_at or first_token, end)
+        handed_off = min(max(self.handed_off_at or 0, first_token), end)
         return StageTimings(
             queue_seconds=started - self.accepted_at,
             prefill_seconds=first_token - started,
@@ -89,3 +148,6 @@ class Request:
 
     def close(self) -> None:
         self._on_close(self)
+
+    def _salt(self) -> bytes:
+        return self.ask.cache_salt.encode(errors="surrogatepass")

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import grpc
 
-from cluster.rpc import CHANNEL_OPTIONS
+from cluster import rpc
 from protos.control_pb2 import Member
 from protos.worker_pb2 import Commands, Report
 from protos.worker_pb2_grpc import WorkerStub
@@ -52,12 +52,13 @@ class GrpcSession:
     async def _run(
         self, address: str, on_report: Callable[[Report], None], on_lost: Callable[[], None]
     ) -> None:
-        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        async with rpc.aio_channel(address) as channel:
             try:
                 async for report in WorkerStub(channel).Session(self._outgoing()):
                     on_report(report)
             except grpc.RpcError as error:
-                log.info("the stream to %s ended: %s", address, error.code().name)
+                level = logging.WARNING if error.code() == grpc.StatusCode.UNAUTHENTICATED else logging.INFO
+                log.log(level, "the stream to %s ended: %s", address, error.details())
             except Exception:
                 log.exception("dropping the stream to %s", address)
             finally:

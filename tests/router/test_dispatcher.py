@@ -1,147 +1,18 @@
-"""The real dispatcher, engines and schedulers, with every message delivered by hand."""
+"""Placement, retry and queueing, one scenario at a time."""
 
-import random
+import logging
 
 import pytest
 
-from cluster.errors import Overloaded, Unavailable
-from cluster.requests import TokenRequest
-from protos.control_pb2 import Compatibility, Member, Membership, Profile
-from protos.worker_pb2 import Commands, Report
-from router.dispatch.dispatcher import MAX_ATTEMPTS, WORKER_WAIT_S, Dispatcher
-from router.metrics import RequestMetrics
-from tests.fake_model import VOCAB, Clock, FakeWorker, answer
-from workers.engine import Delivery
+from cluster.errors import InvalidRequest, Overloaded, Unavailable
+from cluster.requests import Steering, TokenRequest
+from cluster.settings import Settings
+from router.dispatch.dispatcher import MAX_ATTEMPTS, MOVE_AFTER_S
+from tests.fake_model import answer
+from tests.router.simulation import Simulation, read
 
-
-class Line:
-    """A transport whose two directions move only when told to."""
-
-    def __init__(self, worker, on_report, on_lost):
-        self.worker, self.on_report, self.on_lost = worker, on_report, on_lost
-        self._next = Commands()
-
-    def commands(self):
-        return self._next
-
-    def close(self):
-        self.worker.engine.inbox.put(Delivery(self.worker.session, None))
-
-    def deliver_commands(self):
-        self.worker.engine.inbox.put(Delivery(self.worker.session, self._next))
-        self._next = Commands()
-
-    def deliver_report(self):
-        if not self.worker.session.reports.empty():
-            self.on_report(self.worker.session.reports.get())
-
-
-class Simulation:
-    def __init__(self, roles, seed=0, max_queue=1000, **limits):
-        self.random, self.clock, self.limits = random.Random(seed), Clock(), limits
-        self.metrics = RequestMetrics()
-        self.dispatcher = Dispatcher(self._connect, self.metrics, max_queue, self.clock)
-        self.workers, self.members, self.lines, self.hired = {}, {}, {}, 0
-        for role in roles:
-            self.hire(role)
-
-    def _connect(self, member, on_report, on_lost):
-        self.lines[member.id] = Line(self.workers[member.id], on_report, on_lost)
-        return self.lines[member.id]
-
-    def hire(self, role):
-        self.hired += 1
-        name = f"{role}-{self.hired}"
-        self.workers[name] = worker = FakeWorker(
-            self.clock, overlaps=self.random.random() < 0.5, **self.limits
-        )
-        profile = Profile(kv_pages_total=worker.limits.page_count, compatibility=Compatibility(page_size=4))
-        self.members[name] = Member(id=name, role=role, state="ready", rank_addresses=[name], profile=profile)
-        self.publish()
-
-    def publish(self):
-        self.dispatcher.update(Membership(members=self.members.values()))
-        for line in self.lines.values():
-            line.on_report(Report())
-
-    def kill(self, name):
-        del self.workers[name], self.members[name]
-        line = self.lines.pop(name)
-        for notice in self.random.sample([line.on_lost, self.publish], 2):
-            notice()
-
-    def carry(self, worker, fail=False):
-        if worker.outbox:
-            worker.carry(None if fail else self.workers.get(worker.outbox[0][0].destination.worker_id))
-
-    def move(self):
-        name = self.random.choice(list(self.workers))
-        worker, line = self.workers[name], self.lines[name]
-        moves = [line.deliver_commands, worker.engine.step, line.deliver_report, lambda: self.carry(worker)]
-        self.random.choice(moves)()
-
-    def settle(self, requests=()):
-        for _ in range(50_000):
-            if all(request.ended for request in requests):
-                break
-            self.move()
-        for _ in range(12):
-            for name, worker in self.workers.items():
-                self.lines[name].deliver_commands()
-                worker.engine.step()
-                self.carry(worker)
-
-    def assert_clean(self):
-        for worker in self.workers.values():
-            worker.assert_clean()
-        assert not any(worker.tickets or worker.backlog for worker in self.dispatcher.fleet.workers.values())
-
-    def count(self, metric, **labels):
-        return self.metrics.registry.get_sample_value(metric, labels) or 0
-
-
-async def read(request):
-    return [token async for tokens in request for token in tokens]
-
-
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
-async def test_any_interleaving_of_cancels_deaths_and_broken_links_ends_each_request_once(first_seed):
-    for seed in range(first_seed, first_seed + 50):
-        roles = [["prefill", "decode"], ["prefill", "prefill", "decode", "decode"], ["colocated"] * 2][
-            seed % 3
-        ]
-        simulation = Simulation(roles, seed, page_count=16, max_batch_size=3, max_step_tokens=12)
-        chance, requests, closed, faults = simulation.random, [], set(), 0
-        for _ in range(600):
-            simulation.move()
-            if chance.random() < 0.025:
-                prompt = [chance.randrange(VOCAB) for _ in range(chance.randint(1, 34))]
-                ask = TokenRequest(prompt, chance.choice([1, 2, 9, 30]), frozenset({0, 1, 2}))
-                requests.append(simulation.dispatcher.open(ask))
-            if requests and chance.random() < 0.007:
-                closed.add(request := chance.choice(requests))
-                request.close()
-            if faults < MAX_ATTEMPTS - 1 and chance.random() < 0.006:
-                faults += 1
-                name = chance.choice(list(simulation.workers))
-                if simulation.workers[name].outbox and chance.random() < 0.5:
-                    simulation.carry(simulation.workers[name], fail=True)
-                else:
-                    simulation.kill(name)
-                    simulation.hire(name.partition("-")[0])
-        simulation.settle(requests)
-
-        for request in requests:
-            assert request.ended, f"seed {seed}"
-            expected = answer(request.ask.prompt_ids, request.ask.max_tokens, request.ask.stop_ids)
-            got = await read(request)
-            assert got == (expected[: len(got)] if request in closed else expected), f"seed {seed}"
-            timings = request.timings()
-            assert min(value for _, value in timings.ListFields() or [(None, 0)]) >= 0
-            request.close()
-        ends = sum(simulation.count("baton_requests_total", outcome=how) for how in ("finished", "closed"))
-        assert ends == len(requests)
-        simulation.assert_clean()
+WORKER_WAIT_S = Settings().worker_wait
+AUTO = Settings()
 
 
 async def test_an_answer_of_one_token_needs_no_decode_worker():
@@ -165,7 +36,7 @@ def test_work_is_spread_and_a_draining_worker_gets_none():
 
 
 def test_a_full_queue_refuses_until_a_request_starts():
-    simulation = Simulation(["colocated"], max_queue=2)
+    simulation = Simulation(["colocated"], settings=Settings(colocated=1, max_queue=2))
     requests = [simulation.dispatcher.open(TokenRequest([1], 5)) for _ in range(2)]
     with pytest.raises(Overloaded, match="--max-queue"):
         simulation.dispatcher.open(TokenRequest([1], 5))
@@ -204,7 +75,7 @@ async def test_a_dead_worker_that_is_still_listed_costs_no_more_attempts():
     for _ in range(2 * MAX_ATTEMPTS):
         simulation.lines["colocated-1"].on_lost()
         simulation.dispatcher.tick()
-    assert not simulation.dispatcher.fleet.can_serve()
+    assert not simulation.dispatcher.ready()
     simulation.kill("colocated-1")
     simulation.hire("colocated")
     simulation.settle([request])
@@ -227,3 +98,170 @@ async def test_a_reservation_outlasts_a_long_wait_for_prefill():
         simulation.lines["decode-2"].deliver_report()
     simulation.settle([request])
     assert (await read(request), request.attempts) == (answer([1, 2, 3], 5), 1)
+
+
+def text(length, topic=0):
+    return [(topic + index * (topic + 1)) % 97 for index in range(length)]
+
+
+async def test_a_repeated_prefix_goes_where_it_is_cached_and_only_the_rest_travels():
+    simulation = Simulation(["prefill", "prefill", "decode", "decode"])
+    for ending in range(4):
+        (request,) = simulation.serve(TokenRequest([*text(80), ending, ending], 3))
+        assert await read(request) == answer(request.ask.prompt_ids, 3)
+        assert request.cached_tokens == (80 if ending else 0)
+    assert simulation.totals("prefill_tokens") == [88, 0, 0, 0]
+    assert simulation.totals("kv_transfer_bytes") == [0, 0, 88, 0]
+
+
+def test_salts_keep_tenants_apart():
+    simulation = Simulation(["colocated"])
+    asks = [TokenRequest(text(41), 2, cache_salt=salt) for salt in ("a", "b", "", "a", "\ud800")]
+    assert [simulation.serve(ask)[0].cached_tokens for ask in asks] == [0, 0, 0, 40, 0]
+
+
+def test_a_hot_prefix_does_not_swamp_one_worker():
+    simulation = Simulation(["colocated"] * 3)
+    simulation.serve(TokenRequest(text(41), 2))
+    for ending in range(30):
+        simulation.dispatcher.open(TokenRequest([*text(40), ending], 20))
+    loads = [len(worker.tickets) for worker in simulation.dispatcher.fleet.workers.values()]
+    assert max(loads) - min(loads) <= 2
+
+
+def test_a_prefill_worker_on_the_decode_workers_node_is_preferred():
+    simulation = Simulation([])
+    for role, node in [("prefill", "far"), ("prefill", "near"), ("decode", "near")]:
+        simulation.hire(role, node)
+    for topic in range(4):
+        simulation.serve(TokenRequest(text(20, topic), 2))
+    assert simulation.totals("prefill_tokens") == [0, 80, 0]
+
+
+def test_auto_keeps_a_short_suffix_on_the_decode_worker_and_sends_a_long_prompt_to_prefill():
+    simulation = Simulation(["prefill", "decode"], settings=AUTO)
+    simulation.serve(TokenRequest(text(60), 2))
+    assert simulation.totals("prefill_tokens") == [60, 0]
+    (request,) = simulation.serve(TokenRequest(text(63), 2))
+    assert (simulation.totals("prefill_tokens"), request.cached_tokens) == ([60, 3], 60)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 4])
+async def test_auto_helps_a_prefill_pool_that_is_behind_or_absent(max_tokens):
+    simulation = Simulation(["prefill", "decode"], settings=AUTO, page_count=500, max_batch_size=16)
+    simulation.serve(*[TokenRequest(text(40, topic), max_tokens) for topic in range(12)])
+    by_prefill, by_decode = simulation.totals("prefill_tokens")
+    assert by_prefill > by_decode > 0 and by_prefill + by_decode == 480
+    simulation.kill("prefill-1")
+    (request,) = simulation.serve(TokenRequest(text(90, 50), max_tokens))
+    assert await read(request) == answer(text(90, 50), max_tokens)
+    simulation.assert_clean()
+
+
+@pytest.mark.parametrize("roles", [["prefill", "prefill", "decode", "decode"], ["colocated"] * 2])
+async def test_several_choices_share_one_prefill(roles):
+    simulation, ask = Simulation(roles), TokenRequest(text(42), 30)
+    first = simulation.dispatcher.open(ask)
+    requests = [first] + [simulation.dispatcher.open(ask, leader=first) for _ in range(5)]
+    simulation.settle(requests)
+    assert [await read(request) for request in requests] == [answer(text(42), 30)] * 6
+    assert sum(simulation.totals("prefill_tokens")) == 42 + 5 * 2
+
+
+def test_background_requests_leave_room_in_the_queue_and_other_routers_count():
+    simulation = Simulation(["colocated"], settings=Settings(colocated=1, max_queue=4))
+    simulation.dispatcher.unstarted_elsewhere = 1
+    for background, room in [(True, 1), (False, 2)]:
+        for _ in range(room):
+            simulation.dispatcher.open(TokenRequest([1], 5, background=background))
+        with pytest.raises(Overloaded):
+            simulation.dispatcher.open(TokenRequest([1], 5, background=background))
+
+
+async def test_a_deadline_replaces_the_usual_wait_for_a_worker():
+    simulation = Simulation(["prefill"])
+    hasty, patient = (simulation.dispatcher.open(TokenRequest([1], 5, deadline_s=s)) for s in (5, 900))
+    for seconds, ended in [(3, [False, False]), (1.5, [True, False]), (800, [True, False])]:
+        simulation.clock.now += seconds
+        simulation.dispatcher.tick()
+        assert [hasty.ended, patient.ended] == ended
+    with pytest.raises(Unavailable, match="within the deadline"):
+        await read(hasty)
+
+
+async def test_held_requests_count_against_the_pool_that_they_wait_for():
+    simulation = Simulation([], settings=Settings(prefill="0:1", decode="0:1", disaggregate="always"))
+    dispatcher = simulation.dispatcher
+    assert dispatcher.ready()
+    fits, too_long = (dispatcher.open(TokenRequest(text(length), 5)) for length in (10, 900))
+    assert dispatcher.held() == {"prefill": (2, 910), "decode": (2, 910)}
+    simulation.hire("decode")
+    assert dispatcher.held() == {"prefill": (2, 910)}
+    simulation.hire("prefill")
+    simulation.settle([fits, too_long])
+    assert (await read(fits), dispatcher.held()) == (answer(text(10), 5), {})
+    with pytest.raises(InvalidRequest, match="the limit is 256"):
+        await read(too_long)
+
+
+@pytest.mark.parametrize("spare", [False, True])
+async def test_a_draining_workers_streams_move_only_if_another_can_take_them(spare):
+    simulation = Simulation(["colocated"])
+    request = simulation.dispatcher.open(TokenRequest([1], 100))
+    while len(request.tokens) < 5:
+        simulation.move()
+    simulation.members["colocated-1"].state = "draining"
+    simulation.hire("colocated") if spare else simulation.publish()
+    for second in range(int(MOVE_AFTER_S)):
+        assert request.attempts == 1, f"moved within {second} s"
+        simulation.dispatcher.tick()
+        simulation.clock.now += 1
+    simulation.settle([request])
+    assert (await read(request), request.attempts, request.failures) == (answer([1], 100), 1 + spare, 0)
+    simulation.assert_clean()
+
+
+def test_a_retry_avoids_the_workers_of_the_attempt_that_failed():
+    simulation = Simulation(["prefill", "prefill", "decode", "decode"])
+    request = simulation.dispatcher.open(TokenRequest(text(30), 5))
+    while not simulation.workers["prefill-1"].outbox:
+        simulation.move()
+    simulation.carry(simulation.workers["prefill-1"], fail=True)
+    simulation.settle([request])
+    assert simulation.totals("kv_transfer_bytes") == [0, 0, 0, 30 + (request.submitted_length > 30)]
+
+
+async def test_a_grammar_that_fails_ends_only_its_own_request():
+    simulation = Simulation(["prefill", "decode"])
+    failing = TokenRequest([1, 2], 9, steering=Steering(grammar="any", min_tokens=6))
+    doomed, neighbour = simulation.serve(failing, TokenRequest([3], 9, steering=Steering(grammar="any")))
+    with pytest.raises(InvalidRequest, match="the grammar gave up"):
+        await read(doomed)
+    assert (doomed.tokens, doomed.attempts, await read(neighbour)) == (answer([1, 2], 4), 1, answer([3], 9))
+    simulation.assert_clean()
+
+
+def test_each_request_leaves_one_line_in_the_log(caplog):
+    with caplog.at_level(logging.INFO, "baton.requests"):
+        (request,) = Simulation(["prefill", "decode"]).serve(TokenRequest(text(9), 3))
+        request.close()
+    (line,) = caplog.messages
+    assert line.startswith(
+        f"request={request.id} outcome=finished prompt_tokens=9 cached_tokens=0 output_tokens=3"
+    )
+    assert all(f" {stage}_s=" in line for stage in ("queue", "prefill", "transfer", "decode"))
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_a_worker_that_joins_takes_its_share_of_what_has_not_started(role):
+    simulation = Simulation(["prefill", "decode"], max_batch_size=2)
+    requests = [simulation.dispatcher.open(TokenRequest(text(30, topic), 9)) for topic in range(12)]
+    while not requests[0].tokens:
+        simulation.move()
+    simulation.hire(role)
+    simulation.settle(requests)
+    assert simulation.totals("prefill_tokens" if role == "prefill" else "kv_transfer_bytes")[2] >= 90
+    assert [await read(request) for request in requests] == [answer(r.ask.prompt_ids, 9) for r in requests]
+    assert {request.attempts for request in requests} == {1}
+    assert simulation.count("baton_request_migrations_total") == 0
+    simulation.assert_clean()

@@ -33,10 +33,10 @@ def test_every_page_is_free_or_has_one_owner(operations):
         if tokens < 0:
             pool.release(sequence)
         elif pool.grow(sequence, tokens):
-            assert sequence.pages[: len(before)] == before
+            assert list(sequence.pages[: len(before)]) == before
             assert len(set(pool.slots(sequence, 0, tokens))) == tokens
         else:
-            assert sequence.pages == before
+            assert list(sequence.pages) == before
         owned = [page for sequence in sequences for page in sequence.pages]
         assert len(set(owned)) == len(owned) == pool.held
 
@@ -53,6 +53,7 @@ def test_every_page_is_free_or_has_one_owner(operations):
     max_step_tokens=st.integers(6, 40),
     batching=st.sampled_from(["continuous", "continuous", "static", "dynamic", "bucketed"]),
     overlaps=st.booleans(),
+    cache_pages=st.sampled_from([0, 3, 30]),
 )
 def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, **options):
     worker, stop_ids = FakeWorker(max_model_len=48, batch_wait=0.5, **options), range(5)
@@ -60,7 +61,13 @@ def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, **optio
     for step in range(arrivals[-1] + 13):
         for ticket, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
             if step == arrivals[ticket - 1]:
-                worker.submit(ticket, prompt(length, ticket), max_tokens, stop_ids=stop_ids)
+                worker.submit(
+                    ticket,
+                    prompt(length, ticket % 2),
+                    max_tokens,
+                    stop_ids=stop_ids,
+                    background=ticket % 3 == 0,
+                )
             if cancel_after is not None and step == arrivals[ticket - 1] + cancel_after:
                 worker.command(cancels=[ticket, ticket])
         worker.step()
@@ -68,7 +75,10 @@ def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, **optio
     worker.run()
 
     for ticket, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
-        expected, got = answer(prompt(length, ticket), max_tokens, stop_ids), worker.tokens.get(ticket, [])
+        expected, got = (
+            answer(prompt(length, ticket % 2), max_tokens, stop_ids),
+            worker.tokens.get(ticket, []),
+        )
         assert got == (expected if cancel_after is None else expected[: len(got)])
     assert not worker.failures
     worker.assert_clean()
@@ -109,7 +119,7 @@ def test_requests_join_and_leave_at_every_step():
 
 
 def test_prompts_share_a_step_with_their_length_bucket_and_nothing_is_padded():
-    worker = FakeWorker(max_step_tokens=64)
+    worker = FakeWorker(max_step_tokens=64, cache_pages=0)
     for ticket, length in enumerate([20, 5, 30, 7, 8], 1):
         worker.submit(ticket, prompt(length), 1)
     worker.run()
@@ -121,19 +131,22 @@ def test_a_short_prompt_overtakes_a_long_one_that_is_under_way():
     worker = FakeWorker()
     worker.submit(1, prompt(100), 1)
     worker.step()
-    worker.submit(2, prompt(10), 1)
+    worker.submit(2, prompt(10, 1), 1)
     worker.run()
     assert step_lengths(worker) == [[32], [22, 10], [32], [14]]
 
 
-def test_a_long_prompt_among_endless_short_ones_starts_once_it_has_aged():
+@pytest.mark.parametrize("short", [lambda ticket: prompt(8, ticket % 90 + 1), lambda _: prompt(20, 1)])
+def test_a_long_prompt_among_endless_short_or_cached_ones_starts_once_it_has_aged(short):
     worker, step_s = FakeWorker(), 0.125
+    worker.submit(10**6, short(0), 1)
+    worker.run()
     worker.submit(1, prompt(100), 1)
     began, tickets = worker.clock.now, itertools.count(2)
     started = None
     while 1 not in worker.tokens:
         for _ in range(8):
-            worker.submit(next(tickets), prompt(8), 1)
+            worker.submit(ticket := next(tickets), short(ticket), 1)
         worker.step()
         started = started or (worker.clock.now if 1 in worker.admitted else None)
         worker.clock.now += step_s
@@ -218,3 +231,93 @@ def test_a_router_that_leaves_frees_its_work():
     worker.engine.inbox.put(Delivery(worker.session, None))
     assert not worker.step()
     worker.assert_clean()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["cancel", "complete", "expire"])))
+def test_cancel_completion_and_expiry_in_any_order_and_twice_end_a_request_once(order):
+    prefill, decode = FakeWorker(), FakeWorker()
+    decode.submit(1, prompt(9), 2, awaits_kv=True)
+    prefill.submit(1, prompt(9), 2, destination=ELSEWHERE)
+    decode.run()
+    prefill.run()
+    for event in order:
+        if event == "cancel":
+            decode.command(cancels=[1, 1])
+        elif event == "complete":
+            prefill.carry(decode, copies=2)
+        for _ in range(2):
+            decode.clock.now += LEASE_S * (event == "expire")
+            decode.run()
+    assert decode.tokens == ({1: answer(prompt(9), 2)} if order[0] == "complete" else {})
+    assert list(decode.failures) == ([1] if order[0] == "expire" else [])
+    decode.assert_clean()
+
+
+def test_64_prompts_pass_through_room_for_4_within_the_staging_cap():
+    prefill, decode = FakeWorker(staging_tokens=32), FakeWorker(page_count=4 * 6)
+    for ticket in range(1, 65):
+        decode.submit(ticket, prompt(20, ticket), 3, awaits_kv=True)
+    while sum(map(len, decode.tokens.values())) < 64 * 3:
+        decode.step()
+        assert decode.engine.load().running <= 4
+        while decode.admitted:
+            ticket = decode.admitted.pop(0)
+            prefill.submit(ticket, prompt(20, ticket), 3, destination=ELSEWHERE)
+        prefill.run()  # The fake model checks the cap.
+        if prefill.outbox:
+            prefill.carry(decode)
+    assert decode.tokens == {ticket: answer(prompt(20, ticket), 3) for ticket in range(1, 65)}
+
+
+def test_a_stalled_link_does_not_hold_up_the_others():
+    prefill = FakeWorker(page_count=200)
+    prefill.submit(1, prompt(200), 5, destination=Destination(worker_id="stalled", rank_addresses=["unused"]))
+    prefill.run()
+    prefill.submit(2, prompt(20, 1), 5, destination=ELSEWHERE)
+    prefill.run()
+    assert [(send.ticket, len(kv)) for send, kv in prefill.outbox] == [(1, 32), (2, 20)]
+
+
+def test_a_decode_worker_reads_prompts_in_small_pieces_only_while_streams_wait():
+    worker = FakeWorker(assist_tokens=4)
+    worker.submit(2, prompt(50, 1), 1, awaits_kv=True, computes_up_to=4)
+    worker.step()
+    worker.submit(1, prompt(40), 4, awaits_kv=True, computes_up_to=40)
+    worker.step()
+    worker.command(cancels=[2])
+    worker.step()
+    worker.step()
+    worker.submit(3, prompt(50, 1), 1, awaits_kv=True)
+    worker.step()
+    worker.command(computes=[3])
+    worker.run()
+    assert step_lengths(worker) == [[4], [32], [4], [1], [1, 4], [1, 4], [32], [10]]
+    assert worker.tokens == {1: answer(prompt(40), 4), 3: answer(prompt(50, 1), 1)}
+
+
+@pytest.mark.parametrize("scarce", [{"max_batch_size": 2}, {"page_count": 26}])
+def test_background_work_gives_up_its_seat_and_its_pages(scarce):
+    worker = FakeWorker(**scarce)
+    for ticket in range(1, 6):
+        worker.submit(ticket, prompt(30, ticket), 60, background=True)
+    for _ in range(5):
+        worker.step()
+    worker.submit(9, prompt(28, 9), 5)
+    for _ in range(6):
+        worker.step()
+    assert worker.tokens[9] == answer(prompt(28, 9), 5)
+    worker.run()
+    assert all(worker.tokens[ticket] == answer(prompt(30, ticket), 60) for ticket in range(1, 6))
+    worker.assert_clean()
+
+
+def test_load_tells_reservations_from_the_workers_own_work():
+    worker = FakeWorker(max_batch_size=2, max_step_tokens=10)
+    worker.submit(1, prompt(3), 9)
+    worker.step()
+    for ticket in range(2, 7):
+        worker.submit(ticket, prompt(19, ticket), 9, awaits_kv=True, computes_up_to=19 * (ticket == 2))
+    worker.step()
+    load = worker.engine.load()
+    assert (load.running, load.generating, load.queued_prompt_tokens) == (4, 1, 10)
+    assert (load.reserved, load.kv_pages_reserved, load.reserving, load.reserving_tokens) == (2, 10, 2, 38)

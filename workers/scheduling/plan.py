@@ -1,15 +1,16 @@
 """What the scheduler decided for one step."""
 
-from dataclasses import dataclass
-from itertools import accumulate
+from array import array
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from protos.rank_pb2 import Send
-from workers.batch import Batch, Draw
-from workers.scheduling.pages import PagePool
+from workers.batch import Batch, Draw, Ints
 from workers.scheduling.sequence import Sequence
+
+Run = tuple[Sequence, int]  # and how many of its tokens the step computes
 
 
 class Token(NamedTuple):
@@ -21,58 +22,78 @@ class Token(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     admitted: list[int]  # tickets that got pages for the first time
+    cached: dict[int, int]  # for tickets that took tokens from the cache: how many, so far
     sends: list[Send]  # to be copied out before the batch runs, which may reuse their pages
-    batch: Batch | None
-    draws: list[Draw]
-    sampled: list[Sequence]  # whom each draw is for
+    batch: Batch | None = None
+    draws: list[Draw] = field(default_factory=list)
+    sampled: list[Sequence] = field(default_factory=list)  # whom each draw is for
+    scored: list[tuple[Sequence, int]] = field(default_factory=list)  # each score row's sequence and position
+    steered: bool = False  # its tokens must be known before the next step is planned
+    detailed: bool = False  # the step has `Details`
 
 
-class BatchBuilder:
+def with_batch(plan: Plan, runs: list[Run], page_size: int) -> Plan:
     """Packs runs of tokens end to end, and moves each sequence's counts as if the step had run."""
+    if not runs:
+        return plan
+    runs = [run for run in runs if run[1] == 1] + [run for run in runs if run[1] > 1]
+    token_ids: list[int] = []
+    sample_rows: list[int] = []
+    score_rows: list[int] = []
+    steered = wants_scores = False
+    for sequence, count in runs:
+        tokens, start = sequence.tokens, sequence.computed
+        sequence.computed = stop = start + count
+        if sequence.unscored:
+            owed = sequence.unscored[: max(0, stop + 1 - sequence.unscored.start)]
+            sequence.unscored = sequence.unscored[len(owed) :]
+            score_rows += [len(token_ids) + position - 1 - start for position in owed]
+            plan.scored.extend((sequence, position) for position in owed)
+        token_ids += tokens[start:stop]
+        if stop > len(tokens):
+            token_ids.append(-1 - sequence.pending_row)
+        if stop == len(tokens) + sequence.pending < sequence.last_step_len:
+            sequence.pending += 1
+            sequence.pending_row = len(sample_rows)
+            sample_rows.append(len(token_ids) - 1)
+            plan.sampled.append(sequence)
+            if sequence.steerer and not sequence.finished:
+                plan.draws.append(
+                    Draw(sequence.sampling, stop, sequence.top_logprobs, sequence.steerer, tokens)
+                )
+                steered = True
+            else:
+                plan.draws.append(Draw(sequence.sampling, stop, sequence.top_logprobs))
+            wants_scores |= sequence.top_logprobs is not None
 
-    def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
-        self.runs: list[tuple[Sequence, int]] = []
+    counts = _ints([count for _, count in runs])
+    query_starts = np.concatenate([_ints([0]), counts.cumsum(dtype=np.int32)])
+    context_lens = _ints([sequence.computed for sequence, _ in runs])
+    rows = np.repeat(np.arange(len(runs)), counts)
+    positions = np.arange(len(token_ids), dtype=np.int32) + (context_lens - query_starts[1:])[rows]
+    page_table = _page_table([sequence.pages for sequence, _ in runs])
+    page_index, offset = np.divmod(positions, page_size)
+    batch = Batch(
+        token_ids=_ints(token_ids),
+        positions=positions,
+        slots=page_table[rows, page_index] * page_size + offset,
+        query_starts=query_starts,
+        context_lens=context_lens,
+        page_table=page_table,
+        sample_rows=_ints(sample_rows),
+        score_rows=_ints(score_rows),
+        score_targets=_ints([sequence.tokens[position] for sequence, position in plan.scored]),
+        score_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.scored]),
+    )
+    return replace(plan, batch=batch, steered=steered, detailed=steered or wants_scores or bool(score_rows))
 
-    def add(self, sequence: Sequence, count: int) -> None:
-        self.runs.append((sequence, count))
 
-    def build(self, admitted: list[int], sends: list[Send]) -> Plan:
-        if not self.runs:
-            return Plan(admitted, sends, None, [], [])
-        runs = sorted(self.runs, key=lambda run: run[1] > 1)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        sample_rows: list[int] = []
-        draws: list[Draw] = []
-        sampled: list[Sequence] = []
-        page_table = np.zeros((len(runs), max(len(sequence.pages) for sequence, _ in runs)), np.int32)
-        for row, (sequence, count) in enumerate(runs):
-            start, stop = sequence.computed, sequence.computed + count
-            token_ids += sequence.tokens[start:stop]
-            if stop > len(sequence.tokens):
-                token_ids.append(-1 - sequence.pending_row)
-            positions += range(start, stop)
-            page_table[row, : len(sequence.pages)] = sequence.pages
-            sequence.computed = stop
-            if stop == sequence.known < sequence.last_step_len:
-                sequence.pending += 1
-                sequence.pending_row = len(sampled)
-                sample_rows.append(len(token_ids) - 1)
-                draws.append(Draw(sequence.sampling, stop))
-                sampled.append(sequence)
+def _page_table(rows: list["array[int]"]) -> Ints:
+    lengths = _ints([len(row) for row in rows])
+    table = np.zeros((len(rows), lengths.max()), np.int32)
+    table[np.arange(table.shape[1]) < lengths[:, None]] = np.frombuffer(b"".join(rows), np.int32)
+    return table
 
-        counts = [count for _, count in runs]
-        position_array = np.array(positions, np.int32)
-        page_index, offset = np.divmod(position_array, self._pool.page_size)
-        batch = Batch(
-            token_ids=np.array(token_ids, np.int32),
-            positions=position_array,
-            slots=page_table[np.repeat(np.arange(len(runs)), counts), page_index] * self._pool.page_size
-            + offset,
-            query_starts=np.array([0, *accumulate(counts)], np.int32),
-            context_lens=np.array([sequence.computed for sequence, _ in runs], np.int32),
-            page_table=page_table,
-            sample_rows=np.array(sample_rows, np.int32),
-        )
-        return Plan(admitted, sends, batch, draws, sampled)
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +23,7 @@ class Room:
     tokens: int
     backlog: int  # tokens of prompts that are already under way
     idle: bool  # nothing is running
+    claim: Callable[[Sequence], bool]  # gives a prompt its pages, if there are enough
 
 
 class BatchingPolicy(Protocol):
@@ -43,9 +45,9 @@ class BatchingPolicy(Protocol):
         """When time alone may change what `admit` returns."""
 
 
-def length_bucket(sequence: Sequence) -> int:
-    """n for prompts of more than 2^(n-1) and at most 2^n uncomputed tokens."""
-    return (sequence.uncomputed - 1).bit_length()
+def length_bucket(tokens: int) -> int:
+    """n for more than 2^(n-1) and at most 2^n tokens to compute."""
+    return (tokens - 1).bit_length()
 
 
 class Continuous:
@@ -66,11 +68,12 @@ class Continuous:
         return self._count
 
     def add(self, sequence: Sequence) -> None:
-        self._buckets.setdefault(length_bucket(sequence), OrderedDict())[sequence] = None
+        sequence.bucket = length_bucket(self._pool.uncached(sequence))
+        self._buckets.setdefault(sequence.bucket, OrderedDict())[sequence] = None
         self._count += 1
 
     def discard(self, sequence: Sequence) -> None:
-        key = length_bucket(sequence)
+        key = sequence.bucket
         if sequence in self._buckets.get(key, ()):
             del self._buckets[key][sequence]
             self._count -= 1
@@ -83,22 +86,21 @@ class Continuous:
         oldest = min((next(iter(bucket)) for bucket in self._buckets.values()), key=lambda s: s.arrived_at)
         overdue = now - oldest.arrived_at >= AGEING_S
         admitted: list[Sequence] = []
-        tokens = pages = 0
-        for sequence in self._buckets[length_bucket(oldest) if overdue else min(self._buckets)]:
+        tokens = 0
+        for sequence in self._buckets[oldest.bucket if overdue else min(self._buckets)]:
             step_is_full = room.backlog + tokens >= room.tokens
-            can_overtake = tokens + sequence.uncomputed <= room.tokens // 2
-            pages += self._pool.pages_for(sequence.known + 1)
-            if len(admitted) >= room.seats or pages > room.pages or (step_is_full and not can_overtake):
+            can_overtake = tokens + self._pool.uncached(sequence) <= room.tokens // 2
+            if len(admitted) >= room.seats or (step_is_full and not can_overtake) or not room.claim(sequence):
                 break
             tokens += sequence.uncomputed
             admitted.append(sequence)
         for sequence in admitted:
             self.discard(sequence)
-            self._pool.grow(sequence, sequence.known + 1)
         return admitted
 
     def share(self, prompts: list[Sequence], budget: int, seats: int) -> dict[Sequence, int]:
-        """Half the budget is the oldest's, and the rest goes to those nearest their end. All have seats."""
+        """Half the budget is the oldest's, and the rest goes to those nearest their end."""
+        prompts = prompts[:seats]
         shares = {prompts[0]: min(prompts[0].uncomputed, -(-budget // 2))}
         budget -= shares[prompts[0]]
         for prompt in sorted(prompts, key=lambda prompt: prompt.uncomputed):
@@ -142,8 +144,8 @@ class Padded:
             return []
         members = list(self._waiting)
         if self._kind == "bucketed":
-            lead = length_bucket(members[0])
-            members.sort(key=lambda member: abs(length_bucket(member) - lead))
+            lead = length_bucket(members[0].prompt_len)
+            members.sort(key=lambda member: abs(length_bucket(member.prompt_len) - lead))
         del members[room.seats :]
         while self._pages_for(members) > room.pages:
             members.pop()
@@ -155,7 +157,8 @@ class Padded:
             self.discard(member)
             member.last_step_len = min(member.prompt_len + longest_answer, self._max_model_len)
             if member.prompt_len < longest_prompt:
-                padding.append(Sequence(0, [0] * (longest_prompt - member.prompt_len), 0, finished=True))
+                filler = [0] * (longest_prompt - member.prompt_len)
+                padding.append(Sequence(0, filler, 0, background=member.background, finished=True))
         for sequence in members + padding:
             self._pool.grow(sequence, sequence.last_step_len)
         return members + padding

@@ -3,25 +3,29 @@
 A sequence waits (in the policy's queue, or for a reservation), gets pages, and runs. When pages run out,
 the sequences that began running last lose theirs and are recomputed later. The first can take every other
 running sequence's pages, nothing new gets pages meanwhile, and no request is larger than the pool: so the
-first always finishes, and then the next.
+first always finishes, and then the next. Background sequences count as having begun after all the others.
 
 `plan` may be called once more before the last plan's `commit`, which lets a GPU work while Python plans.
 """
 
+from bisect import bisect_right, insort
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from cluster.counters import Counters
 from cluster.errors import InvalidRequest
 from cluster.rpc import LEASE_S
 from cluster.settings import Batching
-from protos.rank_pb2 import Send
-from protos.worker_pb2 import Piece
+from protos.rank_pb2 import Arrival, Send
+from protos.worker_pb2 import Load
 from workers.scheduling.pages import PagePool
-from workers.scheduling.plan import BatchBuilder, Plan, Token
-from workers.scheduling.policies import Room, batching_policy
+from workers.scheduling.plan import Plan, Run, Token, with_batch
+from workers.scheduling.policies import BatchingPolicy, Room, batching_policy
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.staging import SendWindow
+
+_priority = attrgetter("background")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,23 @@ class Limits:
     staging_tokens: int  # at least max_step_tokens
     ranks: int = 1
     stored_heads: int = 1  # KV heads summed over the ranks, so that replicas count
+    cache_pages: int = 0  # the most that are kept only for reuse
+    assist_tokens: int = 0  # if set, the most prompt tokens in a step that streams wait for
+
+
+@dataclass(eq=False)
+class Lane:
+    """The sequences of one priority that are not running."""
+
+    background: bool
+    policy: BatchingPolicy
+    reserving: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
+    preempted: deque[Sequence] = field(default_factory=deque)
+    reserved: set[Sequence] = field(default_factory=set)  # these hold pages, and wait for KV
+
+    @property
+    def waiting(self) -> int:
+        return len(self.policy) + len(self.reserving) + len(self.preempted)
 
 
 class Scheduler:
@@ -41,31 +62,49 @@ class Scheduler:
         self, limits: Limits, batching: Batching = "continuous", batch_wait_s: float | None = None
     ) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.page_count, limits.page_size)
-        self.window = SendWindow(limits.staging_tokens, limits.ranks)
+        cache_pages = limits.cache_pages if batching == "continuous" else 0
+        self.pool = PagePool(limits.page_count, limits.page_size, cache_pages)
         self.counters = Counters()
+        self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, limits.ranks, self.counters)
         self.sequences: dict[int, Sequence] = {}  # by ticket: all that somebody still waits for
-        self._policy = batching_policy(batching, batch_wait_s, self.pool, limits.max_model_len)
-        self._reserving: OrderedDict[Sequence, None] = OrderedDict()
-        self._reserved: set[Sequence] = set()
+        self._lanes = [
+            Lane(background, batching_policy(batching, batch_wait_s, self.pool, limits.max_model_len))
+            for background in (False, True)
+        ]
+        self._lockstep = self._lanes[0].policy.lockstep
         self._running: list[Sequence] = []  # oldest first; those past max_batch_size wait for a seat
-        self._preempted: deque[Sequence] = deque()
+        self._pages_wanted = 0  # by the first in line, from background sequences
+        self._cached: dict[int, int] = {}
 
-    @property
-    def waiting(self) -> int:
-        return len(self._policy) + len(self._reserving) + len(self._preempted)
-
-    @property
-    def running(self) -> int:
-        return max(0, len(self.sequences) - self.waiting)
+    def load(self) -> Load:
+        """Safe from any thread: it reads only numbers, and copies that are made in one go."""
+        sequences, waiting = list(self.sequences.values()), sum(lane.waiting for lane in self._lanes)
+        reserved = [sequence for sequence in sequences if sequence.awaits_kv and sequence.pages]
+        reserving = [sequence for sequence in sequences if sequence.awaits_kv and not sequence.pages]
+        own = [sequence for sequence in sequences if not sequence.awaits_kv]
+        return Load(
+            waiting=waiting,
+            running=max(0, len(sequences) - waiting),
+            generating=sum(s.computed >= s.prompt_len and not s.destination for s in own),
+            reserved=len(reserved),
+            reserving=len(reserving),
+            reserving_tokens=sum(sequence.prompt_len for sequence in reserving),
+            queued_prompt_tokens=sum(
+                max(0, s.prompt_len - s.computed) for s in own if len(s.tokens) == s.prompt_len
+            ),
+            kv_pages_held=self.pool.held,
+            kv_pages_cached=self.pool.cached,
+            kv_pages_reserved=sum(len(s.pages) - s.cached // self.pool.page_size for s in reserved),
+            open_transfers=len(self.window),
+        )
 
     def wake_at(self) -> float:
         """When an empty plan may stop being empty with no message to cause it."""
-        return self._policy.wake_at()
+        return next((lane for lane in self._lanes if lane.waiting), self._lanes[0]).policy.wake_at()
 
     def add(self, sequence: Sequence, now: float) -> None:
         limit = min(self.limits.max_model_len, self.pool.total * self.pool.page_size)
-        if not sequence.tokens or sequence.max_tokens < 1:
+        if sequence.sent >= sequence.prompt_len or sequence.max_tokens < 1:
             raise InvalidRequest("the prompt or max_tokens is empty")
         if sequence.last_step_len > limit:
             raise InvalidRequest(f"the request needs {sequence.last_step_len} tokens; the limit is {limit}")
@@ -73,9 +112,14 @@ class Scheduler:
         sequence.lease_ends_at = now + LEASE_S
         self.sequences[sequence.ticket] = sequence
         if sequence.awaits_kv:
-            self._reserving[sequence] = None
+            self._lanes[sequence.background].reserving[sequence] = None
         else:
-            self._policy.add(sequence)
+            self._lanes[sequence.background].policy.add(sequence)
+
+    def compute_here(self, ticket: int) -> None:
+        """Turns a reservation into a prompt of this worker's own."""
+        if sequence := self._reservation(ticket):
+            self._run_reserved(sequence)
 
     def cancel(self, ticket: int) -> None:
         if sequence := self.sequences.get(ticket):
@@ -92,43 +136,64 @@ class Scheduler:
         self.counters.expired_leases += len(expired)
         return expired
 
-    def receive(self, piece: Piece) -> tuple[list[int], Token | None]:
+    def receive(self, arrival: Arrival) -> tuple[list[int], Token | None]:
         """The slots in which to store a piece before the next step (none if it is unwanted), and the first
         token if the piece completes its prompt."""
-        sequence = self.sequences.get(piece.ticket)
-        stop = piece.start + piece.token_count
-        if sequence is None or sequence not in self._reserved or stop > sequence.prompt_len:
+        piece, sequence = arrival.piece, self._reservation(arrival.piece.ticket)
+        stop, name = piece.start + piece.token_count, (arrival.rank, piece.first_head, piece.start)
+        if (
+            not sequence
+            or piece.start < sequence.computed
+            or stop > sequence.prompt_len
+            or name in sequence.pieces
+        ):
             return [], None
         slots = self.pool.slots(sequence, piece.start, stop)
         if piece.HasField("next_token") and len(sequence.tokens) == sequence.prompt_len:
             sequence.tokens.append(piece.next_token)
+        sequence.pieces.add(name)
         sequence.received += piece.token_count * piece.head_count
         has_token = len(sequence.tokens) > sequence.prompt_len
-        if not has_token or sequence.received < sequence.prompt_len * self.limits.stored_heads:
+        if (
+            not has_token
+            or sequence.received < (sequence.prompt_len - sequence.computed) * self.limits.stored_heads
+        ):
             return slots, None
-        sequence.computed = sequence.prompt_len
-        self._reserved.remove(sequence)
-        self._running.append(sequence)
+        sequence.computed, sequence.unscored = sequence.prompt_len, range(0)
+        self.pool.publish(sequence)
+        self._run_reserved(sequence)
         return slots, Token(sequence.ticket, sequence.prompt_len, sequence.tokens[-1])
 
     def plan(self, now: float) -> Plan:
-        sends = self._plan_sends()
-        builder = BatchBuilder(self.pool)
-        prompts = self._plan_decodes(builder)
-        budget = self.limits.max_step_tokens - len(builder.runs)
-        prompts += self._resume()
+        sends = self._plan_sends(now)
+        self._take_pages_from_background()
+        runs, prompts = self._plan_decodes()
+        budget = self.limits.max_step_tokens - len(runs)
+        if self.limits.assist_tokens and (runs or self._lanes[0].reserved):
+            budget = min(budget, self.limits.assist_tokens)
+
         admitted: list[Sequence] = []
-        if not self._preempted:
-            reserved = self._reserve()
-            new_prompts = self._admit(now, budget, prompts)
-            prompts += new_prompts
-            admitted = [sequence for sequence in reserved + new_prompts if not sequence.finished]
-        self._plan_prompts(builder, prompts, budget)
+        admitting = True
+        for lane in self._lanes:
+            own = [prompt for prompt in prompts if prompt.background == lane.background]
+            if admitting and lane.waiting:
+                own += self._resume(lane)
+                new = [] if lane.preempted else self._reserve(lane) + self._admit(lane, now, budget, own)
+                own += [sequence for sequence in new if not sequence.awaits_kv]
+                admitted += [sequence for sequence in new if not sequence.finished]
+                admitting = not lane.waiting
+            budget -= self._plan_prompts(lane, runs, own, budget)
 
         self.counters.queued_steps += sum(self.counters.steps - new.arrived_at_step for new in admitted)
-        self.counters.steps += bool(builder.runs)
-        self.counters.step_sequences += len(builder.runs)
-        return builder.build([sequence.ticket for sequence in admitted], sends)
+        self.counters.steps += bool(runs)
+        self.counters.step_sequences += len(runs)
+        cached, self._cached = self._cached, {}
+        size = self.pool.page_size
+        plan = with_batch(Plan([sequence.ticket for sequence in admitted], cached, sends), runs, size)
+        for sequence, _ in runs:
+            if sequence.computed // size > sequence.published:
+                self.pool.publish(sequence)
+        return plan
 
     def commit(self, plan: Plan, token_ids: list[int]) -> list[Token]:
         """Takes a step's samples, and returns those that somebody still wants."""
@@ -144,120 +209,151 @@ class Scheduler:
         self.counters.useful_slot_steps += len(tokens)
         return tokens
 
-    def _plan_sends(self) -> list[Send]:
-        """Sends what earlier steps computed. The last chunk waits for the first token, which it carries."""
-        sends: list[Send] = []
-        for sequence in [sequence for sequence in self._running if sequence.destination]:
-            while sequence.sent < sequence.computed and not sequence.pending:
-                start = sequence.sent
-                stop = min(sequence.computed, start + self.limits.max_step_tokens)
-                if stop - start > self.window.free:
-                    return sends
-                sends.append(
-                    Send(
-                        send_id=self.window.open(sequence.ticket, stop - start),
-                        ticket=sequence.ticket,
-                        start=start,
-                        slots=self.pool.slots(sequence, start, stop),
-                        destination=sequence.destination,
-                        next_token=sequence.tokens[-1] if stop == sequence.prompt_len else None,
-                    )
-                )
-                sequence.sent = stop
+    def _plan_sends(self, now: float) -> list[Send]:
+        senders = [sequence for sequence in self._running if sequence.destination]
+        sends = self.window.plan(senders, self.pool, now)
+        for sequence in senders:
             if sequence.sent == sequence.prompt_len:
                 self._finish(sequence)
         return sends
 
-    def _plan_decodes(self, builder: BatchBuilder) -> list[Sequence]:
-        """Gives one token to each seated sequence that is past its prompt, and returns those that are not."""
-        if self._policy.lockstep and (unread := [s for s in self._running if s.computed < s.prompt_len]):
-            return unread
-        seats = len(self._running) if self._policy.lockstep else self.limits.max_batch_size
-        prompts = []
+    def _plan_decodes(self) -> tuple[list[Run], list[Sequence]]:
+        """One token for each seated sequence that is past its prompt, and those that are not."""
+        if self._lockstep and (unread := [s for s in self._running if s.computed < s.prompt_len]):
+            return [], unread
+        seats = len(self._running) if self._lockstep else self.limits.max_batch_size
+        runs, prompts, size = [], [], self.pool.page_size
         # Preemption shortens the list from its far end while this walks it.
         for seat, sequence in enumerate(self._running):
             if seat >= seats:
                 break
-            known = sequence.known
-            if sequence.computed < max(sequence.prompt_len, known - 1):
+            known = len(sequence.tokens) + sequence.pending
+            if sequence.computed < known - 1 or sequence.computed < sequence.prompt_len:
                 prompts.append(sequence)
-            elif known < sequence.last_step_len and self._make_room(sequence):
-                builder.add(sequence, 1)
-        return prompts
+            elif known < sequence.last_step_len and (
+                known <= len(sequence.pages) * size or self._make_room(sequence)
+            ):
+                runs.append((sequence, 1))
+        return runs, prompts
 
     def _make_room(self, sequence: Sequence) -> bool:
         """False if only older sequences or reservations have pages to give: it then sits this step out."""
         while not self.pool.grow(sequence, sequence.known):
-            if self._running[-1] is sequence:
+            if not self._preempt_after(sequence):
                 return False
-            victim = self._running.pop()
-            self.pool.release(victim)
-            victim.computed = victim.sent = 0
-            self._preempted.appendleft(victim)
-            self.counters.preemptions += 1
+        return True
+
+    def _take_pages_from_background(self) -> None:
+        wanted, self._pages_wanted = self._pages_wanted, 0
+        while wanted and self._spare_pages() < wanted and self._running and self._running[-1].background:
+            if not self._preempt_after(None):
+                break
+
+    def _preempt_after(self, kept: Sequence | None) -> bool:
+        """Spares one that is about to hand over, which frees its pages soon enough."""
+        victim = self._running[-1]
+        if victim is kept or victim.destination:
+            return False
+        self.pool.release(self._running.pop())
+        self._lanes[victim.background].preempted.appendleft(victim)
+        self.counters.preemptions += 1
         return True
 
     def _spare_pages(self) -> int:
         """Keeps a page back for each running sequence, or a newcomer would be preempted at once."""
         return self.pool.free - len(self._running)
 
-    def _resume(self) -> list[Sequence]:
+    def _ahead(self, lane: Lane) -> int:
+        """Running sequences of this lane's priority or a higher one."""
+        return bisect_right(self._running, lane.background, key=_priority)
+
+    def _claim(self, sequence: Sequence, resuming: bool = False) -> bool:
+        """Gives pages to a sequence that has none, from the cache as far as it can."""
+        tokens = sequence.known + (not resuming)
+        if (cost := self.pool.cost(sequence, tokens)) > self._spare_pages():
+            self._pages_wanted = self._pages_wanted if sequence.background else cost
+            return False
+        reused = self.pool.reuse(sequence)
+        self._count_hit(sequence, 0 if resuming else reused)
+        return self.pool.grow(sequence, tokens)
+
+    def _count_hit(self, sequence: Sequence, tokens: int) -> None:
+        if tokens and len(sequence.tokens) == sequence.prompt_len:
+            sequence.cached += tokens
+            self.counters.cached_tokens += tokens
+            self._cached[sequence.ticket] = sequence.cached
+
+    def _resume(self, lane: Lane) -> list[Sequence]:
         resumed = []
-        while self._preempted and len(self._running) < self.limits.max_batch_size:
-            sequence = self._preempted[0]
-            if sequence.pending or self.pool.pages_for(sequence.known) > self._spare_pages():
+        while lane.preempted and self._ahead(lane) < self.limits.max_batch_size:
+            if lane.preempted[0].pending or not self._claim(lane.preempted[0], resuming=True):
                 break
-            self.pool.grow(sequence, sequence.known)
-            self._running.append(self._preempted.popleft())
-            resumed.append(sequence)
+            resumed.append(lane.preempted.popleft())
+            insort(self._running, resumed[-1], key=_priority)
         return resumed
 
-    def _reserve(self) -> list[Sequence]:
+    def _reserve(self, lane: Lane) -> list[Sequence]:
         """Reserves beyond the seats, so that a prompt is ready when a seat comes free."""
         reserved = []
-        while self._reserving and len(self._running) + len(self._reserved) < 2 * self.limits.max_batch_size:
-            sequence = next(iter(self._reserving))
-            if self.pool.pages_for(sequence.known + 1) > self._spare_pages():
+        while lane.reserving and self._ahead(lane) + len(lane.reserved) < 2 * self.limits.max_batch_size:
+            if not self._claim(sequence := next(iter(lane.reserving))):
                 break
-            self.pool.grow(sequence, sequence.known + 1)
-            del self._reserving[sequence]
-            self._reserved.add(sequence)
+            del lane.reserving[sequence]
+            lane.reserved.add(sequence)
             reserved.append(sequence)
+            if sequence.uncomputed <= sequence.computes_up_to:
+                self._run_reserved(sequence)
         return reserved
 
-    def _admit(self, now: float, budget: int, prompts: list[Sequence]) -> list[Sequence]:
+    def _reservation(self, ticket: int) -> Sequence | None:
+        sequence = self.sequences.get(ticket)
+        return sequence if sequence and sequence.awaits_kv and sequence.pages else None
+
+    def _run_reserved(self, sequence: Sequence) -> None:
+        sequence.awaits_kv = False
+        self._lanes[sequence.background].reserved.remove(sequence)
+        insort(self._running, sequence, key=_priority)
+
+    def _admit(self, lane: Lane, now: float, budget: int, prompts: list[Sequence]) -> list[Sequence]:
         room = Room(
-            seats=self.limits.max_batch_size - len(self._running),
+            seats=self.limits.max_batch_size - self._ahead(lane),
             pages=self._spare_pages(),
             tokens=budget,
             backlog=sum(prompt.uncomputed for prompt in prompts),
             idle=not self._running,
+            claim=self._claim,
         )
-        admitted = self._policy.admit(now, room)
-        self._running += admitted
+        admitted = lane.policy.admit(now, room)
+        for sequence in admitted:
+            insort(self._running, sequence, key=_priority)
         return admitted
 
-    def _plan_prompts(self, builder: BatchBuilder, prompts: list[Sequence], budget: int) -> None:
-        if not prompts or budget < 1:
-            return
-        seats = self.limits.max_batch_size - len(builder.runs)
-        for prompt, count in self._policy.share(prompts, budget, seats).items():
-            builder.add(prompt, count)
-            self.counters.prompt_slots += count
-            self.counters.prefill_tokens += 0 if prompt.finished else count
+    def _plan_prompts(self, lane: Lane, runs: list[Run], prompts: list[Sequence], budget: int) -> int:
+        """Adds to `runs`, and returns the tokens spent."""
+        seats = self.limits.max_batch_size - len(runs)
+        if not prompts or budget < 1 or seats < 1:
+            return 0
+        for prompt in prompts:  # A neighbour with the same prefix may have got further since the last step.
+            self._count_hit(prompt, self.pool.reuse(prompt))
+        shares = lane.policy.share(prompts, budget, seats)
+        runs += shares.items()
+        self.counters.prompt_slots += sum(shares.values())
+        self.counters.prefill_tokens += sum(count for prompt, count in shares.items() if not prompt.finished)
+        return sum(shares.values())
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self.sequences[sequence.ticket]
+        lane = self._lanes[sequence.background]
         if not sequence.pages:
-            self._policy.discard(sequence)
-            self._reserving.pop(sequence, None)
-            if sequence in self._preempted:
-                self._preempted.remove(sequence)
-        elif sequence in self._reserved:
-            self._reserved.remove(sequence)
+            lane.policy.discard(sequence)
+            lane.reserving.pop(sequence, None)
+            if sequence in lane.preempted:
+                lane.preempted.remove(sequence)
+        elif sequence.awaits_kv:
+            lane.reserved.remove(sequence)
             self.pool.release(sequence)
-        elif not self._policy.lockstep:
+        elif not self._lockstep:
             self._running.remove(sequence)
             self.pool.release(sequence)
         elif all(member.finished for member in self._running):

@@ -1,9 +1,14 @@
 """One request as a worker sees it."""
 
+from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from cluster.requests import Sampling
-from protos.worker_pb2 import Destination
+from protos.worker_pb2 import Destination, Submit
+
+if TYPE_CHECKING:
+    from workers.steering.steerer import Steerer
 
 
 @dataclass(eq=False, slots=True)
@@ -15,17 +20,29 @@ class Sequence:
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
-    awaits_kv: bool = False  # the prompt is computed elsewhere
+    steerer: "Steerer | None" = None
+    top_logprobs: int | None = None
+    prompt_top_logprobs: int = 0
+    unscored: range = range(0)  # positions in the prompt whose scores are still owed
+    salt: bytes = b""
+    background: bool = False
+    awaits_kv: bool = False  # the prompt is computed elsewhere,
+    computes_up_to: int = 0  # unless the cache lacks no more than this
     destination: Destination | None = None  # the answer is generated there
 
     prompt_len: int = field(init=False)
     last_step_len: int = field(init=False)  # it takes part in steps until it knows this many tokens
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # so that a page table is a plain copy
+    keys: list[bytes] = field(default_factory=list)  # of its full pages
+    published: int = 0  # pages offered to the cache
+    cached: int = 0  # prompt tokens taken from it
     computed: int = 0  # tokens whose KV is in its pages, or will be once the planned steps have run
     pending: int = 0  # tokens that planned steps will sample
     pending_row: int = 0  # which of its step's samples the latest of those is
     sent: int = 0
     received: int = 0  # in heads times tokens, since each rank gets its heads separately
+    pieces: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
+    bucket: int = 0
     arrived_at: float = 0.0
     arrived_at_step: float = 0
     lease_ends_at: float = 0.0
@@ -34,6 +51,27 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.last_step_len = self.prompt_len + (1 if self.destination else self.max_tokens)
+        self.sent = self.destination.held_tokens if self.destination else 0
+
+    @classmethod
+    def submitted(cls, submit: Submit, vocab_size: int) -> "Sequence":
+        how, tokens = submit.sampling, list(submit.token_ids)
+        scored = min(submit.answer_start, len(tokens)) if submit.HasField("prompt_top_logprobs") else 0
+        return cls(
+            ticket=submit.ticket,
+            tokens=tokens,
+            max_tokens=submit.max_tokens,
+            stop_ids=frozenset(submit.stop_ids),
+            sampling=Sampling(how.temperature, min(how.top_k, vocab_size), how.top_p, how.min_p, how.seed),
+            top_logprobs=min(submit.top_logprobs, vocab_size) if submit.HasField("top_logprobs") else None,
+            prompt_top_logprobs=min(submit.prompt_top_logprobs, vocab_size),
+            unscored=range(1, scored),
+            salt=submit.cache_salt,
+            background=submit.background,
+            awaits_kv=submit.awaits_kv,
+            computes_up_to=submit.computes_up_to,
+            destination=submit.destination if submit.destination.rank_addresses else None,
+        )
 
     @property
     def known(self) -> int:
@@ -42,6 +80,11 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) + self.pending - self.computed
+
+    @property
+    def skippable(self) -> int:
+        """Leading tokens whose logits nobody needs, so that their KV may come from the cache."""
+        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
 
     def ends_with(self, token: int) -> bool:
         """Whether `token`, just appended, is the answer's last."""

@@ -3,34 +3,75 @@
 import itertools
 from dataclasses import dataclass
 
+from cluster.counters import Counters
+from protos.rank_pb2 import Send
+from workers.scheduling.pages import PagePool
+from workers.scheduling.sequence import Sequence
+
 
 @dataclass(slots=True)
 class _OpenSend:
     ticket: int
+    destination: str
     tokens: int
+    opened_at: float
     ranks_left: int
 
 
 class SendWindow:
-    def __init__(self, tokens: int, ranks: int) -> None:
-        self.free = tokens
+    """No destination has more than a chunk's worth open, so a stalled link leaves room for the others."""
+
+    def __init__(self, tokens: int, chunk_tokens: int, ranks: int, counters: Counters) -> None:
+        self._free = tokens
+        self._chunk_tokens = chunk_tokens
         self._ranks = ranks
+        self._counters = counters
         self._ids = itertools.count()
         self._open: dict[int, _OpenSend] = {}
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, ticket: int, tokens: int) -> int:
-        send_id = next(self._ids)
-        self._open[send_id] = _OpenSend(ticket, tokens, self._ranks)
-        self.free -= tokens
-        return send_id
+    def plan(self, sequences: list[Sequence], pool: PagePool, now: float) -> list[Send]:
+        """Sends what earlier steps computed. The last chunk waits for the first token, which it carries."""
+        sends: list[Send] = []
+        full: set[str] = set()  # Later, smaller chunks must not overtake for ever.
+        for sequence in sequences:
+            assert sequence.destination
+            destination, start = sequence.destination.worker_id, sequence.sent
+            stop = min(sequence.computed, start + self._chunk_tokens)
+            if stop <= start or sequence.pending or destination in full:
+                continue
+            if self._open_to(destination) + stop - start > self._chunk_tokens:
+                full.add(destination)
+                continue
+            if stop - start > self._free:
+                break
+            send_id = next(self._ids)
+            self._open[send_id] = _OpenSend(sequence.ticket, destination, stop - start, now, self._ranks)
+            self._free -= stop - start
+            sequence.sent = stop
+            sends.append(
+                Send(
+                    send_id=send_id,
+                    ticket=sequence.ticket,
+                    start=start,
+                    slots=pool.slots(sequence, start, stop),
+                    destination=sequence.destination,
+                    next_token=sequence.tokens[-1] if stop == sequence.prompt_len else None,
+                )
+            )
+        return sends
 
-    def close(self, send_id: int) -> int:
+    def close(self, send_id: int, now: float) -> int:
         """Called once for each rank, whether its part arrived or failed. Returns the send's ticket."""
         send = self._open[send_id]
         send.ranks_left -= 1
         if not send.ranks_left:
-            self.free += self._open.pop(send_id).tokens
+            self._free += self._open.pop(send_id).tokens
+            self._counters.kv_transfers += 1
+            self._counters.kv_transfer_seconds += now - send.opened_at
         return send.ticket
+
+    def _open_to(self, destination: str) -> int:
+        return sum(send.tokens for send in self._open.values() if send.destination == destination)

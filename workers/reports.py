@@ -1,0 +1,42 @@
+"""Gathering what a step has to say into one report for each router."""
+
+import queue
+from dataclasses import dataclass, field
+
+from protos.worker_pb2 import Report, Score
+from workers.scheduling.plan import Token
+
+
+@dataclass(eq=False)
+class Session:
+    """One router's stream. None in `reports` ends it."""
+
+    reports: queue.SimpleQueue[Report | None] = field(default_factory=queue.SimpleQueue)
+
+
+class Reports:
+    def __init__(self) -> None:
+        self.owners: dict[int, Session] = {}  # by ticket; finished ones stay until the router cancels them
+        self._unsent: dict[Session, Report] = {}
+
+    def about(self, ticket: int) -> Report:
+        session = self.owners[ticket]
+        if session not in self._unsent:
+            self._unsent[session] = Report()
+        return self._unsent[session]
+
+    def add_tokens(self, tokens: list[Token]) -> None:
+        for ticket, position, token_id in tokens:
+            report = self.about(ticket)
+            report.tickets.append(ticket)
+            report.positions.append(position)
+            report.token_ids.append(token_id)
+
+    def add_score(self, ticket: int, position: int, score: Score) -> None:
+        score.ticket, score.position = ticket, position
+        self.about(ticket).scores.append(score)
+
+    def flush(self) -> None:
+        for session, report in self._unsent.items():
+            session.reports.put(report)
+        self._unsent.clear()
