@@ -20,15 +20,10 @@ SCALING_DECISIONS = "baton_scaling_decisions_total"
 
 
 class RouterBoard(RoutersServicer):
-    """`on_held` is called when a router first holds requests for some pool."""
-
-    def __init__(
-        self, clock: Callable[[], float] = time.monotonic, on_held: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._id = f"control-{secrets.token_hex(4)}"
         self._clock = clock
         self._settled_at = time.monotonic() + SETTLING_S
-        self._on_held = on_held
         self._routers: dict[str, RouterState] = {}
         self._heard_at: dict[str, float] = {}
         self._ledger = Ledger()
@@ -59,7 +54,7 @@ class RouterBoard(RoutersServicer):
 
     def exchange(self, report: RouterReport) -> RouterReply:
         state = report.state
-        before = self._routers.pop(state.id, RouterState())
+        self._routers.pop(state.id, None)
         self._heard_at[state.id] = self._clock()
         if not report.leaving:
             self._routers[state.id] = state
@@ -71,8 +66,6 @@ class RouterBoard(RoutersServicer):
             self._ledger.record(self._id, self._decisions)
             self._retire_silent_sources()
             reply.books.CopyFrom(self._ledger.books)
-        if _waited_for(state) - _waited_for(before):
-            self._on_held()
         return reply
 
     def _live_routers(self) -> list[RouterState]:
@@ -92,7 +85,3 @@ class RouterBoard(RoutersServicer):
             self._ledger.retire(silent)
             for source in silent:
                 del self._heard_at[source]
-
-
-def _waited_for(state: RouterState) -> set[str]:
-    return {role for role, held in state.held.items() if held.requests}
