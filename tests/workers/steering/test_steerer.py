@@ -130,6 +130,14 @@ def test_each_row_of_a_large_batch_gets_its_own_edit(steerers):
     assert torch.equal(logits, raw)
 
 
+def test_steering_never_reads_from_the_device(steerers):
+    """A meta tensor holds no values, so whatever would make a GPU wait fails on it."""
+    requests = [submit(min_tokens=1, repetition_penalty=2), submit(grammar=regex("a"))]
+    edits = {row: steerers.build(request).edit(PROMPT) for row, request in enumerate(requests)}
+    result = steer(edits, torch.empty(3, VOCAB_SIZE, dtype=torch.bfloat16, device="meta"), 0)
+    assert result.is_meta and result.shape == (3, VOCAB_SIZE)
+
+
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 def test_extreme_settings_leave_logits_finite(steerers, penalty):
     steerer = steerers.build(submit(repetition_penalty=penalty, logit_bias={5: 1e300, 9: -1e300}))
