@@ -19,6 +19,8 @@ class Request:
     ignore_eos: bool = True
     temperature: float = 0.0
     top_p: float | None = None
+    seed: int | None = None
+    cache_salt: str | None = None
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Record:
     ended: float = 0.0
     chunks: "array[float]" = field(default_factory=lambda: array("d"))  # when each piece of text came
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, by the server's account
     output_tokens: int = 0
     max_tokens: int = 0
     counted_by_server: bool = False

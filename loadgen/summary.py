@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,7 @@ from loadgen.records import STAGES, Record
 FORMAT_VERSION = 1
 BUSY_CLIENT_CPU = 0.8
 LATE_CLIENT_MS = 50
+NOTABLE_CACHED_SHARE = 0.01
 
 Spread = dict[str, float | None]  # mean, p50, p90, p99 and max; None where there is nothing to measure
 
@@ -42,6 +43,7 @@ class Summary(TypedDict):
     errors: dict[str, ErrorTally]
     duration_s: float
     prompt_tokens: int
+    cached_tokens: NotRequired[int]  # older results lack it
     output_tokens: int
     requests_per_s: float
     output_tokens_per_s: float
@@ -98,6 +100,7 @@ def summarise(run: Run, targets: Targets | None = None) -> Summary:
         },
         duration_s=run.duration_s,
         prompt_tokens=sum(record.prompt_tokens for record in done),
+        cached_tokens=sum(record.cached_tokens for record in done),
         output_tokens=run.output_tokens,
         requests_per_s=len(done) / run.duration_s,
         output_tokens_per_s=run.output_tokens / run.duration_s,
@@ -119,6 +122,10 @@ def summarise(run: Run, targets: Targets | None = None) -> Summary:
     return summary
 
 
+def cached_share(summary: Summary) -> float:
+    return summary.get("cached_tokens", 0) / max(1, summary["prompt_tokens"])
+
+
 def _caveats(run: Run, done: list[Record], summary: Summary) -> list[str]:
     notes = []
     if unfinished := run.planned - len(run.records):
@@ -132,6 +139,11 @@ def _caveats(run: Run, done: list[Record], summary: Summary) -> list[str]:
         )
     if short := sum(record.counted_by_server and record.output_tokens < record.max_tokens for record in done):
         notes.append(f"{short:,} answers ended before the length asked for.")
+    if (cached := cached_share(summary)) > NOTABLE_CACHED_SHARE:
+        notes.append(
+            f"The server's prefix cache supplied {cached:.0%} of the prompt tokens. "
+            "A run that repeats an earlier one's --seed repeats its prompts."
+        )
     if run.held_back:
         notes.append(
             "Some arrivals waited for a place under --concurrency: that counts as lag and as latency."

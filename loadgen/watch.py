@@ -28,6 +28,8 @@ def cluster_gauges(status: ClusterStatus | None) -> Sample:
     if status is None:
         return {}
     gauges = Counter({"waiting/router": status.waiting_for_worker})
+    for pool in status.pools:  # An empty one has no worker to name it.
+        gauges[f"waiting/{pool.role}"] = gauges[f"workers/{pool.role}"] = 0
     for worker in status.workers:
         gauges[f"waiting/{worker.role}"] += worker.waiting
         gauges[f"workers/{worker.role}"] += worker.state == "ready"

@@ -1,26 +1,22 @@
-"""The benchmarks that start clusters of their own."""
+"""The benchmarks against the baselines: transformers, and static and dynamic batching."""
 
-import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cluster.settings import DEFAULT_MODEL
+from deploy.cli.bench_paired import LengthScale, Model, Out, Pairs, ServeFlags, split_flags
 from deploy.cli.load import one_line_errors
-
-Model = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
-Out = Annotated[Path | None, typer.Option(help="The folder for the results.", show_default="under results/")]
 
 
 def chat(
     model: Model = DEFAULT_MODEL,
-    pairs: Annotated[int, typer.Option(min=1, help="Turns that each side takes.")] = 5,
+    pairs: Pairs = 5,
     requests: Annotated[int, typer.Option(min=1, help="Requests in a turn.")] = 48,
     concurrency: Annotated[int, typer.Option(min=1, help="Baton's streams, and transformers' batch.")] = 16,
     dtype: Annotated[str, typer.Option(help="For both sides, as in `baton serve`.")] = "auto",
-    serve_flags: Annotated[str, typer.Option(help="More flags for `baton serve`.")] = "",
+    serve_flags: ServeFlags = "",
     out: Out = None,
 ) -> None:
     """Compare Baton with transformers' static `generate` on this machine's CPU."""
@@ -30,7 +26,7 @@ def chat(
 
     with one_line_errors():
         path = make_folder(out, "chat") / "chat.json"
-        write_json(path, compare(model, dtype, shlex.split(serve_flags), pairs, requests, concurrency, say))
+        write_json(path, compare(model, dtype, split_flags(serve_flags), pairs, requests, concurrency, say))
     say(f"Results: {path}")
 
 
@@ -40,7 +36,7 @@ def batching(
     requests: Annotated[int, typer.Option(min=1, help="Requests in each workload.")] = 32,
     rate: Annotated[float, typer.Option(min=0.01, help="Arrivals a second in the mixed workload.")] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each policy takes.")] = 3,
-    length_scale: Annotated[float, typer.Option(min=0.01, help="Multiplies all lengths.")] = 1,
+    length_scale: LengthScale = 1,
     out: Out = None,
 ) -> None:
     """Compare static, dynamic, length-bucketed, continuous and disaggregated serving."""

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cluster.hub import fetch_model
-from loadgen.bench.local_cluster import LocalCluster
-from loadgen.bench.measure import measure
+from cluster.settings import flag
+from loadgen.bench.measure import measure_with_metrics, warm_up
 from loadgen.bench.occupancy import slot_rows
+from loadgen.bench.roster import Roster, in_turn
 from loadgen.report.svg import Span
 from loadgen.summary import Summary, summarise
 from loadgen.workload.arrivals import arrival_times
@@ -50,21 +51,37 @@ def describe(setup: Setup) -> dict[str, str]:
 def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
     folder = str(fetch_model(setup.model, weights=True))
     counter, trials = load_tokenizer(folder), []
-    for number in range(setup.rounds):
-        for policy in POLICIES[:: -1 if number % 2 else 1]:  # so that drift favours none
-            pools = [] if policy == "disaggregated" else ["--colocated", "1", "--batching", policy]
-            with LocalCluster([folder, "--max-batch-size", str(setup.slots), *pools]) as cluster:
-                for name, workload in _workloads(setup, counter, seed=number).items():
-                    trials.append(
-                        trial := _trial(cluster.http_url, workload, name, policy, number, setup.slots)
-                    )
-                    speed = trial.summary["output_tokens_per_s"]
-                    say(f"round {number + 1}, {policy}, {name}: {speed:.1f} tokens/s")
+    with Roster(say) as roster:
+        for policy in POLICIES:
+            flags = [f"{flag(name)}={value}" for name, value in serve_settings(policy, setup.slots).items()]
+            roster.start_baton(policy, [folder, *flags])
+        for number in range(setup.rounds):
+            for policy in in_turn(POLICIES, number):
+                with roster.turn(policy) as url:
+                    trials += take_turn(setup, url, counter, policy, number, say)
+    return trials
+
+
+def serve_settings(policy: str, slots: int) -> dict[str, object]:
+    if policy == "disaggregated":
+        return {"max_batch_size": slots, "disaggregate": "always"}
+    return {"max_batch_size": slots, "colocated": 1, "batching": policy}
+
+
+def take_turn(
+    setup: Setup, url: str, counter: TokenCounter, policy: str, number: int, say: Callable[[str], None]
+) -> list[Trial]:
+    if not number:
+        warm_up(url, counter, setup.slots)
+    trials = []
+    for name, workload in _workloads(setup, counter, seed=number).items():
+        trials.append(trial := _trial(url, workload, name, policy, number, setup.slots))
+        say(f"round {number + 1}, {policy}, {name}: {trial.summary['output_tokens_per_s']:.1f} tokens/s")
     return trials
 
 
 def _trial(url: str, workload: Workload, name: str, policy: str, number: int, slots: int) -> Trial:
-    run, grew = measure(url, workload, streams=None)
+    run, grew = measure_with_metrics(url, workload, streams=None)
     return Trial(
         workload=name,
         policy=policy,

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from cluster.hub import fetch_model
-from loadgen.bench.local_cluster import LocalCluster
-from loadgen.bench.measure import measure
+from loadgen.bench.measure import measure, warm_up
+from loadgen.bench.roster import Roster
 from loadgen.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import load_tokenizer
@@ -40,21 +40,25 @@ def compare(
     streams: int,
     say: Callable[[str], None],
 ) -> dict[str, object]:
-    """Each pair has prompts of its own, and Baton is stopped while transformers runs."""
+    """Each pair has prompts of its own, and Baton is paused while transformers runs."""
     folder = fetch_model(model, weights=True)
     counter, baseline = load_tokenizer(str(folder)), _StaticGenerate(folder, dtype)
     results = []
-    for seed in range(pairs):
-        workload = chat_workload(counter, seed, requests)
-        with LocalCluster([str(folder), "--device", "cpu", "--dtype", dtype, *flags]) as cluster:
-            run, _ = measure(cluster.http_url, workload, streams)
-        results.append(pair := Pair(summarise(run), baseline.tokens_per_s(workload, streams)))
-        gaps = pair.baton["itl_ms"]
-        say(
-            f"pair {seed + 1}: Baton {pair.baton['output_tokens_per_s']:.1f} tokens/s "
-            f"(gap p50 {gaps['p50'] or 0:.0f} ms, p99 {gaps['p99'] or 0:.0f} ms), "
-            f"transformers {pair.transformers_tokens_per_s:.1f}: {pair.ratio:.2f} times"
-        )
+    with Roster(say) as roster:
+        roster.start_baton("Baton", [str(folder), "--device", "cpu", "--dtype", dtype, *flags])
+        for seed in range(pairs):
+            workload = chat_workload(counter, seed, requests)
+            with roster.turn("Baton") as url:
+                if not seed:
+                    warm_up(url, counter)
+                run = measure(url, workload, streams)
+            results.append(pair := Pair(summarise(run), baseline.tokens_per_s(workload, streams)))
+            gaps = pair.baton["itl_ms"]
+            say(
+                f"pair {seed + 1}: Baton {pair.baton['output_tokens_per_s']:.1f} tokens/s "
+                f"(gap p50 {gaps['p50'] or 0:.0f} ms, p99 {gaps['p99'] or 0:.0f} ms), "
+                f"transformers {pair.transformers_tokens_per_s:.1f}: {pair.ratio:.2f} times"
+            )
     ratios = [pair.ratio for pair in results]
     say(f"Median: {median(ratios):.2f} times transformers, from {min(ratios):.2f} to {max(ratios):.2f}")
     return {

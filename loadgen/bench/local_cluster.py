@@ -4,8 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from queue import SimpleQueue
 from typing import Self
 
 from cluster.errors import SetupError
@@ -39,12 +41,23 @@ class LocalCluster:
             text=True,
             start_new_session=True,
         )
+        self._unread: SimpleQueue[str | None] = SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)  # A full pipe would block it.
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                self.output.append(line.rstrip())
+                self._unread.put(line)
+        self._unread.put(None)
 
     def wait_for_line(self, text: str) -> None:
-        for line in self.process.stdout or ():
-            self.output.append(line.rstrip())
+        for line in iter(self._unread.get, None):
             if text in line:
                 return
+        self._unread.put(None)
         raise SetupError(f"`baton serve` ended: {self.output[-1] if self.output else 'it printed nothing'}")
 
     def stop(self) -> int:
@@ -52,11 +65,11 @@ class LocalCluster:
         return self.wait()
 
     def wait(self) -> int:
-        if self.process.stdout and not self.process.stdout.closed:
-            try:
-                self.output += self.process.communicate(timeout=STOP_TIMEOUT_S)[0].splitlines()
-            finally:
-                self.process.kill()
+        try:
+            self.process.wait(STOP_TIMEOUT_S)
+            self._reader.join(STOP_TIMEOUT_S)
+        finally:
+            self.process.kill()
         return self.process.wait()
 
     def __enter__(self) -> Self:

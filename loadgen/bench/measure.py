@@ -1,32 +1,42 @@
-"""One measured run against a cluster that has just started."""
+"""One measured run, in which no request may fail."""
 
 import asyncio
 import urllib.request
 from collections import defaultdict
+from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.clients import connect
 from loadgen.driver import Run, run_workload
 from loadgen.errors import LoadError
-from loadgen.records import Record, Request
-from loadgen.workload.plan import Workload
+from loadgen.experiment import WARMUP_EDITION
+from loadgen.workload.plan import Workload, chat_workload
+from loadgen.workload.tokens import TokenCounter
+
+WARMUP_PROMPT_TOKENS, WARMUP_OUTPUT_TOKENS = "uniform:8,160", "uniform:2,8"
 
 
-def measure(url: str, workload: Workload, streams: int | None) -> tuple[Run, dict[str, float]]:
-    """The run, and how much each of the server's metrics grew during it, summed over labels."""
-    asyncio.run(_warm_up(url))
-    before = _metrics(url)
+def measure(url: str, workload: Workload, streams: int | None) -> Run:
     run = asyncio.run(_run(url, workload, streams))
     if failed := next((record for record in run.records if record.error), None):
         raise LoadError(f"{run.failed} requests failed, so the run is no measurement: {failed.detail}")
+    return run
+
+
+def measure_with_metrics(url: str, workload: Workload, streams: int | None) -> tuple[Run, dict[str, float]]:
+    """The run, and how much each of Baton's metrics grew during it, summed over labels."""
+    before = _metrics(url)
+    run = measure(url, workload, streams)
     return run, {name: value - before[name] for name, value in _metrics(url).items()}
 
 
-async def _warm_up(url: str) -> None:
-    """The first hand-off opens the KV link."""
-    async with connect(url) as client:
-        await client.send(Request("Warm up.", max_tokens=4), Record(scheduled=0))
+def warm_up(url: str, counter: TokenCounter, streams: int = 8) -> None:
+    """Opens the KV links and runs steps of several sizes, with words that no measured run uses."""
+    workload = chat_workload(
+        counter, requests=streams, prompt_tokens=WARMUP_PROMPT_TOKENS, output_tokens=WARMUP_OUTPUT_TOKENS
+    )
+    measure(url, replace(workload, edition=WARMUP_EDITION), streams)
 
 
 async def _run(url: str, workload: Workload, streams: int | None) -> Run:

@@ -81,18 +81,22 @@ class GrpcClient(Client):
             max_tokens=request.max_tokens,
             temperature=request.temperature,
             top_p=request.top_p,
+            seed=request.seed,
             ignore_eos=request.ignore_eos,
         )
+        message = pb.GenerateRequest(model=self._asked_for, sampling=sampling, cache_salt=request.cache_salt)
         if isinstance(request.prompt, str):
-            return pb.GenerateRequest(model=self._asked_for, sampling=sampling, prompt=request.prompt)
-        messages = [pb.ChatMessage(role=role, content=content) for role, content in request.prompt]
-        return pb.GenerateRequest(model=self._asked_for, sampling=sampling, chat=pb.Chat(messages=messages))
+            message.prompt = request.prompt
+        else:
+            message.chat.messages.extend(pb.ChatMessage(role=r, content=c) for r, c in request.prompt)
+        return message
 
 
 def _read_last(reply: pb.GenerateResponse, record: Record) -> None:
     record.finish_reason = "length" if reply.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
     record.counted_by_server = True
     record.prompt_tokens = reply.usage.prompt_tokens
+    record.cached_tokens = reply.usage.cached_tokens
     record.output_tokens = reply.usage.completion_tokens or record.output_tokens
     if reply.HasField("timings"):
         record.stages = {stage: getattr(reply.timings, f"{stage}_seconds") for stage in STAGES}

@@ -1,6 +1,7 @@
 """Streaming from any OpenAI-compatible server."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
+from io import BytesIO
 
 import aiohttp
 import orjson
@@ -32,6 +33,7 @@ class OpenAIClient(Client):
             contexts = {str(each["id"]): each.get("max_model_len") for each in orjson.loads(body)["data"]}
         except MISSHAPEN:
             contexts = {}
+        self.models = list(contexts)
         self.model = self.model or next(iter(contexts), "")
         if not self.model:
             raise LoadError(f"{self.url}/v1/models lists no model (HTTP {code}): name one with --model")
@@ -53,6 +55,22 @@ class OpenAIClient(Client):
             pass
         return None
 
+    async def ailment(self) -> str | None:
+        """Why the server cannot serve now, or None if it can or has no route that would say."""
+        try:
+            code, body = await self._get(f"{self.url}/health")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return str(error) or "it does not answer"
+        return f"{error_message(body):.200} (HTTP {code})" if code >= 500 else None
+
+    async def post(self, route: str, body: bytes) -> tuple[int, Mapping[str, str], bytes]:
+        """The status, headers and body of a reply that is not streamed. It waits as long as that takes."""
+        headers = {"content-type": "application/json", **self._headers}
+        async with self._session.post(
+            self.url + route, data=BytesIO(body), headers=headers, allow_redirects=False
+        ) as reply:
+            return reply.status, reply.headers, await reply.read()
+
     async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
         path = "completions" if isinstance(request.prompt, str) else "chat/completions"
         try:
@@ -64,7 +82,7 @@ class OpenAIClient(Client):
             ) as reply:
                 if reply.status != 200:
                     body = await reply.content.read(ERROR_BODY_BYTES)
-                    record.fail(f"http_{reply.status}", _error_message(body) or reply.reason)
+                    record.fail(f"http_{reply.status}", error_message(body) or reply.reason)
                     return
                 done, rest = False, b""
                 async for data in reply.content.iter_any():
@@ -78,7 +96,7 @@ class OpenAIClient(Client):
                         if payload.strip() == b"[DONE]":
                             done = True
                         elif name == b"error":
-                            record.fail("stream_error", _error_message(payload))
+                            record.fail("stream_error", error_message(payload))
                         elif payload.strip() and (text := _read_event(payload, record)):
                             yield text
                     if record.error:
@@ -106,19 +124,19 @@ class OpenAIClient(Client):
             body["messages"] = [message._asdict() for message in request.prompt]
         if request.ignore_eos:
             body["ignore_eos"] = True
-        if request.top_p is not None:
-            body["top_p"] = request.top_p
-        return orjson.dumps(body)
+        optional = {"top_p": request.top_p, "seed": request.seed, "cache_salt": request.cache_salt}
+        return orjson.dumps(body | {name: value for name, value in optional.items() if value is not None})
 
 
 def _read_event(payload: bytes, record: Record) -> str:
     """The event's text, which is empty for a chunk that holds only a role or usage."""
     event = orjson.loads(payload)
     if event.get("error") or event.get("object") == "error":
-        record.fail("stream_error", _error_message(payload))
+        record.fail("stream_error", error_message(payload))
         return ""
     if (usage := event.get("usage")) and usage.get("completion_tokens") is not None:
         record.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        record.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         record.output_tokens = int(usage["completion_tokens"])
         record.counted_by_server = True
     if (timings := event.get("timings")) and any(f"{stage}_seconds" in timings for stage in STAGES):
@@ -137,7 +155,7 @@ def _read_event(payload: bytes, record: Record) -> str:
     return str(text or "")
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         fields = orjson.loads(body)
         error = fields.get("error", fields)

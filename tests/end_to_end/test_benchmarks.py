@@ -1,50 +1,98 @@
-"""The benchmarks that start clusters, at a size that checks their accounting and says nothing of speed."""
+"""The benchmarks on real clusters, at a size that checks their accounting and says nothing of speed."""
 
 import json
+import shlex
+import subprocess
+import sys
 
-from typer.testing import CliRunner
+import pytest
 
-from deploy.cli.main import app
-from loadgen.bench.batching import POLICIES
+from loadgen.bench import batching
+from loadgen.bench.batching_report import batching_page
 from loadgen.bench.occupancy import GENERATING, HELD
+from loadgen.bench.paired import prefix
+from loadgen.workload.tokens import load_tokenizer
+from tests.end_to_end.bare import Bare
+
+MOCK_PEER = "mock: " + shlex.join([sys.executable, "-m", "tests.loadgen.mock_server", "{port}"])
 
 
-def bench(*arguments):
-    result = CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+def bench(name, folder, *arguments):
+    command = [sys.executable, "-m", "deploy.cli.main", "bench", name, "--out", folder, *arguments]
+    subprocess.run(list(map(str, command)), check=True)
+    return json.loads((folder / f"{name}.json").read_text())
 
 
+def test_bench_peers(tiny_model, tmp_path):
+    sizes = "--pairs", 2, "--requests", 4, "--single-requests", 1, "--concurrency", 2, "--length-scale", 0.25
+    rows = "--row", "colocated", "--row", "single"
+    results = bench("peers", tmp_path, tiny_model, "--peer", MOCK_PEER, *rows, *sizes)
+    trials, baton = results["trials"], "Baton --colocated 1"
+    assert [trial["server"] for trial in trials[::2]] == [baton, "mock", "mock", baton]
+    assert [(trial["streams"], trial["summary"]["requests"]) for trial in trials] == [(2, 4), (1, 1)] * 4
+    assert not any(trial["summary"]["cached_tokens"] for trial in trials)
+    speeds = [trial["summary"]["output_tokens_per_s"] for trial in trials[::2]]
+    ratio = results["comparisons"][0]["ratio"]
+    assert [ratio["lowest"], ratio["highest"]] == sorted([speeds[0] / speeds[1], speeds[3] / speeds[2]])
+    for allowed in results["allowed_tokens_per_s"]:
+        assert 0 < allowed["by_both"] <= min(allowed["by_memory"], allowed["by_matmul"])
+
+
+def test_a_prefix_is_cold_and_then_warm(tiny_cluster, tiny_model):
+    setup, outcomes = prefix.Setup("tiny", prefix_tokens=320, suffix_tokens=20, pairs=3, serve_flags=[]), []
+    prefix.take_pairs(setup, tiny_cluster.http_url, load_tokenizer(str(tiny_model)), print, outcomes.append)
+    pairs = outcomes[-1].figures["pairs"]
+    assert len(outcomes) == len(pairs) == 3
+    # This tokenizer's page is 16 letters, which an earlier test's prompt may share.
+    assert all(pair["cold_cached_tokens"] < 64 and pair["warm_cached_tokens"] == 320 for pair in pairs)
+
+
+def test_the_batching_policies_are_accounted_for(tiny_model):
+    setup = batching.Setup("tiny", slots=4, requests=8, rate=1000, rounds=1, length_scale=1)
+    counter, trials = load_tokenizer(str(tiny_model)), []
+    for policy in batching.POLICIES:
+        with Bare(tiny_model, **batching.serve_settings(policy, setup.slots)) as cluster:
+            trials += batching.take_turn(setup, cluster.http_url, counter, policy, 0, print)
+            assert bool(cluster.metric("baton_prefill_tokens_total", role="prefill")) == (
+                policy == "disaggregated"
+            )
+            assert not cluster.metric("baton_prefill_tokens_total", role="decode")
+    mixed = {trial.policy: trial for trial in trials if trial.workload == "mixed"}
+    assert len({trial.summary["output_tokens"] for trial in mixed.values()}) == 1
+    for trial in trials:
+        padded = trial.workload == "mixed" and trial.policy in ("static", "dynamic", "bucketed")
+        assert (trial.useful_prompt_share < 1) == (trial.useful_slot_share < 1) == padded
+    for policy, holds_slots in (("static", True), ("continuous", False), ("disaggregated", False)):
+        kinds = [kind for row in mixed[policy].slots for kind, _, _ in row]
+        assert (kinds.count(GENERATING), HELD in kinds) == (8, holds_slots)
+    assert batching_page(setup, trials).html().count("<svg") == 2 * (2 + len(batching.POLICIES))
+
+
+@pytest.mark.long
 def test_bench_chat(tiny_model, tmp_path):
-    bench("chat", tiny_model, "--pairs", 1, "--requests", 4, "--concurrency", 2, "--out", tmp_path)
-    results = json.loads((tmp_path / "chat.json").read_text())
+    results = bench("chat", tmp_path, tiny_model, "--pairs", 1, "--requests", 4, "--concurrency", 2)
     (pair,) = results["pairs"]
     assert (pair["baton"]["requests"], pair["baton"]["failed"]) == (4, 0)
     assert results["median_ratio"] == pair["baton"]["output_tokens_per_s"] / pair["transformers_tokens_per_s"]
 
 
+@pytest.mark.long
 def test_bench_batching(tiny_model, tmp_path):
-    bench(
-        "batching",
-        tiny_model,
-        "--rounds",
-        1,
-        "--slots",
-        4,
-        "--requests",
-        8,
-        "--rate",
-        1000,
-        "--out",
-        tmp_path,
-    )
-    trials = json.loads((tmp_path / "batching.json").read_text())["trials"]
-    mixed = {trial["policy"]: trial for trial in trials if trial["workload"] == "mixed"}
-    assert tuple(mixed) == POLICIES
-    assert len({trial["summary"]["output_tokens"] for trial in mixed.values()}) == 1
-    for trial in trials:
-        padded = trial["workload"] == "mixed" and trial["policy"] in ("static", "dynamic", "bucketed")
-        assert (trial["useful_prompt_share"] < 1) == (trial["useful_slot_share"] < 1) == padded
-    for policy, holds_slots in (("static", True), ("continuous", False), ("disaggregated", False)):
-        kinds = [kind for row in mixed[policy]["slots"] for kind, _, _ in row]
-        assert (kinds.count(GENERATING), HELD in kinds) == (8, holds_slots)
-    assert (tmp_path / "report.html").read_text().count("<svg") == 2 * (2 + len(POLICIES))
+    results = bench("batching", tmp_path, tiny_model, "--rounds", 2, "--requests", 8, "--rate", 1000)
+    turns = tuple(trial["policy"] for trial in results["trials"][::2])
+    assert turns == batching.POLICIES + batching.POLICIES[::-1]
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.long
+def test_bench_prefix(tiny_model, tmp_path):
+    results = bench("prefix", tmp_path, tiny_model, "--pairs", 2)
+    cached = [(pair["cold_cached_tokens"], pair["warm_cached_tokens"]) for pair in results["pairs"]]
+    assert cached == [(0, 1488)] * 2
+
+
+@pytest.mark.long
+def test_bench_goodput(tiny_model, tmp_path):
+    results = bench("goodput", tmp_path, tiny_model, "--load", 0.2, "--duration", 0.5)
+    assert [trial["server"] for trial in results["trials"][:4]] == ["colocated", "auto", "always", "always"]
+    assert all(t["smooth_per_s"] <= t["good_per_s"] <= t["offered_per_s"] for t in results["trials"])

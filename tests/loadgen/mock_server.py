@@ -31,7 +31,7 @@ def copy_answer(prompt, count):
 
 
 @dataclass
-class Mock:
+class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
     ttft_s: float = 0.0
     itl_s: float = 0.0
     slots: int | None = None  # requests served at once
@@ -77,7 +77,7 @@ class Mock:
         server = grpc.aio.server(options=[("grpc.max_concurrent_streams", 100)])
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
         admin_pb2_grpc.add_AdminServicer_to_server(self, server)
-        self.grpc_url = f"grpc://127.0.0.1:{server.add_insecure_port(f'127.0.0.1:{port and port + 1}')}"
+        self.grpc_url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         try:
             yield self
@@ -234,8 +234,6 @@ class Mock:
             await context.write(
                 pb.GenerateResponse(finish_reason=pb.FINISH_REASON_LENGTH, usage=usage, timings=timings)
             )
-
-    Complete = Drain = Status  # registered with the services, and never called
 
 
 async def main(port, slots=None):

@@ -1,0 +1,82 @@
+"""Time to the first token behind a long prefix, when it is new and when it is repeated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from statistics import median
+
+from cluster.hub import fetch_model
+from loadgen.bench.measure import measure, warm_up
+from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, Ratio, shown
+from loadgen.bench.roster import Roster
+from loadgen.report.page import Page, Section, Table
+from loadgen.report.svg import number
+from loadgen.workload.plan import chat_workload
+from loadgen.workload.tokens import TokenCounter, load_tokenizer
+
+OUTPUT_TOKENS = 4  # more than one, so that the KV is handed over
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    prefix_tokens: int
+    suffix_tokens: int
+    pairs: int
+    serve_flags: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Pair:
+    cold_ms: float
+    warm_ms: float
+    cold_cached_tokens: int
+    warm_cached_tokens: int
+
+
+def compare(setup: Setup, say: Callable[[str], None], keep: Keep) -> None:
+    folder = str(fetch_model(setup.model, weights=True))
+    with Roster(say) as roster:
+        roster.start_baton("Baton", [folder, *setup.serve_flags])
+        with roster.turn("Baton") as url:
+            take_pairs(setup, url, load_tokenizer(folder), say, keep)
+
+
+def take_pairs(setup: Setup, url: str, counter: TokenCounter, say: Callable[[str], None], keep: Keep) -> None:
+    """A pair is two requests, one after the other, with a prefix of their own and different endings."""
+    warm_up(url, counter)
+    pairs = []
+    for seed in range(setup.pairs):
+        workload = chat_workload(
+            counter,
+            seed,
+            requests=2,
+            prompt_tokens=str(setup.suffix_tokens),
+            output_tokens=str(OUTPUT_TOKENS),
+            prefix_tokens=setup.prefix_tokens,
+        )
+        cold, warm = measure(url, workload, streams=1).records
+        pairs.append(pair := Pair(1000 * cold.ttft, 1000 * warm.ttft, cold.cached_tokens, warm.cached_tokens))
+        say(f"pair {seed + 1}: cold {pair.cold_ms:,.0f} ms, warm {pair.warm_ms:,.0f} ms")
+        keep(_outcome(setup, pairs))
+
+
+def _outcome(setup: Setup, pairs: list[Pair]) -> Outcome:
+    cold, warm = [pair.cold_ms for pair in pairs], [pair.warm_ms for pair in pairs]
+    ratio = Ratio.of(warm, cold)
+    cached = median(p.cold_cached_tokens for p in pairs), median(p.warm_cached_tokens for p in pairs)
+    rows = [
+        ["First token, ms", number(median(cold)), number(median(warm)), shown(ratio)],
+        ["Cached tokens", *(f"{tokens:,.0f}" for tokens in cached), ""],
+    ]
+    title = f"{setup.prefix_tokens:,} shared tokens, then {setup.suffix_tokens:,} new ones"
+    section = Section(title, table=Table(["", "Cold", "Warm", "Ratio (range)"], rows))
+    subtitle = f"{setup.model}, {' '.join(setup.serve_flags)}. Medians of {len(pairs)} pairs."
+    return Outcome(
+        {
+            "format_version": FORMAT_VERSION,
+            "setup": asdict(setup),
+            "ratio": ratio and asdict(ratio),
+            "pairs": list(map(asdict, pairs)),
+        },
+        Page("A repeated prefix", subtitle, verdicts=[], tiles=[], notes=[], sections=[section]),
+    )
