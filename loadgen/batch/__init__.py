@@ -1,0 +1,1 @@
+"""Offline jobs in OpenAI's batch file format."""

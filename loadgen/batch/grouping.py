@@ -1,0 +1,36 @@
+"""The order in which rows are sent."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import orjson
+
+from loadgen.batch.source import Row
+
+WINDOW_ROWS = 1024
+WINDOW_CHARACTERS = 1 << 24
+PREFIX_BYTES = 128  # about two pages of KV; less in common is not worth keeping together
+
+
+def grouped(rows: Iterable[Row], window_rows: int = WINDOW_ROWS) -> Iterator[Row]:
+    """Reads a window of rows at a time, and reorders only within it."""
+    window: list[Row] = []
+    characters = 0
+    for row in rows:
+        window.append(row)
+        characters += row.size
+        if len(window) >= window_rows or characters >= WINDOW_CHARACTERS:
+            yield from _ordered(window)
+            window, characters = [], 0
+    yield from _ordered(window)
+
+
+def _ordered(window: list[Row]) -> Iterator[Row]:
+    """Prompts that begin alike go together and in alphabetical order, which puts each next to the one that it
+    shares most with while that is still cached. Long groups go first, so that the job ends on short ones."""
+    groups: dict[bytes, list[tuple[bytes, Row]]] = defaultdict(list)
+    for row in window:
+        prompt = orjson.dumps([row.body.get("tools"), row.body.get("messages") or row.body.get("prompt")])
+        groups[prompt[:PREFIX_BYTES]].append((prompt, row))
+    for group in sorted(groups.values(), key=lambda group: -max(len(prompt) for prompt, _ in group)):
+        yield from (row for _, row in sorted(group, key=lambda entry: entry[0]))

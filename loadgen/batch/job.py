@@ -1,0 +1,206 @@
+"""Sending the rows that the output lacks.
+
+One loop starts requests and writes their results. A task for each request, and one that watches the server,
+talk to it through a queue. Only a row's own fault becomes an error row: the server's stops the job.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+import aiohttp
+import orjson
+
+from loadgen.batch.grouping import grouped
+from loadgen.batch.ledger import Ledger, Result
+from loadgen.batch.pace import Pace
+from loadgen.batch.source import BadRow, Row, Source
+from loadgen.clients.openai import OpenAIClient, error_message
+from loadgen.errors import LoadError
+
+WATCH_INTERVAL_S = 1.0
+RETRY_S, LONGEST_RETRY_S = 1.0, 30.0
+TRIES = 3  # of a row that fails while the server is healthy
+MOST_SUSPECTS = 16  # such rows in a row, after which it is the server that is at fault
+ROW_FAULTS = (400, 413, 422)
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None  # replaces each row's
+    concurrency: int | None = None
+    patience_s: float = 300
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows: int
+    failed: int
+    total: int
+    share: float  # of the input's text
+    tokens_per_s: float
+    seconds_left: float | None
+    trouble: str | None
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    result: Result
+    final: bool  # an answer, or a refusal that another try would repeat
+    retry_s: float
+    healthy: bool  # the server, straight after a failure
+
+
+class Job:
+    def __init__(self, source: Source, ledger: Ledger, client: OpenAIClient, options: Options) -> None:
+        if options.model:
+            wanted, remedy = [options.model], "name one of those"
+        else:
+            wanted, remedy = list(source.models), "--model replaces the name in every row"
+        if not client.models:
+            raise LoadError(f"{client.url}/v1/models lists no model: is that the cluster's HTTP port?")
+        if wanted and set(wanted).isdisjoint(client.models):
+            raise LoadError(f"{client.url} serves {', '.join(client.models)}, not {wanted[0]:.200}: {remedy}")
+        self._source, self._ledger, self._client, self._options = source, ledger, client, options
+        self._pace = Pace(options.concurrency)
+        self._fresh = grouped(self._unanswered())
+        self._again: deque[Row] = deque()
+        self._open: dict[int, asyncio.Task[None]] = {}
+        self._events: asyncio.Queue[_Attempt | None] = asyncio.Queue()  # None is the watcher's tick
+        self._failures: Counter[int] = Counter()
+        self._suspects: list[Result] = []  # failed for good, but not written until the server proves itself
+        self._began = self._heard_at = monotonic()
+        self._trouble: str | None = None
+        self._size_before = self._size_now = self._tokens = 0
+
+    async def run(self, show: Callable[[Progress], None]) -> None:
+        """Raises `LoadError` if the server fails. What was written until then stays good."""
+        watcher = asyncio.create_task(self._watch())
+        try:
+            while self._fill():
+                if attempt := await self._events.get():
+                    self._settle(attempt)
+                    continue
+                show(self.progress())
+                if self._trouble and monotonic() - self._heard_at > self._options.patience_s:
+                    raise LoadError(f"{self._client.url} has been out of service too long: {self._trouble}")
+            self._write_suspects()
+        finally:
+            tasks = [watcher, *self._open.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def progress(self) -> Progress:
+        seconds, done = monotonic() - self._began, self._size_before + self._size_now
+        return Progress(
+            rows=self._ledger.count,
+            failed=self._ledger.failed,
+            total=self._source.count,
+            share=done / self._source.size,
+            tokens_per_s=self._tokens / seconds,
+            seconds_left=seconds * (self._source.size - done) / self._size_now if self._tokens else None,
+            trouble=self._trouble,
+        )
+
+    def _unanswered(self) -> Iterator[Row]:
+        for row in self._source.rows():
+            if self._ledger.has(row.line):
+                self._size_before += row.size
+            elif isinstance(row, BadRow):
+                self._size_before += row.size
+                self._ledger.add(Result(row, error=(row.code, row.message)))
+            else:
+                yield row
+
+    def _fill(self) -> bool:
+        """Whether any work remains."""
+        while len(self._open) < self._pace.limit:
+            row = self._again.popleft() if self._again else next(self._fresh, None)
+            if row is None:
+                break
+            if monotonic() < self._pace.held_until:
+                self._again.appendleft(row)
+                break
+            self._open[row.line] = asyncio.create_task(self._send(row))
+        return bool(self._open or self._again)
+
+    def _settle(self, attempt: _Attempt) -> None:
+        result, row = attempt.result, attempt.result.row
+        assert isinstance(row, Row)
+        del self._open[row.line]
+        if attempt.final:
+            if not result.error:
+                self._heard_at = monotonic()
+                self._pace.answered()
+                self._write_suspects()
+            self._write(result)
+            return
+        assert result.error
+        if result.status in (401, 403):
+            raise LoadError(f"{self._client.url} refused the API key: set --api-key or BATON_API_KEY")
+        if result.status == 429:
+            self._pace.refused(len(self._open))
+        elif attempt.healthy:
+            self._failures[row.line] += 1
+        if self._failures[row.line] < TRIES:
+            self._again.append(row)
+            self._pace.hold(monotonic() + attempt.retry_s)
+            return
+        self._suspects.append(result)
+        if len(self._suspects) >= MOST_SUSPECTS:
+            raise LoadError(f"{self._client.url} fails every request: {result.error[1]}")
+
+    def _write_suspects(self) -> None:
+        while self._suspects:
+            self._write(self._suspects.pop())
+
+    def _write(self, result: Result) -> None:
+        self._ledger.add(result)
+        del self._failures[result.row.line]
+        self._size_now += result.row.size
+        match result.body:
+            case {"usage": {"completion_tokens": int(tokens)}}:
+                self._tokens += tokens
+
+    async def _send(self, row: Row) -> None:
+        body = {name: value for name, value in row.body.items() if name not in ("stream", "stream_options")}
+        body["model"] = self._options.model or body.get("model") or self._client.model
+        body["service_tier"] = "flex"  # yields to interactive requests
+        retry_s = RETRY_S
+        try:
+            status, headers, content = await self._client.post(row.route, orjson.dumps(body))
+        except (aiohttp.ClientError, OSError) as error:
+            result = Result(row, error=("connection_error", str(error) or "the connection failed"))
+        else:
+            result = _read(row, status, content)
+            with suppress(ValueError):
+                retry_s = min(LONGEST_RETRY_S, max(0.0, float(headers.get("retry-after", RETRY_S))))
+        unknown_model = result.status == 404 and body["model"] not in self._client.models
+        final = not result.error or result.status in ROW_FAULTS or unknown_model
+        healthy = final or result.status == 429 or not await self._client.ailment()
+        self._events.put_nowait(_Attempt(result, final, retry_s, healthy))
+
+    async def _watch(self) -> None:
+        while True:
+            self._trouble = await self._client.ailment()
+            if not self._trouble:
+                self._heard_at = monotonic()
+                if status := await self._client.status():
+                    self._pace.cluster_runs(sum(worker.running for worker in status.workers))
+            self._events.put_nowait(None)
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+
+def _read(row: Row, status: int, content: bytes) -> Result:
+    try:
+        body = orjson.loads(content)
+    except orjson.JSONDecodeError:
+        body = None
+    if status == 200 and isinstance(body, dict) and "choices" in body:
+        return Result(row, status, body)
+    message = " ".join(error_message(content).split())[:500]
+    return Result(row, status, body, (f"http_{status}", f"{message or 'no reason given'} (HTTP {status})"))

@@ -1,0 +1,149 @@
+"""Reading a job's input, a line at a time."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import orjson
+
+from loadgen.errors import LoadError
+
+MAX_LINE_CHARACTERS = 1 << 24
+MAX_MODELS_NOTED = 64
+ROUTES = ("/v1/chat/completions", "/v1/completions")
+KEYS = ("custom_id", "method", "url", "body")
+EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
+UNREADABLE = "invalid_json_line"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    size: int  # characters, by which progress is judged
+    custom_id: str
+    route: str
+    body: dict[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class BadRow:
+    line: int
+    size: int
+    custom_id: str | None
+    code: str
+    message: str
+
+
+class Source:
+    """One pass finds out what the file holds, and `rows` makes another."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self._file = path, file
+        self._stamp = self._current_stamp()
+        with path.open("rb") as raw:
+            self.sha256 = hashlib.file_digest(raw, "sha256").hexdigest()
+        self.count = self.size = self.last_line = 0
+        self.models: dict[str, None] = {}  # the first few that it names, in order
+        first, readable = None, False
+        for row in self._parsed():
+            self.count, self.size, self.last_line = self.count + 1, self.size + row.size, row.line
+            first = first or row
+            readable = readable or isinstance(row, Row) or row.code != UNREADABLE
+            model = row.body.get("model") if isinstance(row, Row) else None
+            if model and isinstance(model, str) and len(self.models) < MAX_MODELS_NOTED:
+                self.models[model] = None
+        if not readable:
+            why = f"line {first.line}: {first.message}" if isinstance(first, BadRow) else "it is empty"
+            raise LoadError(f"{path} holds no requests: {why}. Each line should be {EXAMPLE}")
+
+    def rows(self) -> Iterator[Row | BadRow]:
+        # With no name, the database is a temporary file, so the ids take no memory.
+        with closing(sqlite3.connect("")) as ids:
+            ids.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+            for row in self._parsed():
+                claim = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
+                if row.custom_id is None or ids.execute(claim, (row.custom_id, row.line)).rowcount:
+                    yield row
+                    continue
+                (first,) = ids.execute("SELECT line FROM ids WHERE id = ?", [row.custom_id]).fetchone()
+                message = f"line {first} already has the custom_id {row.custom_id!r:.200}"
+                # Without the id, so that a join on it still finds the first line's answer.
+                yield BadRow(row.line, row.size, None, "duplicate_custom_id", message)
+
+    def _parsed(self) -> Iterator[Row | BadRow]:
+        self._file.seek(0)
+        for number, text in enumerate(iter(self._read_line, ""), 1):
+            if len(text) > MAX_LINE_CHARACTERS:
+                while text and not text.endswith("\n"):
+                    text = self._read_line()
+                message = f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters"
+                yield BadRow(number, 1, None, UNREADABLE, message)
+            elif text.strip():
+                yield _parse(number, text)
+
+    def _read_line(self) -> str:
+        text = self._file.readline(MAX_LINE_CHARACTERS + 1)
+        if self._current_stamp() != self._stamp:
+            raise LoadError(f"{self.path} was changed while the job ran")
+        return text
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def open_source(path: Path) -> Iterator[Source]:
+    try:
+        if path.exists() and not path.is_file():
+            raise LoadError(f"{path} must be a regular file, since a job reads it more than once")
+        # The JSON parser refuses the escapes of bytes that are not UTF-8, so only their line is lost.
+        file = path.open(encoding="utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    with file:
+        yield Source(path, file)
+
+
+def _parse(number: int, text: str) -> Row | BadRow:
+    custom_id = None
+
+    def bad(code: str, message: str) -> BadRow:
+        return BadRow(number, len(text), custom_id, code, message)
+
+    try:
+        text.encode()
+        fields = orjson.loads(text)
+        orjson.dumps(fields)
+    except UnicodeEncodeError:
+        return bad(UNREADABLE, "not UTF-8 text: save the file as UTF-8")
+    except orjson.JSONDecodeError as error:
+        return bad(UNREADABLE, f"not one JSON object on one line: {error.msg} (column {error.pos + 1})")
+    except orjson.JSONEncodeError:
+        return bad(UNREADABLE, "the JSON is nested too deeply")
+    if isinstance(fields, list):
+        return bad(UNREADABLE, "a JSON array: write one object on each line, as `jq -c '.[]'` does")
+    if not isinstance(fields, dict):
+        return bad(UNREADABLE, "not a JSON object")
+    if not (isinstance(fields.get("custom_id"), str) and fields["custom_id"]):
+        return bad("invalid_custom_id", f"custom_id is {_shown(fields, 'custom_id')}: it must be text")
+    custom_id = fields["custom_id"]
+    if unknown := [key for key in fields if key not in KEYS]:
+        return bad("unknown_parameter", f"unknown key {unknown[0]!r:.60}: a line has {', '.join(KEYS)}")
+    if str(fields.get("method", "POST")).upper() != "POST":
+        return bad("invalid_method", f"method is {_shown(fields, 'method')}: it must be POST")
+    route = "/v1" + str(fields.get("url")).removeprefix("/v1")  # Azure's files leave it out.
+    if route not in ROUTES:
+        return bad("invalid_url", f"url is {_shown(fields, 'url')}: it must be {' or '.join(ROUTES)}")
+    if not isinstance(fields.get("body"), dict):
+        return bad("invalid_body", f"body is {_shown(fields, 'body')}: it must be a JSON object")
+    return Row(number, len(text), fields["custom_id"], route, fields["body"])
+
+
+def _shown(fields: dict[str, object], name: str) -> str:
+    return f"{fields[name]!r:.60}" if name in fields else "missing"

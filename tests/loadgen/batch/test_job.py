@@ -1,0 +1,154 @@
+"""A job against a server that misbehaves on request."""
+
+import asyncio
+import signal
+import sys
+
+import pytest
+
+from loadgen.batch.job import TRIES, Job, Options
+from loadgen.batch.ledger import open_ledger
+from loadgen.batch.pace import LEAST_OPEN
+from loadgen.batch.source import open_source
+from loadgen.bench.local_cluster import free_ports
+from loadgen.clients import connect
+from loadgen.errors import LoadError
+from tests.loadgen.batch.jobs import read_rows, request, text_of, write_lines
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(echo, tmp_path, out):
+    async def run(lines, show=lambda _: None, **options):
+        path = write_lines(
+            tmp_path / "in.jsonl", map(request, range(lines)) if isinstance(lines, int) else lines
+        )
+        with open_source(path) as source, open_ledger(out, source, options.get("model")) as ledger:
+            async with connect(echo.url) as client:
+                await Job(source, ledger, client, Options(**options)).run(show)
+        return read_rows(out)
+
+    return run
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def assert_answered(rows, count):
+    assert [(row["custom_id"], row["error"], text_of(row)) for row in rows] == [
+        (f"id-{number}", None, f"ROW {number}") for number in range(count)
+    ]
+
+
+async def test_each_line_gets_an_answer_or_its_own_error(run, echo):
+    echo.fault = lambda body: 400 if body["prompt"] == "row 2" else None
+    good, broken, refused, unknown, again, unnamed = await run(
+        [
+            request(0, stream=True, stream_options={}, service_tier="auto", seed=3),
+            b"{",
+            request(2),
+            request(3, model="another"),
+            request(0),
+            request(5, model=None),
+        ]
+    )
+    assert good["response"] | {"body": None} == {"status_code": 200, "request_id": "cmpl-1", "body": None}
+    assert (text_of(good), text_of(unnamed)) == ("ROW 0", "ROW 5")
+    assert {"model": "mock", "prompt": "row 0", "seed": 3, "service_tier": "flex"} in echo.bodies
+    assert len(echo.bodies) == 4
+    assert (broken["response"], broken["error"]["line"], again["custom_id"]) == (None, 2, None)
+    assert refused["error"] == {"code": "http_400", "message": "line 3: it went wrong (HTTP 400)", "line": 3}
+    assert (refused["custom_id"], unknown["response"]["status_code"]) == ("id-2", 404)
+
+
+async def test_a_file_for_another_model_needs_its_name_replaced(run):
+    lines = [request(0, model="gpt-4o")]
+    with pytest.raises(LoadError, match="serves mock, not gpt-4o: --model"):
+        await run(lines)
+    assert_answered(await run(lines, model="mock"), 1)
+
+
+async def test_it_keeps_open_twice_what_the_cluster_runs(run, echo):
+    echo.gate.clear()
+    shown = []
+    job = asyncio.create_task(run(300, shown.append))
+    await eventually(lambda: echo.open == LEAST_OPEN)
+    echo.running = 100
+    await eventually(lambda: echo.open == 200)
+    assert len(echo.bodies) == 200
+    assert (shown[0].rows, shown[0].total, shown[0].seconds_left) == (0, 300, None)
+    echo.gate.set()
+    assert_answered(await job, 300)
+
+
+async def test_it_backs_off_when_refused(run, echo):
+    echo.room, shown = 8, []
+    assert_answered(await run(400, shown.append), 400)
+    assert 0 < echo.refused < LEAST_OPEN + 400 / 4
+    assert any(0 < now.share < 1 and now.seconds_left > 0 and now.tokens_per_s > 0 for now in shown)
+
+
+async def test_it_outlasts_an_outage(run, echo):
+    echo.healthy, echo.fault = False, lambda _: None if echo.healthy else 503
+    job = asyncio.create_task(run(4))
+    await eventually(lambda: len(echo.bodies) > 8 * TRIES)
+    echo.healthy = True
+    assert_answered(await job, 4)
+
+
+@pytest.mark.parametrize(("fault", "code"), [(500, "http_500"), ("drop", "connection_error")])
+async def test_a_row_that_alone_keeps_failing_gets_an_error(run, echo, fault, code):
+    echo.fault = lambda body: fault if body["prompt"] == "row 9" else None
+    *answered, failed = await run(10)
+    assert_answered(answered, 9)
+    assert failed["error"]["code"] == code
+    assert len(echo.bodies) == 9 + TRIES
+
+
+@pytest.mark.parametrize(
+    ("fault", "healthy", "words"),
+    [
+        (401, True, "refused the API key"),
+        (500, True, "fails every request: it went wrong"),
+        (404, True, "fails every request"),
+        ("drop", False, "out of service too long: no worker"),
+    ],
+)
+async def test_a_failing_server_stops_the_job_and_leaves_no_error_rows(run, echo, out, fault, healthy, words):
+    echo.fault, echo.healthy = lambda _: fault, healthy
+    with pytest.raises(LoadError, match=words):
+        await run(40, patience_s=0.1 if not healthy else 60)
+    assert out.read_bytes() == b""
+    echo.fault, echo.healthy = None, True
+    assert_answered(await run(40), 40)
+
+
+async def test_the_command_says_how_to_go_on(echo, tmp_path, out):
+    async def command(url, interrupt_when=None):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "deploy.cli.main", "batch", path, out, "--url", url),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        if interrupt_when:
+            await eventually(interrupt_when)
+            process.send_signal(signal.SIGINT)
+        return (await process.communicate())[0].decode(), process.returncode
+
+    path = write_lines(tmp_path / "in.jsonl", [request(0), b"[bold]"])
+    said, status = await command(f"http://127.0.0.1:{free_ports(1)[0]}")
+    assert (status, said.count("\n"), out.read_bytes()) == (1, 1, b"")
+    assert "cannot reach" in said
+    echo.gate.clear()
+    interrupted = await command(echo.url, lambda: echo.open)
+    assert interrupted == ("Interrupted after 1 of 2 rows. The same command resumes.\n", 130)
+    echo.gate.set()
+    said, status = await command(echo.url)
+    assert (status, said) == (0, f"Resuming after 1 of 2 rows\nDone: {out} has 2 rows, 1 with an error\n")
