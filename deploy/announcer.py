@@ -4,11 +4,13 @@ import json
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
+from cluster.control.autoscaler import describe
 from cluster.rpc import address
 from cluster.settings import Settings
 from deploy.devices import Devices, gpu_shortage
@@ -24,7 +26,9 @@ class Announcer:
         self._settings = settings
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._began = time.monotonic()
-        self._states: dict[str, str] = {}
+        self._listed: dict[str, Member] = {}
+        self._unplaced: dict[str, str] = {}
+        self._last_decision = 0
         self._tls = "s" if settings.tls_cert else ""
 
     def http_url(self, host: str) -> str:
@@ -50,14 +54,32 @@ class Announcer:
             self.say(f"{shortage}. Waiting for more nodes to join.", "yellow")
 
     def members(self, view: Membership | Snapshot) -> None:
+        self._scaling(view)
         listed = {member.id: member for member in view.members}
         causes = {farewell.id: f": {farewell.failure}" for farewell in view.failures}
-        for gone in self._states.keys() - listed.keys():
-            self.say(f"{gone} has left{causes.get(gone, '')}. A replacement will start.", "yellow")
+        staying = Counter(member.role for member in view.members if member.state != "draining")
+        short = {pool.role for pool in view.pools if staying[pool.role] < pool.target_workers}
+        for gone in sorted(self._listed.keys() - listed.keys()):
+            replaced = self._listed[gone].role in short
+            self.say(
+                f"{gone} has left{causes.get(gone, '')}{'. A replacement will start.' * replaced}",
+                "yellow" if replaced or gone in causes else None,
+            )
         for member in listed.values():
-            if self._states.get(member.id) != member.state:
+            if self._listed.get(member.id, Member()).state != member.state:
                 self._describe(member)
-        self._states = {member.id: member.state for member in listed.values()}
+        self._listed = listed
+
+    def _scaling(self, view: Membership | Snapshot) -> None:
+        for decision in view.decisions:
+            if decision.number > self._last_decision:
+                self._last_decision = decision.number
+                self.say(describe(decision), "cyan")
+        unplaced = {pool.role: pool.unplaced_reason for pool in view.pools if pool.unplaced_workers}
+        for role, reason in unplaced.items():
+            if reason and reason != self._unplaced.get(role):
+                self.say(f"A {role} worker cannot be placed yet: {reason}", "yellow")
+        self._unplaced = unplaced
 
     def _describe(self, member: Member) -> None:
         profile = member.profile

@@ -9,6 +9,7 @@ from ray._private.state import state as cluster_state
 
 from cluster.errors import SetupError
 from cluster.settings import Role, Settings, canonical_keys
+from deploy import scaling
 from deploy.devices import Devices, choose_devices, local_gpu_count
 from deploy.interfaces import EVERY_INTERFACE
 from deploy.replicas.control_plane import ControlPlaneReplica
@@ -53,9 +54,12 @@ def application(
     settings: Settings, devices: Devices, *, listen: bool, home: str = HEAD_NODE
 ) -> serve.Application:
     """Routers run on the node that has the resource `home`, unless there are several and any node will do."""
-    control_plane = _deployment(ControlPlaneReplica, CONTROL_PLANE, HEAD_NODE).bind()
+    launch = scaling.new_launch()
+    control = _deployment(ControlPlaneReplica, CONTROL_PLANE, HEAD_NODE).options(user_config={})
+    control_plane = control.bind(settings, devices, launch)
     pools = [
-        _pool(role, settings, devices).bind(role, settings, devices, control_plane) for role in settings.pools
+        _pool(role, settings, devices, launch).bind(role, settings, devices, control_plane)
+        for role in settings.pools
     ]
     anywhere = settings.routers > 1 and (not listen or settings.host in EVERY_INTERFACE)
     routers = _deployment(RouterReplica, ROUTER, None if anywhere else home).options(
@@ -65,17 +69,17 @@ def application(
     return routers.bind(settings, listen, control_plane, *pools)
 
 
-def _pool(role: Role, settings: Settings, devices: Devices) -> serve.Deployment:
+def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
     tp = settings.tp_of(role)
     return _deployment(WorkerReplica, role).options(
-        num_replicas=settings.pools[role],
+        **scaling.pool_options(role, settings, launch),
         # One actor holds all of a worker's GPUs, so Ray places them on one node.
         ray_actor_options={
             "num_cpus": devices.cpus_for(tp, settings.threads),
             "num_gpus": devices.gpus_for(tp),
             **({"runtime_env": ALL_GPUS_VISIBLE} if devices.cuda else {}),
         },
-        health_check_period_s=0.5,  # Serve replaces a worker after three failed checks.
+        health_check_period_s=0.5,
     )
 
 

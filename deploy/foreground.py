@@ -121,13 +121,11 @@ async def _workers_are_up(settings: Settings, control: ControlClient, announcer:
 
 async def _routers_are_up(settings: Settings, announcer: Announcer) -> bool:
     hosts = _router_hosts(settings)
-    # With a pool asleep, health may have to wait for the first request.
-    asleep = any(bounds.least == 0 for bounds in settings.bounds.values())
     try:
         for host in set(hosts):
             # Not verified: nothing secret is sent, and the certificate is for the name that clients use.
             async with aiohttp.request("GET", f"{announcer.http_url(host)}/health", ssl=False) as response:
-                if not (response.ok or asleep):
+                if not response.ok:
                     return False
     except (aiohttp.ClientError, TimeoutError):
         return False
