@@ -1,6 +1,5 @@
 """A request once it is tokens: what the router hands to the workers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ class Steering:
     presence_penalty: float = 0.0  # these two count the answer's tokens only
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # this one the prompt's too
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0  # no stop id is drawn while the answer is shorter
     grammar: str = ""  # in llguidance's format; once it is complete, only a stop id may follow
 

@@ -66,7 +66,7 @@ class Engine:
         inbox: Inbox,
         vocab_size: int,
         head_token_bytes: int,
-        build_steerer: Callable[[Submit], "Steerer"] = None,
+        build_steerer: Callable[[Submit], "Steerer"],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.inbox = inbox

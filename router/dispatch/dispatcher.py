@@ -15,9 +15,9 @@ from cluster.settings import Role, Settings
 from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
-from router.dispatch import placement
 from router.dispatch.accounts import account_for
-from router.dispatch.fleet import Charge, Fleet, Worker
+from router.dispatch.fleet import Fleet, Worker
+from router.dispatch.placement import Placer
 from router.dispatch.request import Request
 from router.dispatch.session import Connect
 from router.metrics import RequestMetrics
@@ -49,11 +49,7 @@ class Dispatcher:
         self._settings = settings
         self._clock = clock
         self._on_park = on_park
-        self._assists = settings.disaggregate == "auto"
-        self._caches = settings.prefix_cache and settings.batching == "continuous"
-        self._needed: list[Role] = [
-            role for role in settings.bounds if role != "prefill" or not self._assists
-        ]
+        self._placer = Placer(self.fleet, settings)
         self._sleepers: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
         self._by_ticket: dict[int, Request] = {}
@@ -66,12 +62,12 @@ class Dispatcher:
 
     def ready(self) -> bool:
         """A pool that may be empty counts as ready, or no request would come to wake it."""
-        return self._sleepers.issuperset(self._missing())
+        return self._sleepers.issuperset(self._placer.missing())
 
     def held(self) -> dict[Role, Held]:
         """The parked requests, by the pool that they wait for."""
         held: dict[Role, Held] = {}
-        missing = self._missing()
+        missing = self._placer.missing()
         for request in self.parked:
             waits_for: list[Role] = ["prefill"] if request.decoder else missing
             for role in waits_for:
@@ -92,7 +88,7 @@ class Dispatcher:
         self.check_room(ask.background)
         request = Request(ask, self._clock(), lambda request: self._end(request, "closed"))
         self._unstarted[request] = None
-        if self._caches and isinstance(leader, Request) and not (leader.decoding or leader.ended):
+        if self._placer.caches and isinstance(leader, Request) and not (leader.decoding or leader.ended):
             leader.followers.append(request)
         else:
             self._advance(request)
@@ -137,10 +133,6 @@ class Dispatcher:
         for worker in self.fleet.workers.values():
             worker.transport.close()
 
-    def _missing(self) -> list[Role]:
-        """The pools that requests need, and that have no ready worker."""
-        return [role for role in self._needed if not self.fleet.ready[role]]
-
     def _connect_members(self) -> None:
         for member in self._members.values():
             if member.id in self.fleet.workers:
@@ -162,9 +154,11 @@ class Dispatcher:
 
     def _advance(self, request: Request) -> None:
         """Gives a request the next worker that it needs, or parks it."""
-        placed = self._place_prompt(request) if request.decoder else self._begin_attempt(request)
-        if placed:
+        if self._placer.place_prompt(request) if request.decoder else self._placer.begin_attempt(request):
+            self._by_ticket[request.ticket] = request
             self.parked.pop(request, None)
+            if request.reserved and not request.prefiller:
+                self._start(request, self._clock())
         elif request not in self.parked:
             deadline_s = request.ask.deadline_s
             self.parked[request] = (
@@ -175,71 +169,6 @@ class Dispatcher:
             if self._on_park:
                 self._on_park()
 
-    def _begin_attempt(self, request: Request) -> bool:
-        if self._missing():
-            return False
-        pool = self.fleet.ready["colocated"] or self.fleet.ready["decode"]
-        request.new_attempt(pool[0].member.profile.compatibility.page_size if self._caches else 0)
-        self._by_ticket[request.ticket] = request
-        home, request.home = request.home if request.home in pool else None, None
-        worker = home or placement.choose(pool, request)
-        assert worker
-        suffix = placement.uncached(worker, request)
-        if request.tokens_left == 1 and worker.member.role == "decode" and not home:
-            prefiller = placement.choose(self.fleet.ready["prefill"], request)
-            if prefiller and not (
-                self._assists and placement.should_assist(worker, suffix, prefiller, request)
-            ):
-                self._send_to_prefill(request, prefiller)
-                return True
-            home = worker
-
-        request.decoder = worker
-        submit = request.submission()
-        if worker.member.role == "decode":
-            submit.awaits_kv = request.needs_prefiller = True
-            assist_tokens = worker.member.profile.assist_tokens if self._assists else 0
-            # A follower lacks only the prompt's last page, unless it was evicted.
-            submit.computes_up_to = request.computes_up_to = max(assist_tokens, suffix if home else 0)
-        self._charge_decoder(request, 0 if submit.awaits_kv and suffix > request.computes_up_to else suffix)
-        worker.remember(request.keys)
-        worker.transport.commands().submits.append(submit)
-        return True
-
-    def _place_prompt(self, request: Request) -> bool:
-        """Settles who computes what the decode worker lacks, now that it has reserved."""
-        decoder, suffix = request.decoder, request.length - request.held_tokens
-        assert decoder
-        if suffix > request.computes_up_to:
-            prefiller = placement.choose(self.fleet.ready["prefill"], request)
-            if not (self._assists and placement.should_assist(decoder, suffix, prefiller, request)):
-                if prefiller:
-                    self._send_to_prefill(request, prefiller)
-                return prefiller is not None
-            decoder.transport.commands().computes.append(request.ticket)
-        request.needs_prefiller = False
-        self._charge_decoder(request, suffix)
-        self._count_cached(request, request.held_tokens)
-        self._start(request, self._clock())
-        return True
-
-    def _send_to_prefill(self, request: Request, worker: Worker) -> None:
-        submit = request.submission()
-        if request.decoder:
-            submit.destination.worker_id = request.decoder.member.id
-            submit.destination.rank_addresses.extend(request.decoder.member.rank_addresses)
-            submit.destination.held_tokens = request.held_tokens
-            self._charge_decoder(request, 0)
-        request.prefiller, request.needs_prefiller = worker, False
-        worker.charge(request.ticket, Charge(placement.uncached(worker, request), 0, request.ask.background))
-        worker.remember(request.keys)
-        worker.transport.commands().submits.append(submit)
-
-    def _charge_decoder(self, request: Request, prompt_tokens: int) -> None:
-        assert request.decoder
-        answer = min(request.tokens_left, placement.ANSWER_CHARGE)
-        request.decoder.charge(request.ticket, Charge(prompt_tokens, answer, request.ask.background))
-
     def _on_report(self, worker: Worker, report: Report) -> None:
         now = self._clock()
         if not worker.answered:
@@ -249,7 +178,7 @@ class Dispatcher:
             self._unpark()
         for ticket, tokens in report.cached_tokens.items():
             if request := self._by_ticket.get(ticket):
-                self._cache_hit(request, worker, tokens)
+                request.take_cache_hit(worker, tokens)
         for ticket in report.admitted:
             if request := self._by_ticket.get(ticket):
                 self._admitted(request, worker, now)
@@ -265,21 +194,12 @@ class Dispatcher:
             if failure.ticket in worker.tickets:
                 self._given_up(self._by_ticket[failure.ticket], worker, failure)
 
-    def _cache_hit(self, request: Request, worker: Worker, tokens: int) -> None:
-        if request.needs_prefiller:
-            request.held_tokens = tokens
-        elif worker is (request.prefiller or request.decoder):
-            self._count_cached(request, tokens)
-
-    def _count_cached(self, request: Request, tokens: int) -> None:
-        if request.attempts == 1:
-            request.cached_tokens = max(request.cached_tokens, min(tokens, len(request.ask.prompt_ids) - 1))
-
     def _admitted(self, request: Request, worker: Worker, now: float) -> None:
-        if request.needs_prefiller:
-            self._advance(request)
-        elif worker.member.role != "decode":
+        if worker.member.role != "decode":
             self._start(request, now)
+        elif not request.reserved:
+            request.reserved = True
+            self._advance(request)
 
     def _start(self, request: Request, now: float) -> None:
         if request.started_at is None and (worker := request.prefiller or request.decoder):
@@ -316,7 +236,7 @@ class Dispatcher:
             request.prefiller = None
             if request.submitted_length == len(request.ask.prompt_ids):
                 request.handed_off_at = now
-        self._charge_decoder(request, 0)
+        request.charge_decoder(0)
         self._release_followers(request, request.decoder)
 
     def _release_followers(self, leader: Request, home: Worker | None) -> None:
@@ -341,13 +261,13 @@ class Dispatcher:
     def _relieve(self, worker: Worker, now: float) -> None:
         worker.draining_since = worker.draining_since or now
         self._requeue([request for request in self._unstarted if request.ticket in worker.tickets])
-        if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._missing():
+        if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing():
             for ticket in list(worker.tickets):
                 self._move(self._by_ticket[ticket])
 
     def _requeue(self, requests: list[Request]) -> None:
         """Places afresh requests on which no work is lost, if they have somewhere to go."""
-        if self._missing():
+        if self._placer.missing():
             return
         for request in requests:
             request.attempts -= request.ticket in self._by_ticket

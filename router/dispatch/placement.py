@@ -2,46 +2,115 @@
 
 import math
 
-from router.dispatch.fleet import Worker
+from cluster.settings import Role, Settings
+from router.dispatch.fleet import Charge, Fleet, Worker
 from router.dispatch.request import Request
 
-# An answer is charged as max_tokens up to this, since a generous limit says little about its length.
-ANSWER_CHARGE = 256
 # A decode worker reads a prompt between its streams' tokens, and slows them while it does.
 ASSIST_SLOWDOWN = 2
 # Sending a token's KV to another node counts as this share of computing it.
 REMOTE_SHARE = 0.125
 
 
-def uncached(worker: Worker, request: Request) -> int:
-    return request.length - worker.pages_held(request.keys) * request.page_size
+class Placer:
+    """Its two steps submit a request, or return False if a worker that they need is missing."""
+
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self.caches = settings.prefix_cache and settings.batching == "continuous"
+        self._ready = fleet.ready
+        self._assists = settings.disaggregate == "auto"
+        self._needed = [role for role in settings.bounds if role != "prefill" or not self._assists]
+
+    def missing(self) -> list[Role]:
+        """The pools that requests need, and that have no ready worker."""
+        return [role for role in self._needed if not self._ready[role]]
+
+    def begin_attempt(self, request: Request) -> bool:
+        """Chooses the worker that generates the answer."""
+        if self.missing():
+            return False
+        pool = self._ready["colocated"] or self._ready["decode"]
+        request.new_attempt(pool[0].member.profile.compatibility.page_size if self.caches else 0)
+        home, request.home = request.home if request.home in pool else None, None
+        worker = home or _choose(pool, request)
+        suffix = request.uncached(worker)
+        if worker.member.role == "colocated":
+            _send_to_decode(request, worker, suffix)
+        elif request.tokens_left > 1 and not home:
+            request.computes_up_to = worker.member.profile.assist_tokens if self._assists else 0
+            _send_to_decode(request, worker, suffix if suffix <= request.computes_up_to else 0)
+        elif not home and (prefiller := self._prefiller(request, worker, suffix)):
+            _send_to_prefill(request, prefiller)  # One token needs no decode worker.
+        else:
+            request.computes_up_to = suffix
+            _send_to_decode(request, worker, suffix)
+        return True
+
+    def place_prompt(self, request: Request) -> bool:
+        """Chooses who computes what the decode worker lacks, once it has reserved and said how much."""
+        decoder, suffix = request.decoder, request.length - request.held_tokens
+        assert decoder
+        if suffix > request.computes_up_to:
+            if prefiller := self._prefiller(request, decoder, suffix):
+                _send_to_prefill(request, prefiller)
+                return True
+            if not self._assists:
+                return False
+            decoder.transport.commands().computes.append(request.ticket)
+        request.charge_decoder(suffix)
+        request.take_cache_hit(decoder, request.held_tokens)
+        return True
+
+    def _prefiller(self, request: Request, decoder: Worker, suffix: int) -> Worker | None:
+        """None if there is none, or if `decoder`, which lacks `suffix` tokens, had better compute them."""
+        if not self._ready["prefill"] or (self._assists and suffix <= decoder.member.profile.assist_tokens):
+            return None
+        prefiller, lane = _choose(self._ready["prefill"], request), request.ask.background
+        # One step's worth is work in hand, not a queue.
+        behind = max(0, prefiller.prompt_backlog[lane] - prefiller.member.profile.max_step_tokens)
+        own_queue = decoder.prompt_backlog[lane] + suffix
+        assist = self._assists and behind + request.uncached(prefiller) > ASSIST_SLOWDOWN * own_queue
+        return None if assist else prefiller
 
 
-def choose(pool: list[Worker], request: Request) -> Worker | None:
+def _choose(pool: list[Worker], request: Request) -> Worker:
     """The worker with the least to do before the request is through, its own uncached tokens included.
 
     So a cached prefix draws requests only until its worker is behind by more than the prefix would save.
     Ties go round, because the chosen worker moves to the back.
     """
     lane, decoder = request.ask.background, request.decoder
-    chosen, least = None, math.inf
+    chosen, least = pool[0], math.inf
     for worker in [worker for worker in pool if worker not in request.shunned] or pool:
         if (cost := worker.backlog[lane]) < least:
-            cost += uncached(worker, request)
+            cost += request.uncached(worker)
             if cost < least and decoder and worker.member.node != decoder.member.node:
                 cost += math.ceil(REMOTE_SHARE * (request.length - request.held_tokens))
             if cost < least:
                 chosen, least = worker, cost
-    if chosen:
-        pool.append(pool.pop(pool.index(chosen)))
+    pool.append(pool.pop(pool.index(chosen)))
     return chosen
 
 
-def should_assist(decoder: Worker, suffix: int, prefiller: Worker | None, request: Request) -> bool:
-    """Whether a decode worker that lacks `suffix` tokens of the prompt should compute them itself."""
-    if prefiller is None or suffix <= decoder.member.profile.assist_tokens:
-        return True
-    lane = request.ask.background
-    # One step's worth is work in hand, not a queue.
-    behind = max(0, prefiller.prompt_backlog[lane] - prefiller.member.profile.max_step_tokens)
-    return behind + uncached(prefiller, request) > ASSIST_SLOWDOWN * (decoder.prompt_backlog[lane] + suffix)
+def _send_to_decode(request: Request, worker: Worker, prompt_tokens: int) -> None:
+    """Even a prompt that a decode worker will compute queues for a reservation, so none overtakes another."""
+    submit = request.submission()
+    if worker.member.role == "decode":
+        submit.awaits_kv, submit.computes_up_to = True, request.computes_up_to
+    request.decoder = worker
+    request.charge_decoder(prompt_tokens)
+    worker.remember(request.keys)
+    worker.transport.commands().submits.append(submit)
+
+
+def _send_to_prefill(request: Request, worker: Worker) -> None:
+    submit = request.submission()
+    if request.decoder:
+        submit.destination.worker_id = request.decoder.member.id
+        submit.destination.rank_addresses.extend(request.decoder.member.rank_addresses)
+        submit.destination.held_tokens = request.held_tokens
+        request.charge_decoder(0)
+    request.prefiller = worker
+    worker.charge(request.ticket, Charge(request.uncached(worker), 0, request.ask.background))
+    worker.remember(request.keys)
+    worker.transport.commands().submits.append(submit)

@@ -4,13 +4,17 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from copy import copy
+from dataclasses import asdict
 
 from cluster.errors import BatonError
 from cluster.prefixes import extend_keys
 from cluster.requests import TokenRequest
 from protos.inference_pb2 import StageTimings
-from protos.worker_pb2 import Sampling, Score, Steering, Submit
-from router.dispatch.fleet import Worker
+from protos.worker_pb2 import Sampling, Score, Submit
+from router.dispatch.fleet import Charge, Worker
+
+# An answer is charged as max_tokens up to this, since a generous limit says little about its length.
+ANSWER_CHARGE = 256
 
 
 class Request:
@@ -43,7 +47,7 @@ class Request:
         self.submitted_length = 0
         self.computes_up_to = 0
         self.held_tokens = 0  # in the decode worker's cache
-        self.needs_prefiller = False  # it is not yet settled where the prompt is computed
+        self.reserved = False  # the decode worker has given it pages
         self.decoding = False  # the decoder has all of the prompt's KV
         self.early_tokens: list[tuple[int, int]] = []  # the decoder's, that overtook the prefiller's scores
         self._early_scores: dict[int, Score] = {}
@@ -74,7 +78,7 @@ class Request:
         self.ticket = secrets.randbits(64)
         self.submitted_length = self.length
         self.computes_up_to = self.held_tokens = 0
-        self.needs_prefiller = self.decoding = False
+        self.reserved = self.decoding = False
         self.early_tokens.clear()
         self._early_scores.clear()
         if page_size and not self.page_size:
@@ -91,16 +95,29 @@ class Request:
             sampling=Sampling(
                 temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, min_p=how.min_p, seed=how.seed
             ),
-            steering=ask.steering
-            and Steering(
-                **{name: getattr(ask.steering, name) for name in Steering.DESCRIPTOR.fields_by_name}
-            ),
+            steering=asdict(ask.steering) if ask.steering else None,
             answer_start=len(ask.prompt_ids),
             top_logprobs=ask.top_logprobs,
             prompt_top_logprobs=None if self.tokens else ask.prompt_top_logprobs,
             cache_salt=self._salt(),
             background=ask.background,
         )
+
+    def uncached(self, worker: Worker) -> int:
+        """The tokens that `worker` probably lacks."""
+        return self.length - worker.pages_held(self.keys) * self.page_size
+
+    def charge_decoder(self, prompt_tokens: int) -> None:
+        assert self.decoder
+        answer = min(self.tokens_left, ANSWER_CHARGE)
+        self.decoder.charge(self.ticket, Charge(prompt_tokens, answer, self.ask.background))
+
+    def take_cache_hit(self, worker: Worker, tokens: int) -> None:
+        """Usage tells of the first attempt's, at the worker that computes the prompt."""
+        if worker.member.role == "decode" and not self.reserved:
+            self.held_tokens = tokens
+        elif worker is (self.prefiller or self.decoder) and self.attempts == 1:
+            self.cached_tokens = min(tokens, len(self.ask.prompt_ids) - 1)
 
     def take_score(self, score: Score) -> None:
         """Copies it, or it would keep its whole report alive."""
