@@ -102,15 +102,8 @@ class Membership(_message.Message):
     def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("members", "loads", "departed", "failures", "pools", "decisions")
+    __slots__ = ("members", "loads", "failures", "pools", "decisions")
     class LoadsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _worker_pb2.Load
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
-    class DepartedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -119,17 +112,15 @@ class Snapshot(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
-    DEPARTED_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     loads: _containers.MessageMap[str, _worker_pb2.Load]
-    departed: _containers.MessageMap[str, _worker_pb2.Load]
     failures: _containers.RepeatedCompositeFieldContainer[Farewell]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., departed: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
 
 class ScalingRecord(_message.Message):
     __slots__ = ("pools", "decisions", "configured")

@@ -23,7 +23,6 @@ class _Entry:
 class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._departed: dict[str, Load] = {}
         self._failures: deque[Farewell] = deque(maxlen=FAILURES_KEPT)
 
     def register(self, member: Member, now: float) -> str:
@@ -58,10 +57,7 @@ class Registry:
     def leave(self, farewell: Farewell) -> None:
         if farewell.failure:
             self._failures.append(farewell)
-        if entry := self._entries.pop(farewell.id, None):
-            totals = self._departed.setdefault(entry.member.role, Load()).counters
-            for name, value in entry.load.counters.items():
-                totals[name] += value
+        self._entries.pop(farewell.id, None)
 
     def expire(self, now: float) -> None:
         for member_id, entry in list(self._entries.items()):
@@ -89,7 +85,6 @@ class Registry:
         return Snapshot(
             members=self.membership().members,
             loads={member_id: entry.load for member_id, entry in self._entries.items()},
-            departed=self._departed,
             failures=self._failures,
         )
 

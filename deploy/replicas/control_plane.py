@@ -1,7 +1,6 @@
 """The control plane's replica."""
 
 import asyncio
-import logging
 import os
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from cluster.control.autoscaler import Autoscaler
 from cluster.control.server import ControlPlane, Scaling
 from cluster.settings import Settings
 from deploy.devices import Devices
+from deploy.replicas.logs import log_with_serve
 from deploy.replicas.node import SHUTDOWN_GRACE_S, confine_to_node
 from deploy.scaling import ServeOrchestrator
 
@@ -19,7 +19,7 @@ MOST_RANKS_A_CORE = 4
 class ControlPlaneReplica:
     async def __init__(self, settings: Settings, devices: Devices, launch: str) -> None:  # type: ignore[misc]
         host = confine_to_node(settings.interface)
-        _log_with_serve("cluster")
+        log_with_serve("cluster")
         orchestrator = ServeOrchestrator(launch)
         most_ranks = max(devices.sharers, MOST_RANKS_A_CORE * (os.cpu_count() or 1))
         autoscaler = Autoscaler(
@@ -42,9 +42,3 @@ class ControlPlaneReplica:
         """Serve stops every deployment at once, and the others need this one while they drain."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 2)
-
-
-def _log_with_serve(package: str) -> None:
-    logger = logging.getLogger(package)
-    logger.handlers = list(logging.getLogger("ray.serve").handlers)
-    logger.setLevel(logging.INFO)

@@ -70,7 +70,7 @@ async def test_watchers_follow_joins_drains_departures_and_a_restart(control, pl
     watching.cancel()
 
 
-def test_a_silent_worker_is_dropped_and_its_counts_are_kept():
+def test_a_silent_worker_is_dropped_and_a_stale_reading_sets_no_counter_back():
     registry = Registry()
     for name in ("decode-1", "decode-2", "decode-3"):
         registry.register(member(name), now=0)
@@ -81,10 +81,7 @@ def test_a_silent_worker_is_dropped_and_its_counts_are_kept():
     snapshot = registry.snapshot()
     assert [listed.id for listed in snapshot.members] == ["decode-3"]
     assert [failure.id for failure in snapshot.failures] == ["decode-2"]
-    assert (snapshot.departed["decode"].counters["steps"], snapshot.loads["decode-3"].counters["steps"]) == (
-        10,
-        5,
-    )
+    assert snapshot.loads["decode-3"].counters["steps"] == 5
 
 
 def test_a_worker_drained_while_it_starts_stays_drained():
