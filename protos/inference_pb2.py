@@ -24,31 +24,55 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16protos/inference.proto\x12\x08\x62\x61ton.v1\"\xb0\x01\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\'\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x12.baton.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12\r\n\x05model\x18\x05 \x01(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.baton.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8e\x02\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x18\n\x10\x63lamp_max_tokens\x18\n \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seed\"\xbf\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Usage\x12\'\n\x07timings\x18\x05 \x01(\x0b\x32\x16.baton.v1.StageTimings\x12\x12\n\nrequest_id\x18\x06 \x01(\t\"O\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\r\"p\n\x0cStageTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x93\x01\n\tInference\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12\x41\n\x08\x43omplete\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16protos/inference.proto\x12\x08\x62\x61ton.v1\"\xf1\x02\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\'\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x12.baton.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12$\n\x07prompts\x18\x06 \x01(\x0b\x32\x11.baton.v1.PromptsH\x00\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12\r\n\x05model\x18\x05 \x01(\t\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x08 \x01(\x08\x12\x15\n\x0bjson_object\x18\t \x01(\x08H\x01\x12\x15\n\x0bjson_schema\x18\n \x01(\tH\x01\x12\x12\n\ncache_salt\x18\x0b \x01(\t\x12\x12\n\nbackground\x18\x0c \x01(\x08\x42\x07\n\x05inputB\x11\n\x0fresponse_formatB\x0b\n\t_logprobs\",\n\x07Prompts\x12!\n\x07prompts\x18\x01 \x03(\x0b\x32\x10.baton.v1.Prompt\"J\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x12.baton.v1.TokenIdsH\x00\x42\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xf3\x01\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x1d\n\x05tools\x18\x02 \x03(\x0b\x32\x0e.baton.v1.Tool\x12\'\n\ttool_mode\x18\x03 \x01(\x0e\x32\x12.baton.v1.ToolModeH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14template_kwargs_json\x18\x06 \x01(\tB\r\n\x0btool_choiceB\x16\n\x14_parallel_tool_calls\"R\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"x\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12&\n\ntool_calls\x18\x04 \x03(\x0b\x32\x12.baton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"\xb2\x04\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x12\n\x05min_p\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x18\n\x10\x63lamp_max_tokens\x18\n \x01(\x08\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x06\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x0c \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\r \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0f \x01(\x05\x12;\n\nlogit_bias\x18\x10 \x03(\x0b\x32\'.baton.v1.SamplingParams.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x08\n\x06_min_pB\x04\n\x02_nB\x15\n\x13_repetition_penalty\"\x84\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Usage\x12\'\n\x07timings\x18\x05 \x01(\x0b\x32\x16.baton.v1.StageTimings\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\r\n\x05index\x18\x07 \x01(\r\x12(\n\x08logprobs\x18\x08 \x03(\x0b\x32\x16.baton.v1.TokenLogprob\x12/\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x16.baton.v1.TokenLogprob\x12&\n\ntool_calls\x18\n \x03(\x0b\x32\x12.baton.v1.ToolCall\x12\x31\n\rother_choices\x18\x0b \x03(\x0b\x32\x1a.baton.v1.GenerateResponse\"v\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.baton.v1.TokenLogprobB\n\n\x08_logprob\"\x93\x01\n\x0fTokenizeRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\x1e\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12\r\n\x05model\x18\x03 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05model\x18\x02 \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"f\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"p\n\x0cStageTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x9f\x02\n\tInference\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12\x41\n\x08\x43omplete\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse\x12\x41\n\x08Tokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x1a.baton.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.baton.v1.DetokenizeRequest\x1a\x1c.baton.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'protos.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=997
-  _globals['_FINISHREASON']._serialized_end=1092
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_TOOLMODE']._serialized_start=2676
+  _globals['_TOOLMODE']._serialized_end=2777
+  _globals['_FINISHREASON']._serialized_start=2779
+  _globals['_FINISHREASON']._serialized_end=2904
   _globals['_GENERATEREQUEST']._serialized_start=37
-  _globals['_GENERATEREQUEST']._serialized_end=213
-  _globals['_TOKENIDS']._serialized_start=215
-  _globals['_TOKENIDS']._serialized_end=238
-  _globals['_CHAT']._serialized_start=240
-  _globals['_CHAT']._serialized_end=287
-  _globals['_CHATMESSAGE']._serialized_start=289
-  _globals['_CHATMESSAGE']._serialized_end=333
-  _globals['_SAMPLINGPARAMS']._serialized_start=336
-  _globals['_SAMPLINGPARAMS']._serialized_end=606
-  _globals['_GENERATERESPONSE']._serialized_start=609
-  _globals['_GENERATERESPONSE']._serialized_end=800
-  _globals['_USAGE']._serialized_start=802
-  _globals['_USAGE']._serialized_end=881
-  _globals['_STAGETIMINGS']._serialized_start=883
-  _globals['_STAGETIMINGS']._serialized_end=995
-  _globals['_INFERENCE']._serialized_start=1095
-  _globals['_INFERENCE']._serialized_end=1242
+  _globals['_GENERATEREQUEST']._serialized_end=406
+  _globals['_PROMPTS']._serialized_start=408
+  _globals['_PROMPTS']._serialized_end=452
+  _globals['_PROMPT']._serialized_start=454
+  _globals['_PROMPT']._serialized_end=528
+  _globals['_TOKENIDS']._serialized_start=530
+  _globals['_TOKENIDS']._serialized_end=553
+  _globals['_CHAT']._serialized_start=556
+  _globals['_CHAT']._serialized_end=799
+  _globals['_TOOL']._serialized_start=801
+  _globals['_TOOL']._serialized_end=883
+  _globals['_TOOLCALL']._serialized_start=885
+  _globals['_TOOLCALL']._serialized_end=955
+  _globals['_CHATMESSAGE']._serialized_start=957
+  _globals['_CHATMESSAGE']._serialized_end=1077
+  _globals['_SAMPLINGPARAMS']._serialized_start=1080
+  _globals['_SAMPLINGPARAMS']._serialized_end=1642
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1495
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1543
+  _globals['_GENERATERESPONSE']._serialized_start=1645
+  _globals['_GENERATERESPONSE']._serialized_end=2033
+  _globals['_TOKENLOGPROB']._serialized_start=2035
+  _globals['_TOKENLOGPROB']._serialized_end=2153
+  _globals['_TOKENIZEREQUEST']._serialized_start=2156
+  _globals['_TOKENIZEREQUEST']._serialized_end=2303
+  _globals['_TOKENIZERESPONSE']._serialized_start=2305
+  _globals['_TOKENIZERESPONSE']._serialized_end=2365
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2367
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2420
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2422
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2456
+  _globals['_USAGE']._serialized_start=2458
+  _globals['_USAGE']._serialized_end=2560
+  _globals['_STAGETIMINGS']._serialized_start=2562
+  _globals['_STAGETIMINGS']._serialized_end=2674
+  _globals['_INFERENCE']._serialized_start=2907
+  _globals['_INFERENCE']._serialized_end=3194
 # @@protoc_insertion_point(module_scope)

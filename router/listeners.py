@@ -1,11 +1,12 @@
 """The router's two public ports, served on the running event loop."""
 
 import asyncio
-import os
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import grpc
@@ -15,15 +16,35 @@ from grpc_reflection.v1alpha import reflection
 
 from cluster import rpc
 from cluster.errors import SetupError
-from protos import admin_pb2_grpc, inference_pb2_grpc
-from router.api.grpc import ADMIN, INFERENCE, AdminServicer, HealthServicer, InferenceServicer
+from cluster.settings import Settings
+from router.api.grpc import ADMIN, INFERENCE, handlers
+from router.api.grpc_health import HealthServicer
 from router.api.http import build_app
 from router.service import Service
-from router.validation import MAX_BODY_BYTES
+from router.validation import MAX_BODY_BYTES, UNREAD_S
 
 BACKLOG = 2048
 # Longer than clients and load balancers keep an idle connection, so that none is closed just as they use it.
 KEEP_ALIVE_S = 75
+MAX_GRPC_CALLS = 65536
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files: a certificate with its chain, and its key."""
+
+    cert: str
+    key: str
+
+    def check(self) -> None:
+        try:
+            # Without a password, OpenSSL would ask for an encrypted key's on the terminal.
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.cert, self.key, password="")
+        except OSError as error:
+            raise SetupError(
+                f"--tls-cert {self.cert} and --tls-key {self.key} must be a PEM certificate "
+                f"and its unencrypted key: {error.strerror}"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -35,18 +56,40 @@ class Listeners:
     _health: HealthServicer
 
     @classmethod
-    async def start(cls, service: Service, host: str, http_port: int, grpc_port: int) -> Self:
-        """Port 0 takes a free port. If either cannot be had, neither stays open."""
+    async def from_settings(cls, service: Service, settings: Settings) -> Self:
+        tls = Tls(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
+        ports = settings.http_port, settings.grpc_port
+        return await cls.start(service, settings.host, *ports, tls=tls, shared=settings.routers > 1)
+
+    @classmethod
+    async def start(
+        cls,
+        service: Service,
+        host: str,
+        http_port: int,
+        grpc_port: int,
+        *,
+        tls: Tls | None = None,
+        shared: bool = False,
+    ) -> Self:
+        """Port 0 takes a free port. If either cannot be had, neither stays open.
+
+        With `shared`, other routers on this node have the same ports, and the kernel deals out connections.
+        """
+        if tls:
+            tls.check()
         health_servicer = HealthServicer(service)
         with ExitStack() as undo:
-            http_socket = undo.enter_context(_listen(host, http_port, "HTTP"))
+            http_socket = undo.enter_context(_listen(host, http_port, shared))
             address, http_port = http_socket.getsockname()[:2]
-            _listen(address, grpc_port, "gRPC").close()  # gRPC would not say why it cannot bind.
-            grpc_server = _grpc_server(service, health_servicer)
-            grpc_port = _bind(grpc_server, address, grpc_port)
+            _bound_socket(
+                address, grpc_port, "gRPC", shared
+            ).close()  # gRPC would not say why it cannot bind.
+            grpc_server = _grpc_server(service, health_servicer, shared)
+            grpc_port = _bind(grpc_server, address, grpc_port, tls)
             await grpc_server.start()
             undo.pop_all()
-        http_server = _HttpServer(service)
+        http_server = _HttpServer(service, tls)
         http_server.start(http_socket)
         return cls(http_port, grpc_port, http_server, grpc_server, health_servicer)
 
@@ -59,7 +102,7 @@ class Listeners:
 class _HttpServer(uvicorn.Server):
     """uvicorn as a guest: signals and the logging set-up stay with the process's owner."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, tls: Tls | None) -> None:
         config = uvicorn.Config(
             build_app(service),
             log_config=None,
@@ -71,6 +114,8 @@ class _HttpServer(uvicorn.Server):
             server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
+            ssl_certfile=tls.cert if tls else None,
+            ssl_keyfile=tls.key if tls else None,
         )
         config.load()
         super().__init__(config)
@@ -94,7 +139,17 @@ class _HttpServer(uvicorn.Server):
         self._serving.result()
 
 
-def _listen(host: str, port: int, purpose: str) -> socket.socket:
+def _listen(host: str, port: int, shared: bool) -> socket.socket:
+    listener = _bound_socket(host, port, "HTTP", shared)
+    # Connections inherit these. asyncio skips the first for such a socket, and tokens would wait on ACKs.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(UNREAD_S * 1000))
+    listener.listen(BACKLOG)
+    return listener
+
+
+def _bound_socket(host: str, port: int, purpose: str, shared: bool) -> socket.socket:
     if not 0 <= port <= 65535:
         raise SetupError(f"the {purpose} port must be from 0 to 65535, not {port}")
     try:
@@ -103,29 +158,36 @@ def _listen(host: str, port: int, purpose: str) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot find the address of host {host!r}: {error}") from None
     try:
-        listener = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+        with ExitStack() as undo:
+            bound = undo.enter_context(socket.socket(family))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+            if family == socket.AF_INET6:
+                bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, host != "::")
+            bound.bind(address)
+            undo.pop_all()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else str(error)
-        raise SetupError(f"cannot listen for {purpose} on port {port} of {host}: {reason}") from None
-    # Connections inherit this. asyncio does not set it for such a socket, and tokens would wait on ACKs.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        raise SetupError(f"cannot listen for {purpose} on port {port} of {host}: {error.strerror}") from None
+    return bound
 
 
-def _grpc_server(service: Service, health_servicer: HealthServicer) -> grpc.aio.Server:
+def _grpc_server(service: Service, health_servicer: HealthServicer, shared: bool) -> grpc.aio.Server:
     server = grpc.aio.server(
-        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+        handlers=handlers(service),
+        options=[("grpc.so_reuseport", int(shared)), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
+        maximum_concurrent_rpcs=MAX_GRPC_CALLS,
     )
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceServicer(service), server)
-    admin_pb2_grpc.add_AdminServicer_to_server(AdminServicer(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     names = [INFERENCE, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return server
 
 
-def _bind(server: grpc.aio.Server, address: str, port: int) -> int:
+def _bind(server: grpc.aio.Server, address: str, port: int, tls: Tls | None) -> int:
     try:
-        return server.add_insecure_port(rpc.address(address, port))
+        if tls is None:
+            return server.add_insecure_port(rpc.address(address, port))
+        pair = Path(tls.key).read_bytes(), Path(tls.cert).read_bytes()
+        return server.add_secure_port(rpc.address(address, port), grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise SetupError(f"cannot listen for gRPC on port {port} of {address}") from None

@@ -1,94 +1,38 @@
 """The one path from a request to its answer, behind both APIs.
 
-Everything runs on the event loop, except that long prompts are tokenised on a small pool of threads.
+Everything runs on the event loop, except work on long texts (`router.lanes`) and compiling grammars.
 """
 
-import asyncio
 import hashlib
 import hmac
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
 
 from cluster.errors import NotFound, SetupError, Unauthenticated, Unavailable
+from cluster.hub import fetch_model
+from cluster.model_spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
-from cluster.settings import is_valid_api_key
+from cluster.settings import Settings, is_valid_api_key
 from protos.admin_pb2 import ClusterStatus
-from protos.inference_pb2 import StageTimings, Usage
-from router import validation
+from router import prompts, validation
 from router.backend import Backend, TokenStream
-from router.text.answer import Answer, Finish
+from router.choice import Choice
+from router.generation import Generation
+from router.lanes import Lanes
+from router.prompts import Encoded
+from router.request import GenerationRequest
+from router.sampling import samplings_for, steering_for
+from router.structure.checker import GrammarChecker
+from router.structure.grammar import grammar_for
+from router.text.answer import Answer
+from router.text.chat import Chat
 from router.text.detokenizer import Detokenizer
-from router.text.template import Chat
+from router.text.template import read_template
 from router.text.tokenizer import Tokenizer
-from router.validation import GenerationRequest, LengthLimit, Prompt
-
-# Up to these sizes, tokenising costs about as much as handing it to a thread.
-INLINE_CHARS = 1024
-INLINE_MESSAGES = 16
-TOKENIZER_THREADS = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    reason: Finish
-    usage: Usage
-    timings: StageTimings
-
-
-@dataclass(slots=True)
-class Delta:
-    """What is new in an answer. The last one has the `ending`."""
-
-    text: str
-    token_ids: list[int]
-    ending: Ending | None = None
-
-
-class Generation:
-    """A running request, read as deltas. Use it in a `with` block: leaving the block stops its work."""
-
-    def __init__(self, stream: TokenStream, answer: Answer, prompt_tokens: int) -> None:
-        self.id = stream.id
-        self._stream = stream
-        self._arrivals = aiter(stream)
-        self._answer = answer
-        self._prompt_tokens = prompt_tokens
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stream.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Delta:
-        if self._answer.finish is not None:
-            raise StopAsyncIteration
-        try:
-            arrived = await anext(self._arrivals)
-        except StopAsyncIteration:
-            raise Unavailable("the request was ended before its answer was complete") from None
-        text, token_ids = self._answer.extend(arrived)
-        reason = self._answer.finish
-        return Delta(text, token_ids, None if reason is None else self._end(reason))
-
-    async def whole(self) -> Delta:
-        """The entire answer as one delta."""
-        deltas = [delta async for delta in self]
-        token_ids = [token_id for delta in deltas for token_id in delta.token_ids]
-        return Delta("".join(delta.text for delta in deltas), token_ids, deltas[-1].ending)
-
-    def _end(self, reason: Finish) -> Ending:
-        timings = self._stream.timings()
-        self._stream.close()  # Now, so that no worker runs past a stop string while a slow client reads.
-        prompt, completion = self._prompt_tokens, self._answer.token_count
-        usage = Usage(prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion)
-        return Ending(reason, usage, timings)
+from router.tools.parser import CallParser
+from router.validation import LengthLimit
 
 
 class Service:
@@ -102,8 +46,9 @@ class Service:
         eos_ids: frozenset[int],
         max_model_len: int,
         api_key: str | None,
+        chat_template: str | None = None,
     ) -> None:
-        """Blocks for a few seconds, while the tokenizer loads."""
+        """Blocks for a few seconds, while the tokenizer loads. `chat_template` is a file's path."""
         if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
@@ -112,8 +57,11 @@ class Service:
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
         self._key_digest = None if api_key is None else _digest(api_key)
-        self._tokenizer = Tokenizer(folder)
-        self._tokenizer_threads = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenizer")
+        self._defaults = read_sampling_defaults(folder)
+        self._tokenizer = Tokenizer(folder, read_template(chat_template) if chat_template else None)
+        self._lanes = Lanes()
+        self._grammars = GrammarChecker()
+        self.token_bytes = self._tokenizer.full_spellings
 
     def authenticate(self, authorization: str | None) -> None:
         """Checks the value of an Authorization header."""
@@ -135,46 +83,126 @@ class Service:
         status.max_model_len = self.length_limit().tokens
         return status
 
+    async def tokenize(self, model: str, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
+        """The context does not limit this: it is how a client learns that a prompt is too long."""
+        self.check_model(model or self.model_name)
+        if isinstance(prompt, Chat):
+            validation.check_chat(prompt)
+        special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+
+        def encode() -> list[int]:
+            text = prompt if isinstance(prompt, str) else self._tokenizer.render(prompt)
+            encoding = self._tokenizer.encode(text, add_special_tokens=special)
+            validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
+            return encoding.ids
+
+        return await self._lanes.run(prompts.weight(prompt), encode)
+
+    async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
+        self.check_model(model or self.model_name)
+        validation.check_tokens_in_all("tokens", len(token_ids))
+
+        def decode() -> str:
+            validation.check_ids("tokens", ids := list(token_ids), self._vocab_size)
+            return self._tokenizer.decode(ids)
+
+        return await self._lanes.run(len(token_ids), decode)
+
     async def start(self, request: GenerationRequest) -> Generation:
         """Validates a request and hands it to the cluster."""
         self.check_model(request.model or self.model_name)
+        self.backend.check_room(request.background)
         validation.check_request(request, self._vocab_size)
-        prompt, limit = request.prompt, self.length_limit()
-        if _is_long(prompt):
-            loop = asyncio.get_running_loop()
-            prompt_ids = await loop.run_in_executor(self._tokenizer_threads, self._prompt_ids, prompt, limit)
-        else:
-            prompt_ids = self._prompt_ids(prompt, limit)
+        _time_left(request)
+        limit = self.length_limit()
+        encoded, grammar = await self._lanes.run(
+            prompts.total_weight(request), lambda: self._prepare(request, limit)
+        )
+        lengths = [validation.answer_length(request, len(prompt.ids), limit) for prompt in encoded]
+        if grammar:
+            offers_tools = request.chat and request.chat.offered_tools
+            await self._grammars.check(grammar, "tools" if offers_tools else "response_format")
+        return self._open(request, encoded, lengths, grammar)
 
-        max_tokens = validation.answer_length(request, len(prompt_ids), limit)
+    def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[Encoded], str]:
+        grammar = grammar_for(request, self._tokenizer)
+        return prompts.encode_all(self._tokenizer, request, self._vocab_size, limit), grammar
+
+    def _open(
+        self, request: GenerationRequest, encoded: list[Encoded], lengths: list[int], grammar: str
+    ) -> Generation:
+        """Opens every choice's stream, or none."""
         stop_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._eos_ids)
-        spellings = self._tokenizer.spellings
-        continues = not isinstance(prompt, Chat) and any(spellings[token_id] for token_id in prompt_ids)
-        detokenizer = Detokenizer(spellings, continues=continues)
-        answer = Answer(detokenizer, stop=request.stop, stop_ids=stop_ids, max_tokens=max_tokens)
-        sampling = validation.sampling_for(request, self._vocab_size)
-        stream = self.backend.open(TokenRequest(prompt_ids, max_tokens, stop_ids, sampling))
-        return Generation(stream, answer, len(prompt_ids))
+        steering, time_left = steering_for(request, self._defaults, grammar), _time_left(request)
+        choices: list[Choice] = []
+        with ExitStack() as undo:
+            for prompt, length in zip(encoded, lengths, strict=True):
+                leader = None
+                for sampling in samplings_for(request, self._defaults, self._vocab_size):
+                    ask = TokenRequest(
+                        prompt.ids,
+                        max(length, 1),  # A worker always draws a token, which a bare echo drops.
+                        stop_ids,
+                        sampling,
+                        steering,
+                        top_logprobs=request.logprobs,
+                        prompt_top_logprobs=request.logprobs if request.echo and not leader else None,
+                        cache_salt=request.cache_salt,
+                        background=request.background,
+                        deadline_s=time_left,
+                    )
+                    stream = self.backend.open(ask, leader.stream) if leader else self.backend.open(ask)
+                    undo.callback(stream.close)
+                    choices.append(
+                        self._choice(len(choices), stream, request, prompt, length, stop_ids, leader)
+                    )
+                    leader = leader or choices[-1]
+            undo.pop_all()
+        return Generation(choices)
 
-    def _prompt_ids(self, prompt: Prompt, limit: LengthLimit) -> list[int]:
-        field = validation.prompt_field(prompt)
-        ids: Sequence[int]
-        if isinstance(prompt, str | Chat):
-            text = prompt if isinstance(prompt, str) else self._tokenizer.render(prompt)
-            validation.check_text_could_fit(field, text, self._tokenizer.longest_token_chars, limit)
-            # A chat template writes its own BOS.
-            ids = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
-        else:
-            ids = prompt
-        validation.check_prompt_ids(field, ids, self._vocab_size, limit)
-        return list(ids)
+    def _choice(
+        self,
+        index: int,
+        stream: TokenStream,
+        request: GenerationRequest,
+        prompt: Encoded,
+        length: int,
+        stop_ids: frozenset[int],
+        leader: Choice | None,
+    ) -> Choice:
+        spellings, parser, answer = self._tokenizer.spellings, None, None
+        if (chat := request.chat) and chat.offered_tools:
+            spellings = self._tokenizer.spellings_with_tool_tags
+            parser = CallParser(self._tokenizer.tool_dialect, {tool.name for tool in chat.tools})
+        if length:
+            detokenizer = Detokenizer(spellings, continues=prompt.continues)
+            answer = Answer(detokenizer, stop=request.stop, stop_ids=stop_ids, max_tokens=length)
+        scores = request.logprobs is not None
+        return Choice(index, stream, prompt, answer, leader=leader, scores=scores, parser=parser)
 
 
-def _is_long(prompt: Prompt) -> bool:
-    if isinstance(prompt, Chat):
-        characters = sum(len(message.content) + len(message.name or "") for message in prompt.messages)
-        return len(prompt.messages) > INLINE_MESSAGES or characters > INLINE_CHARS
-    return isinstance(prompt, str) and len(prompt) > INLINE_CHARS
+def build_service(backend: Backend, settings: Settings) -> Service:
+    """Blocks while the model's small files are fetched and its tokenizer loads."""
+    folder = fetch_model(settings.model, weights=False)
+    spec = read_model_spec(folder)
+    return Service(
+        backend,
+        model_name=settings.model_name,
+        folder=folder,
+        vocab_size=spec.vocab_size,
+        eos_ids=spec.eos_ids,
+        max_model_len=settings.context_limit(spec.max_positions),
+        api_key=settings.api_key,
+        chat_template=settings.chat_template,
+    )
+
+
+def _time_left(request: GenerationRequest) -> float | None:
+    if request.deadline is None:
+        return None
+    if (left := request.deadline - time.monotonic()) <= 0:
+        raise Unavailable("the request's deadline passed before it could start")
+    return left
 
 
 def _digest(key: str) -> bytes:

@@ -20,13 +20,19 @@ CHAT_TOKENS = 1024
 _INT32_MAX = 2**31 - 1
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-Url = Annotated[str, typer.Option(help="The cluster's gRPC address, as grpc://HOST:PORT.")]
+Url = Annotated[
+    str, typer.Option(help="The cluster's gRPC address, as grpc://HOST:PORT, or grpcs:// for TLS.")
+]
 ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The cluster's key, if it has one.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, max=_INT32_MAX, help="The most tokens in an answer.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
-TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that hold this probability.")]
-TopK = Annotated[int, typer.Option(min=-1, max=_INT32_MAX, help="Sample from this many tokens; 0 is all.")]
-MinP = Annotated[float, typer.Option(help="Leave out tokens under this fraction of the likeliest.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Sample from the likeliest tokens that hold this probability.")
+]
+TopK = Annotated[
+    int | None, typer.Option(min=-1, max=_INT32_MAX, help="Sample from this many tokens; 0 is all.")
+]
+MinP = Annotated[float | None, typer.Option(help="Leave out tokens under this fraction of the likeliest.")]
 Seed = Annotated[
     int | None, typer.Option(min=-(2**63), max=2**63 - 1, metavar="INT", help="Repeat the draws.")
 ]
@@ -38,9 +44,9 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's chat message.")] = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.7,
-    top_p: TopP = 1.0,
-    top_k: TopK = 0,
-    min_p: MinP = 0.0,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    min_p: MinP = None,
     seed: Seed = None,
     stop: Stop = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the text.")] = False,
@@ -66,9 +72,9 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.7,
-    top_p: TopP = 1.0,
-    top_k: TopK = 0,
-    min_p: MinP = 0.0,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    min_p: MinP = None,
     seed: Seed = None,
     stop: Stop = None,
     url: Url = DEFAULT_URL,
@@ -120,9 +126,9 @@ def _sampling(
     max_tokens: int | None,
     default_max_tokens: int,
     temperature: float,
-    top_p: float,
-    top_k: int,
-    min_p: float,
+    top_p: float | None,
+    top_k: int | None,
+    min_p: float | None,
     seed: int | None,
     stop: list[str] | None,
 ) -> "SamplingParams":

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Generator, Iterator
@@ -15,18 +16,19 @@ import grpc
 from cluster import rpc
 from cluster.errors import BatonError, InvalidRequest
 from cluster.settings import is_valid_api_key
-from protos.admin_pb2 import DrainRequest, StatusRequest
+from protos.admin_pb2 import DrainRequest, ScaleRequest, StatusRequest
 from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, GenerateResponse
 from protos.inference_pb2_grpc import InferenceStub
 from router.api.proto_json import as_json
 
 ADMIN_TIMEOUT_S = 10
-_DEFAULT_PORTS = {"grpc": 9000, "http": 80, "https": 443}
+_DEFAULT_PORTS = {"grpc": 9000, "grpcs": 9000, "http": 80, "https": 443}
 
 
 class Endpoint:
     def __init__(self, url: str, api_key: str | None, schemes: tuple[str, ...]) -> None:
+        """Each of `schemes` also stands for its form with TLS, which ends in "s"."""
         wrong_form = BatonError(
             f"--url must be {' or '.join(f'{s}://HOST:PORT' for s in schemes)}, not {url!r}"
         )
@@ -35,7 +37,8 @@ class Endpoint:
             port = parts.port
         except ValueError:
             raise wrong_form from None
-        if parts.scheme not in schemes or not parts.hostname or parts.path.strip("/") not in ("", "v1"):
+        known = parts.scheme in _DEFAULT_PORTS and parts.scheme.removesuffix("s") in schemes
+        if not known or not parts.hostname or parts.path.strip("/") not in ("", "v1"):
             raise wrong_form
         if api_key and not is_valid_api_key(api_key):
             raise BatonError("the API key must be printable ASCII characters, with no spaces")
@@ -45,7 +48,10 @@ class Endpoint:
         self.headers = [("authorization", f"Bearer {api_key}")] if api_key else []
         self.is_local = _is_local(parts.hostname)
 
-    def unreachable(self) -> BatonError:
+    def unreachable(self, reason: object) -> BatonError:
+        if re.search("ssl|certificate|hostname verification|peer name", str(reason), re.IGNORECASE):
+            variable = "SSL_CERT_FILE" if self.scheme == "https" else "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"
+            return BatonError(f"TLS with {self.url} failed ({reason}); a private CA goes in {variable}")
         return BatonError(f"no server answers at {self.url}: start one with `baton serve`, or give --url")
 
 
@@ -53,7 +59,10 @@ class GrpcClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         options = [("grpc.enable_http_proxy", int(not endpoint.is_local))]
-        self._channel = grpc.insecure_channel(endpoint.target, options)
+        if endpoint.scheme == "grpcs":
+            self._channel = grpc.secure_channel(endpoint.target, grpc.ssl_channel_credentials(), options)
+        else:
+            self._channel = grpc.insecure_channel(endpoint.target, options)
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +89,11 @@ class GrpcClient:
             drain = AdminStub(self._channel).Drain
             drain(DrainRequest(worker_id=worker_id), timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers)
 
+    def scale(self, role: str, size: str) -> dict:
+        with self._plain_errors():
+            scale, request = AdminStub(self._channel).Scale, ScaleRequest(role=role, size=size)
+            return as_json(scale(request, timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers))
+
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
         try:
@@ -92,12 +106,12 @@ class GrpcClient:
                 raise _wrong_key() from None
             # gRPC has one code for a server that is busy and for one that is not there.
             if code == grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect"):
-                raise self._endpoint.unreachable() from None
+                raise self._endpoint.unreachable(details.partition("last error: ")[2]) from None
             raise BatonError(f"{details} ({code.name} from {self._endpoint.url})") from None
 
 
 def fetch_status(endpoint: Endpoint) -> dict:
-    if endpoint.scheme == "grpc":
+    if endpoint.scheme.startswith("grpc"):
         with GrpcClient(endpoint) as client:
             return client.status()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if endpoint.is_local else None))
@@ -110,8 +124,8 @@ def fetch_status(endpoint: Endpoint) -> dict:
     except urllib.error.HTTPError as error:
         with error:
             raise _wrong_key() if error.code == 401 else _http_failure(error) from None
-    except OSError:
-        raise endpoint.unreachable() from None
+    except OSError as error:
+        raise endpoint.unreachable(error) from None
     except (HTTPException, ValueError):
         status = None
     if not isinstance(status, dict) or "workers" not in status:

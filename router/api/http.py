@@ -17,14 +17,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.errors import BatonError, TooLarge, Unauthenticated, Unavailable
-from router.api.openai_requests import Call, read_chat, read_completion
-from router.api.openai_responses import Json, Writer, describe_error, error_body, event
+from cluster.errors import BatonError, Unauthenticated, Unavailable
+from router.api.body import BodyReader
+from router.api.openai.errors import Json, describe_error, error_body
+from router.api.openai.requests import Call, read_chat, read_completion, read_detokenize, read_tokenize
+from router.api.openai.responses import BodyWriter, EventWriter, event
 from router.api.proto_json import as_json
-from router.service import Generation, Service
-from router.validation import MAX_BODY_BYTES, quoted
+from router.generation import Generation
+from router.service import Service
+from router.validation import quoted
 
 logger = logging.getLogger(__name__)
+
+WRITE_BYTES = 256 * 1024
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -39,7 +44,7 @@ _STREAM_HEADERS = [
 
 
 def build_app(service: Service) -> Starlette:
-    started = int(time.time())
+    started, bodies = int(time.time()), BodyReader()
 
     def model_card() -> Json:
         return {
@@ -57,6 +62,13 @@ def build_app(service: Service) -> Starlette:
         service.check_model(request.path_params["name"])
         return _json(model_card())
 
+    async def tokenize(request: Request) -> Response:
+        ids = await service.tokenize(*read_tokenize(await bodies.read(request)))
+        return _json({"count": len(ids), "max_model_len": service.length_limit().tokens, "tokens": ids})
+
+    async def detokenize(request: Request) -> Response:
+        return _json({"prompt": await service.detokenize(*read_detokenize(await bodies.read(request)))})
+
     async def health(_: Request) -> Response:
         if not service.backend.ready():
             raise Unavailable("no worker is ready")
@@ -70,8 +82,10 @@ def build_app(service: Service) -> Starlette:
 
     return Starlette(
         routes=[
-            Route("/v1/completions", _Generate(service, read_completion), methods=["POST"]),
-            Route("/v1/chat/completions", _Generate(service, read_chat), methods=["POST"]),
+            Route("/v1/completions", _Generate(service, bodies, read_completion), methods=["POST"]),
+            Route("/v1/chat/completions", _Generate(service, bodies, read_chat), methods=["POST"]),
+            Route("/tokenize", tokenize, methods=["POST"]),
+            Route("/detokenize", detokenize, methods=["POST"]),
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", model),
             Route("/v1/cluster", cluster),
@@ -80,7 +94,12 @@ def build_app(service: Service) -> Starlette:
         ],
         middleware=[Middleware(_RequireKey, service)],
         # Starlette raises again after the handler for `Exception`, so that the server logs the bug.
-        exception_handlers={BatonError: _on_error, HTTPException: _on_no_route, Exception: _on_error},
+        exception_handlers={
+            BatonError: _on_error,
+            ClientDisconnect: _on_client_gone,
+            HTTPException: _on_no_route,
+            Exception: _on_error,
+        },
     )
 
 
@@ -104,16 +123,15 @@ class _RequireKey:
 class _Generate:
     """A completion endpoint. It speaks ASGI itself, to see a client leave at any stage, streamed or not."""
 
-    def __init__(self, service: Service, read: Callable[[bytes], Call]) -> None:
+    def __init__(self, service: Service, bodies: BodyReader, read: Callable[[bytes], Call]) -> None:
         self._service = service
+        self._bodies = bodies
         self._read = read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            call = self._read(await _read_body(Request(scope, receive)))
-        except ClientDisconnect:
-            return
-        answering = asyncio.create_task(self._answer(call, scope, receive, send))
+        self._service.backend.check_room(False)  # If not even that has room, the body is not worth reading.
+        call = self._read(await self._bodies.read(Request(scope, receive)))
+        answering = asyncio.create_task(self._answer(call, send))
         leaving = asyncio.create_task(_until_disconnect(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -123,21 +141,21 @@ class _Generate:
         if answering.done():
             answering.result()
 
-    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, call: Call, send: Send) -> None:
+        model, token_bytes = self._service.model_name, self._service.token_bytes
         with await self._service.start(call.request) as generation:
-            writer = Writer(call, generation.id, self._service.model_name)
             if call.stream:
-                await _stream(generation, writer, send)
+                await _stream(generation, EventWriter(call, generation, model, token_bytes), send)
             else:
-                await _json(writer.body(await generation.whole()))(scope, receive, send)
+                await _send_pieces(await BodyWriter(call, generation, model, token_bytes).pieces(), send)
 
 
-async def _stream(generation: Generation, writer: Writer, send: Send) -> None:
+async def _stream(generation: Generation, writer: EventWriter, send: Send) -> None:
     # The headers wait for the first token, so a request that no worker takes still gets its 503.
     delta = await anext(generation)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
-        while delta.ending is None:
+        while generation.totals is None:
             await send({"type": "http.response.body", "body": writer.events(delta), "more_body": True})
             delta = await anext(generation)
         last = writer.events(delta)
@@ -148,16 +166,17 @@ async def _stream(generation: Generation, writer: Writer, send: Send) -> None:
     await send({"type": "http.response.body", "body": last})
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = TooLarge(f"the body is over the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
+async def _send_pieces(pieces: list[bytes], send: Send) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    pending = bytearray()
+    for piece in pieces:
+        if len(pending) >= WRITE_BYTES:
+            await send({"type": "http.response.body", "body": bytes(pending), "more_body": True})
+            pending.clear()
+            await asyncio.sleep(0)  # A quick reader never makes `send` wait.
+        pending += piece
+    await send({"type": "http.response.body", "body": bytes(pending)})
 
 
 async def _until_disconnect(receive: Receive) -> None:
@@ -176,6 +195,10 @@ def _error_response(error: Exception) -> Response:
 
 async def _on_error(_: Request, error: Exception) -> Response:
     return _error_response(error)
+
+
+async def _on_client_gone(*_: object) -> Response:
+    return Response(status_code=400)  # Nobody reads it.
 
 
 async def _on_no_route(request: Request, error: Exception) -> Response:

@@ -10,6 +10,7 @@ from router.text.stops import StopMatcher
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
 
 
 class Answer:
@@ -23,6 +24,7 @@ class Answer:
         self._stop_ids = stop_ids
         self._max_tokens = max_tokens
         self.token_count = 0
+        self.char_count = 0  # with what a stop string holds back or cuts off
         self.finish: Finish | None = None
 
     def extend(self, token_ids: list[int]) -> tuple[str, list[int]]:
@@ -38,7 +40,9 @@ class Answer:
         self.token_count += 1
         if token_id in self._stop_ids:
             return self._end(Finish.STOP)
-        text = self._stops.push(self._detokenizer.push(token_id))
+        piece = self._detokenizer.push(token_id)
+        self.char_count += len(piece)
+        text = self._stops.push(piece)
         if self._stops.matched:
             self.finish = Finish.STOP
         elif self.token_count == self._max_tokens:

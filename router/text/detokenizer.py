@@ -6,6 +6,7 @@ character. Decoding a window of tokens again at every step instead stalls on a l
 
 import codecs
 import re
+from collections.abc import Collection
 
 import orjson
 import tokenizers
@@ -33,12 +34,12 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 class Spellings(dict[int, bytes]):
     """The bytes of each token in the middle of a text, worked out on first use.
 
-    A special token has none, nor has an id from the padding at the end of a model's vocabulary.
+    A `hidden` token has none, nor has an id from the padding at the end of a model's vocabulary.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, hidden: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._special = {id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._hidden = hidden
         steps = _step_names(orjson.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else set()
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
@@ -46,12 +47,12 @@ class Spellings(dict[int, bytes]):
 
     def __missing__(self, token_id: int) -> bytes:
         token = self._tokenizer.id_to_token(token_id)
-        spelling = self[token_id] = b"" if token is None or token_id in self._special else self._spell(token)
+        spelling = self[token_id] = b"" if token is None or token_id in self._hidden else self._spell(token)
         return spelling
 
     def at_start(self, token_id: int) -> bytes:
         """The bytes of a token that begins a text, where SentencePiece models drop a space."""
-        text = self._tokenizer.decode([token_id])
+        text = self._tokenizer.decode([token_id], skip_special_tokens=False)
         return self[token_id] if "\ufffd" in text else text.encode()
 
     def _spell(self, token: str) -> bytes:

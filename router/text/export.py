@@ -19,6 +19,8 @@ def describe(folder: str) -> dict[str, object]:
         "split_special_tokens": tokenizer.split_special_tokens,
         "special_tokens": tokenizer.special_tokens_map,
         "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
+        # Some models have a second template, for chats with tools.
+        "tool_template": tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else None,
     }
 
 

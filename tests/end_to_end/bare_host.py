@@ -13,10 +13,9 @@ from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.errors import SetupError, Unavailable
 from cluster.hub import fetch_model
-from cluster.model_spec import read_model_spec
 from router.dispatch.cluster_backend import ClusterBackend
 from router.listeners import Listeners
-from router.service import Service
+from router.service import build_service
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
 
@@ -55,17 +54,7 @@ class Host:
     async def start_router(self, http_port=0, grpc_port=0):
         settings = self._settings
         backend = ClusterBackend(self._control(), settings)
-        folder = fetch_model(settings.model, weights=False)
-        spec = read_model_spec(folder)
-        service = Service(
-            backend,
-            model_name=settings.model_name,
-            folder=folder,
-            vocab_size=spec.vocab_size,
-            eos_ids=spec.eos_ids,
-            max_model_len=settings.context_limit(spec.max_positions),
-            api_key=settings.api_key,
-        )
+        service = build_service(backend, settings)
         listeners = await Listeners.start(service, HOST, http_port, grpc_port)
         self._routers[listeners.http_port] = backend, listeners
         return listeners.http_port, listeners.grpc_port

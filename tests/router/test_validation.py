@@ -5,19 +5,20 @@ import pytest
 
 from cluster.errors import InvalidRequest, NotFound, SetupError, Unauthenticated
 from cluster.requests import Sampling
-from router.text.template import Chat, Message
+from router.request import GenerationRequest
+from router.text.chat import Chat, Message
 from router.text.tokenizer import Tokenizer
-from router.validation import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS, GenerationRequest
+from router.validation import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS
 from tests.router.fake_backend import FakeBackend
 from tests.router.text.models import EOS, SECOND_EOS, VOCAB_SIZE, make_service
 
 HELLO = Message("user", "hello")
 
 
-async def accepted(backend=None, max_model_len=64, **fields):
+async def accepted(backend=None, max_model_len=64, prompt=(5, 6), **fields):
     backend = backend or FakeBackend()
     service = make_service(backend, max_model_len=max_model_len)
-    with await service.start(GenerationRequest(**{"prompt": [5, 6], **fields})):
+    with await service.start(GenerationRequest(prompts=[prompt], **fields)):
         return backend.last_request
 
 
@@ -33,6 +34,14 @@ async def accepted(backend=None, max_model_len=64, **fields):
         ("seed", [2**63, -(2**63) - 1]),
         ("stop", [[""], ["x" * (MAX_STOP_CHARS + 1)], ["x"] * (MAX_STOP_STRINGS + 1)]),
         ("stop_token_ids", [[VOCAB_SIZE], [-1], [5] * 257]),
+        ("n", [0, 129]),
+        ("logprobs", [-1, 21]),
+        ("min_tokens", [-1, 63]),
+        ("presence_penalty", [2.1, math.nan]),
+        ("frequency_penalty", [-2.1, math.inf]),
+        ("repetition_penalty", [0, -1, math.nan, 101]),
+        ("logit_bias", [{VOCAB_SIZE: 1}, {5: 101}, {5: math.nan}, dict.fromkeys(range(1025), 0)]),
+        ("cache_salt", ["x" * 1025]),
     ],
 )
 async def test_a_bad_value_is_refused_by_name_before_any_work(field, values):
@@ -49,7 +58,7 @@ async def test_a_bad_value_is_refused_by_name_before_any_work(field, values):
     [
         ([], "must not be empty"),
         ([HELLO] * (MAX_MESSAGES + 1), f"the limit is {MAX_MESSAGES}"),
-        ([HELLO, Message("tool", "")], r"messages\[1\].role"),
+        ([HELLO, Message("function", "")], r"messages\[1\].role"),
         ([HELLO, Message("system", "")], "the system message must come first"),
     ],
 )

@@ -1,18 +1,15 @@
 import asyncio
-import json
-from contextlib import suppress
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from cluster.errors import InvalidRequest, Overloaded, Unavailable
-from router.api.openai_requests import MAX_CONTENT_PARTS, read_chat, read_completion
-from router.validation import MAX_BODY_BYTES, check_request
+from cluster.errors import Overloaded, Unavailable
+from router.api.openai.chat import MAX_CONTENT_PARTS
+from router.api.openai.requests import read_completion
+from router.validation import MAX_BODY_BYTES
 from tests.router.api.harness import PATIENCE_S, events, serving
 from tests.router.fake_backend import TIMINGS
-from tests.router.text.models import EOS, VOCAB_SIZE, byte_tokens, reference, tokens
+from tests.router.text.models import EOS, byte_tokens, reference, tokens
 
 KIND = "byte_level"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -131,18 +128,31 @@ async def test_neutral_null_and_harmless_fields_pass(server):
 
 async def test_unsupported_and_mistyped_fields_are_refused_by_name(server):
     bad = {
-        "n": [2, 0, True],
-        "logprobs": [0, 5, True],
-        "echo": [True],
-        "presence_penalty": [0.5],
-        "frequency_penalty": [-1],
-        "repetition_penalty": [1.1],
-        "min_tokens": [1],
-        "logit_bias": [{"5": 1}],
+        "n": [0, True],
+        "best_of": [2],
+        "suffix": ["a"],
+        "logprobs": [21, True],
+        "echo": [1],
+        "presence_penalty": ["0.5"],
+        "min_tokens": [1.5],
+        "logit_bias": [{"a": 1}, {"-5": 1}, {"٥": 1}, {"5": True}, {"9" * 5000: 1}, []],
         "tools": [[{"type": "function"}]],
-        "response_format": [{"type": "json_object"}],
+        "response_format": ["json"],
+        "cache_salt": [5],
         "temprature": [0],
-        "prompt": [None, 5, ["a", "b"], [[5], [6]], [5, True], [5, 1.5], [5, "a"], [10**30], [[]], {}],
+        "prompt": [
+            None,
+            5,
+            ["a", 5],
+            ["a", ""],
+            ["a"] * 1025,
+            [5, True],
+            [5, 1.5],
+            [5, "a"],
+            [10**30],
+            [[]],
+            {},
+        ],
         "max_tokens": [True, 1.5, "5", 10**30],
         "temperature": [True, "0", 10**30, []],
         "seed": [False, 2**63, 2**64],
@@ -171,7 +181,10 @@ async def test_bad_messages_are_refused_by_path(server):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [text, image]}]}, "messages[0].content[1].type"),
         ({"messages": [{"role": "user", "content": [text] * (MAX_CONTENT_PARTS + 1)}]}, "messages"),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         ({"messages": HELLO, "max_tokens": 1, "max_completion_tokens": 2}, "max_completion_tokens"),
     ]:
         assert (await error_of(server.http.post("/v1/chat/completions", json=fields), 400))["param"] == param
@@ -193,43 +206,7 @@ async def test_malformed_bodies(server):
         nested(100_000),
     ]:
         await error_of(server.http.post("/v1/completions", data=body), 400)
-    assert read_completion(nested(1024)).request.prompt == "a"
-
-
-names = st.sampled_from(
-    [
-        "prompt",
-        "messages",
-        "role",
-        "content",
-        "type",
-        "text",
-        "name",
-        "max_tokens",
-        "temperature",
-        "top_p",
-        "top_k",
-        "seed",
-        "stop",
-        "stop_token_ids",
-        "stream_options",
-        "n",
-        "tools",
-    ]
-)
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"])
-values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(names, inner), max_leaves=6)
-
-
-@settings(deadline=None, derandomize=True, max_examples=200)
-@given(st.dictionaries(names, values, max_size=2))
-def test_any_json_is_accepted_or_refused_and_never_crashes(fields):
-    for read, valid in [(read_completion, {"prompt": "a"}), (read_chat, {"messages": HELLO})]:
-        with suppress(InvalidRequest):
-            request = read(json.dumps(valid | fields).encode()).request
-            check_request(request, VOCAB_SIZE)
-            assert request.temperature >= 0
-            assert request.max_tokens is None or type(request.max_tokens) is int
+    assert read_completion(nested(1024)).request.prompts == ["a"]
 
 
 async def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):

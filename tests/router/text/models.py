@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from router.service import Service
+from router.text import tokenizer as tokenizer_module
 from router.text.tokenizer import Tokenizer
 
 KINDS = ["byte_level", "byte_fallback"]
@@ -85,7 +86,18 @@ def folder(kind):
     return write_tokenizer(Path(directory.name), kind)
 
 
-load_tokenizer = cache(Tokenizer)
+@cache
+def _tokenizer(path):
+    return Tokenizer(path)
+
+
+def load_tokenizer(path, chat_template=None):
+    """The slow step, exporting from transformers, happens once for each folder."""
+    with patch("router.text.tokenizer._export", _export):
+        return Tokenizer(path, chat_template) if chat_template else _tokenizer(path)
+
+
+_export = cache(tokenizer_module._export)
 
 
 @cache
@@ -114,7 +126,7 @@ def byte_tokens(kind, data):
     return [_ids_by_spelling(kind)[bytes([byte])] for byte in data]
 
 
-def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None):
+def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, chat_template=None):
     with patch("router.service.Tokenizer", load_tokenizer):  # only to load each kind once
         return Service(
             backend,
@@ -124,4 +136,5 @@ def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None):
             eos_ids=frozenset({EOS, SECOND_EOS}),
             max_model_len=max_model_len,
             api_key=api_key,
+            chat_template=chat_template,
         )

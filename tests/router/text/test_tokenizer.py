@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from cluster.errors import InvalidRequest, SetupError
 from cluster.hub import fetch_model
+from router.text.chat import Chat, Message
 from router.text.detokenizer import Detokenizer
-from router.text.template import Chat, ChatTemplate, Message
+from router.text.template import ChatTemplate
 from router.text.tokenizer import Tokenizer
 from tests.router.text.models import BOS, KINDS, folder, load_tokenizer, reference, write_tokenizer
 
@@ -27,13 +28,15 @@ CHAT = Chat([Message(**message) for message in CONVERSATION])
 @given(pieces=st.lists(st.text(max_size=5) | st.sampled_from([" ", "hello", " world", "</s>", "<think>"])))
 def test_ids_equal_auto_tokenizer(kind, pieces):
     text = "".join(pieces)
-    assert load_tokenizer(folder(kind)).encode(text, add_special_tokens=True) == reference(kind).encode(text)
+    assert load_tokenizer(folder(kind)).encode(text, add_special_tokens=True).ids == reference(kind).encode(
+        text
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_chat_ids_equal_auto_tokenizer(kind):
     tokenizer = load_tokenizer(folder(kind))
-    ids = tokenizer.encode(tokenizer.render(CHAT), add_special_tokens=False)
+    ids = tokenizer.encode(tokenizer.render(CHAT), add_special_tokens=False).ids
     assert ids == reference(kind).apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     assert ids.count(BOS) == 1
 
@@ -44,7 +47,7 @@ def test_a_real_model_agrees_on_its_template_and_on_every_token():
     path = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
     ours, theirs = Tokenizer(path), AutoTokenizer.from_pretrained(path)
     expected = theirs.apply_chat_template(CONVERSATION[1:], add_generation_prompt=True)["input_ids"]
-    assert ours.encode(ours.render(Chat(CHAT.messages[1:])), add_special_tokens=False) == expected
+    assert ours.encode(ours.render(Chat(CHAT.messages[1:])), add_special_tokens=False).ids == expected
 
     every_token = list(range(len(theirs)))
     detokenizer = Detokenizer(ours.spellings, continues=False)
@@ -97,14 +100,15 @@ import asyncio, pathlib, sys
 import router.listeners
 from cluster.errors import InvalidRequest
 from router.service import Service
-from router.text.template import Chat, Message
-from router.validation import GenerationRequest
+from router.text.chat import Chat, Message
+from router.request import GenerationRequest
 class Backend:
     def kv_token_limit(self): return None
+    def check_room(self, background): pass
 service = Service(Backend(), model_name="m", folder=pathlib.Path(sys.argv[1]), vocab_size=400,
                   eos_ids=frozenset(), max_model_len=64, api_key=None)
 try:
-    asyncio.run(service.start(GenerationRequest(prompt=Chat([Message("user", "hello")]))))
+    asyncio.run(service.start(GenerationRequest(prompts=[Chat([Message("user", "hello")])])))
 except InvalidRequest as error:
     print(error)
 assert not {"torch", "transformers"} & set(sys.modules)

@@ -1,0 +1,66 @@
+"""Reading HTTP bodies within bounds on their size, their time, and the pause that parsing one can cause."""
+
+import asyncio
+
+from starlette.requests import Request
+
+from cluster.errors import InvalidRequest, TooLarge
+from router.budget import Budget
+from router.validation import MAX_BODY_BYTES, MAX_TOKENS_IN_ALL
+
+UPLOAD_S = 120
+SMALL_BYTES = 64 * 1024  # A body's first bytes are free, so that large uploads cannot crowd out small ones.
+UPLOADING_BYTES = 256 * 2**20
+# The JSON parser holds up every thread for a time that goes with the number of values, not of bytes.
+MAX_JSON_NODES = 2**17  # objects, arrays and keys
+MAX_JSON_ITEMS = MAX_TOKENS_IN_ALL + MAX_JSON_NODES
+_SCAN_BYTES = 64 * 1024
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._budget = Budget(UPLOADING_BYTES, "large bodies on their way")
+
+    async def read(self, request: Request) -> bytes:
+        _check_size(int(request.headers.get("content-length", 0)))
+        chunks, size, taken = [], 0, 0
+        try:
+            async with asyncio.timeout(UPLOAD_S):
+                async for chunk in request.stream():
+                    _check_size(size := size + len(chunk))
+                    if size > SMALL_BYTES:
+                        self._budget.take(len(chunk))
+                        taken += len(chunk)
+                    chunks.append(chunk)
+            body = b"".join(chunks)
+            chunks.clear()
+            if size > MAX_JSON_NODES:
+                await _check_value_count(body)
+            return body
+        except TimeoutError:
+            raise InvalidRequest(f"the body did not arrive within {UPLOAD_S} s") from None
+        finally:
+            self._budget.give_back(taken)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLarge(f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+
+
+async def _check_value_count(body: bytes) -> None:
+    """Counts punctuation outside strings, a slice at a time."""
+    nodes = items = in_string = escaped = 0
+    for start in range(0, len(body), _SCAN_BYTES):
+        plain = body[start + escaped : start + _SCAN_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
+        escaped = plain.endswith(b"\\")
+        runs = plain.split(b'"')
+        outside = b"".join(runs[in_string::2])
+        in_string = (in_string + len(runs) - 1) % 2
+        nodes += sum(map(outside.count, b"{[:"))
+        items += outside.count(b",")
+        if nodes > MAX_JSON_NODES:
+            raise TooLarge(f"the body has more than the limit of {MAX_JSON_NODES} objects, arrays and keys")
+        if items > MAX_JSON_ITEMS:
+            raise TooLarge(f"the body has more than the limit of {MAX_JSON_ITEMS} values")
+        await asyncio.sleep(0)

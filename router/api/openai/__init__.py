@@ -1,0 +1,1 @@
+"""OpenAI's JSON shapes. Types are checked here, and values by `router.validation`."""

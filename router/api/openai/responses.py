@@ -1,0 +1,168 @@
+"""Writing answers, as one body or as server-sent events."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import orjson
+
+from protos.inference_pb2 import Usage
+from router.api.openai.errors import Json
+from router.api.openai.logprobs import chat_columns, completion_columns
+from router.api.openai.requests import Call
+from router.api.proto_json import as_json
+from router.choice import Delta
+from router.generation import Generation, Totals
+from router.text.answer import Finish
+from router.tools.parser import CallPiece, whole_calls
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(body: Json) -> bytes:
+    """One server-sent event."""
+    data = orjson.dumps(body)
+    if not data.isascii():
+        # JSON may hold these raw, but clients that use str.splitlines would cut the event there.
+        data = data.replace(b"\xc2\x85", rb"\u0085")
+        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
+    return b"data: %b\n\n" % data
+
+
+class _Writer:
+    def __init__(
+        self, call: Call, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
+    ) -> None:
+        self._call = call
+        self._generation = generation
+        self._token_bytes = token_bytes
+        self._chat = call.request.chat is not None
+        self._columns = chat_columns if self._chat else completion_columns
+        if self._chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if call.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        self._head: Json = {
+            "id": f"{prefix}-{generation.id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        if call.request.background:
+            self._head["service_tier"] = "flex"
+
+
+class EventWriter(_Writer):
+    _begun: frozenset[int] = frozenset()  # the choices whose role is sent
+
+    def events(self, delta: Delta) -> bytes:
+        """The chunk for a delta and, after the last, the events that end the stream."""
+        chunk: Json = {**self._head, "choices": [self._choice(delta)]}
+        if self._call.continuous_usage:
+            chunk["usage"] = _usage(self._generation.usage())
+        elif self._call.include_usage:
+            chunk["usage"] = None
+        if (totals := self._generation.totals) is None:
+            return event(chunk)
+        if not self._call.include_usage:
+            return event(chunk) + DONE
+        return event(chunk) + event({**self._head, "choices": [], **_totals(totals)}) + DONE
+
+    def _choice(self, delta: Delta) -> Json:
+        choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish}
+        if self._chat:
+            message: Json = {"content": delta.text}
+            if delta.index not in self._begun:
+                self._begun |= {delta.index}
+                message["role"] = "assistant"
+            if delta.calls:
+                message["tool_calls"] = [{"index": piece.index, **_call(piece)} for piece in delta.calls]
+            choice["delta"] = message
+        else:
+            choice["text"] = delta.text
+        if delta.scored:
+            choice["logprobs"] = self._columns(delta.scored, self._token_bytes)
+        if self._call.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+
+@dataclass(slots=True)
+class _Gathered:
+    texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    calls: list[CallPiece] = field(default_factory=list)
+    columns: dict[str, list[bytes]] = field(default_factory=dict)  # runs of encoded items
+    finish: Finish | None = None
+
+
+class BodyWriter(_Writer):
+    """Scores are encoded as they come and never joined: with a long prompt they run to many megabytes."""
+
+    async def pieces(self) -> list[bytes]:
+        """Reads the whole generation, and returns the body."""
+        choices = [_Gathered() for _ in range(self._generation.choice_count)]
+        async for delta in self._generation:
+            choice = choices[delta.index]
+            choice.texts.append(delta.text)
+            choice.token_ids += delta.token_ids
+            choice.calls += delta.calls
+            choice.finish = delta.finish
+            if delta.scored:
+                for name, items in self._columns(delta.scored, self._token_bytes).items():
+                    runs = choice.columns.setdefault(name, [])
+                    runs.append((b"," if runs else b"") + orjson.dumps(items)[1:-1])
+        assert self._generation.totals
+        pieces = [_left_open(self._head | _totals(self._generation.totals)), b'"choices":[']
+        for index, choice in enumerate(choices):
+            pieces += [b"," if index else b"", _left_open(self._choice(index, choice)), b'"logprobs":']
+            pieces += [*_joined_columns(choice.columns), b"}"]
+        return [*pieces, b"]}"]
+
+    def _choice(self, index: int, gathered: _Gathered) -> Json:
+        choice: Json = {"index": index, "finish_reason": gathered.finish}
+        text = "".join(gathered.texts)
+        if not self._chat:
+            choice["text"] = text
+        elif gathered.calls:
+            calls = [_call(call) for call in whole_calls(gathered.calls)]
+            choice["message"] = {"role": "assistant", "content": text or None, "tool_calls": calls}
+        else:
+            choice["message"] = {"role": "assistant", "content": text}
+        if self._call.return_token_ids:
+            choice["token_ids"] = gathered.token_ids
+        return choice
+
+
+def _left_open(value: Json) -> bytes:
+    return orjson.dumps(value)[:-1] + b","
+
+
+def _joined_columns(columns: Mapping[str, Sequence[bytes]]) -> Iterator[bytes]:
+    for position, (name, runs) in enumerate(columns.items()):
+        yield b'%b"%b":[' % (b"]," if position else b"{", name.encode())
+        yield from runs
+    yield b"]}" if columns else b"null"
+
+
+def _call(piece: CallPiece) -> Json:
+    if not piece.id:
+        return {"function": {"arguments": piece.arguments}}
+    return {
+        "id": piece.id,
+        "type": "function",
+        "function": {"name": piece.name, "arguments": piece.arguments},
+    }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _totals(totals: Totals) -> Json:
+    return {"usage": _usage(totals.usage), "timings": as_json(totals.timings)}

@@ -1,0 +1,44 @@
+"""A request's sampling fields in the workers' terms, with the model's defaults for those that it left out."""
+
+import hashlib
+import secrets
+
+from cluster.model_spec import SamplingDefaults
+from cluster.requests import Sampling, Steering
+from router.request import GenerationRequest
+
+_NO_STEERING = Steering()
+
+
+def samplings_for(request: GenerationRequest, defaults: SamplingDefaults, vocab_size: int) -> list[Sampling]:
+    """One for each of a prompt's `n` answers. A prompt draws the same in a list as it does alone."""
+    seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+    top_k = defaults.top_k if request.top_k is None else request.top_k
+    return [
+        Sampling(
+            temperature=defaults.temperature if request.temperature is None else request.temperature,
+            top_k=top_k if 0 < top_k < vocab_size else 0,
+            top_p=defaults.top_p if request.top_p is None else request.top_p,
+            min_p=defaults.min_p if request.min_p is None else request.min_p,
+            seed=_derived(seed, answer) if answer else seed,
+        )
+        for answer in range(request.n)
+    ]
+
+
+def steering_for(request: GenerationRequest, defaults: SamplingDefaults, grammar: str) -> Steering | None:
+    repetition = request.repetition_penalty
+    steering = Steering(
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=defaults.repetition_penalty if repetition is None else repetition,
+        logit_bias=dict(request.logit_bias),
+        min_tokens=request.min_tokens,
+        grammar=grammar,
+    )
+    return None if steering == _NO_STEERING else steering
+
+
+def _derived(seed: int, answer: int) -> int:
+    """Not seed + answer, which would repeat answers between requests with consecutive seeds."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, answer), digest_size=8).digest())

@@ -1,0 +1,36 @@
+"""A script that compiles grammars, one JSON string a line, and answers each with its fault, or with "".
+
+A grammar that takes too long, or overflows the compiler's stack, ends this process and nothing else.
+"""
+
+import json
+import re
+import resource
+import signal
+import sys
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+
+def fault_of(grammar: str, tokenizer: LLTokenizer) -> str:
+    # This vocabulary has only bytes, so one of its ids stands for each of the model's.
+    grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()
+    # The rest quotes the grammar, and the position is in text that the client never saw.
+    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+
+
+def main(cpu_seconds: float) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    tokenizer = LLTokenizer("byte")
+    for line in sys.stdin:
+        signal.setitimer(
+            signal.ITIMER_PROF, cpu_seconds
+        )  # It counts CPU time, so a busy machine is no fault.
+        print(json.dumps(fault_of(json.loads(line), tokenizer)[:1000]), flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))
