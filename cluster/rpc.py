@@ -26,8 +26,8 @@ _SHARED = [
     ("grpc.http2.ping_timeout_ms", 4_500),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-SERVER_OPTIONS = [*_SHARED, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 500)]
-CHANNEL_OPTIONS = [
+_SERVER_OPTIONS = [*_SHARED, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 500)]
+_CHANNEL_OPTIONS = [
     *_SHARED,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -47,19 +47,19 @@ def _new_token() -> str:
 
 
 def server(threads: int) -> grpc.Server:
-    return grpc.server(ThreadPoolExecutor(threads), interceptors=[], options=SERVER_OPTIONS)
+    return grpc.server(ThreadPoolExecutor(threads), interceptors=[_Guard()], options=_SERVER_OPTIONS)
 
 
 def aio_server() -> grpc.aio.Server:
-    return grpc.aio.server(interceptors=[], options=SERVER_OPTIONS)
+    return grpc.aio.server(interceptors=[_AioGuard()], options=_SERVER_OPTIONS)
 
 
 def channel(target: str) -> grpc.Channel:
-    return _presenting_token(grpc.insecure_channel(target, CHANNEL_OPTIONS))
+    return _presenting_token(grpc.insecure_channel(target, _CHANNEL_OPTIONS))
 
 
 def aio_channel(target: str) -> grpc.aio.Channel:
-    return _presenting_token(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
+    return _presenting_token(grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS))
 
 
 def address(host: str, port: int) -> str:

@@ -28,6 +28,7 @@ from workers.model.runner import ModelRunner, RunnerOptions
 from workers.rank import Rank
 from workers.scheduling.scheduler import Limits, Scheduler
 from workers.service import WorkerService
+from workers.steering.steerer import Steerers
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
 TP_TIMEOUT_S = 3600.0
@@ -105,6 +106,9 @@ class AssembledRank:
 
     def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
         runner, options, spec = self._runner, self._options, self._runner.spec
+        stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size))
+        head_token_bytes = spec.layers * 2 * spec.head_dim * runner.dtype.itemsize
+        page_bytes = PAGE_SIZE * stored_heads * head_token_bytes
         limits = Limits(
             page_count=runner.page_count,
             page_size=PAGE_SIZE,
@@ -113,11 +117,15 @@ class AssembledRank:
             max_step_tokens=options.max_step_tokens,
             staging_tokens=options.staging_tokens,
             ranks=runner.shard.size,
-            stored_heads=sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size)),
+            stored_heads=stored_heads,
+            assist_tokens=self._assist_tokens,
+            cache_pages=settings.cache_pages(
+                runner.page_count, page_bytes, on_gpu=runner.device.type == "cuda"
+            ),
         )
         scheduler = Scheduler(limits, settings.batching, settings.batch_wait)
-        head_token_bytes = spec.layers * 2 * spec.head_dim * runner.dtype.itemsize
-        return Engine(scheduler, self._rank, inbox, spec.vocab_size, head_token_bytes)
+        steerers = Steerers(options.folder, spec.vocab_size)
+        return Engine(scheduler, self._rank, inbox, spec.vocab_size, head_token_bytes, steerers.build)
 
     def _tell_leader(self, notice: Notice) -> None:
         with self._peer_lock:

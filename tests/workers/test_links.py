@@ -3,22 +3,22 @@
 import itertools
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 import torch
 
+from cluster import rpc
 from cluster.model_spec import read_model_spec
 from cluster.sharding import shard_of
 from protos import worker_pb2_grpc
 from protos.rank_pb2 import Send
-from protos.worker_pb2 import Destination, LinkOffer, LinkRequest, Piece
+from protos.worker_pb2 import Destination, LinkOffer, LinkReply, LinkRequest, LinkTerms, Piece
 from tests.checkpoints import TINY_CONFIG, config_folder
-from workers.groups import join_store
+from workers.groups import host_store, join_store
 from workers.links.inbound import Inbound
 from workers.links.outbound import Outbound
-from workers.links.wire import SENDER, LinkEnd, Wire
+from workers.links.wire import RECEIVER, SENDER, LinkEnd, Wire
 
 WAIT_S = 30
 STAGING_TOKENS = 16
@@ -40,11 +40,15 @@ class Bench:
         inbounds, destination = [], Destination(worker_id=worker_id)
         for rank in range(tp):
             inbounds.append(Inbound(self.end(worker_id, rank, tp), STAGING_TOKENS, self.arrivals.put))
-            self.servers.append(server := grpc.server(ThreadPoolExecutor(8)))
-            worker_pb2_grpc.add_LinkServicer_to_server(inbounds[-1], server)
-            destination.rank_addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
-            server.start()
+            destination.rank_addresses.append(self.serve(inbounds[-1]))
         return inbounds, destination
+
+    def serve(self, servicer):
+        self.servers.append(server := rpc.server(8))
+        worker_pb2_grpc.add_LinkServicer_to_server(servicer, server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        return f"127.0.0.1:{port}"
 
     def prefill(self, rank=0, tp=1):
         self.outbounds.append(Outbound(self.end("prefill-1", rank, tp), tp, self.departures.put))
@@ -123,6 +127,43 @@ def test_a_dead_peer_fails_its_sends_and_other_links_go_on(bench, used_before):
     assert bench.failure() == ""
 
 
+@pytest.fixture
+def patient_torch(monkeypatch):
+    """So that no timeout of torch's is what frees anything."""
+    monkeypatch.setattr("workers.links.wire.TRANSFER_TIMEOUT_S", 10 * WAIT_S)
+
+
+def test_a_receiver_that_stalls_in_mid_send_holds_the_window_no_longer_than_its_stream(bench, patient_torch):
+    class Stalling(worker_pb2_grpc.LinkServicer):
+        def Carry(self, requests, context):
+            next(requests)
+            store = host_store("127.0.0.1", WAIT_S)
+            yield LinkReply(terms=LinkTerms(store_port=store.port))
+            wires.append(Wire(bench.end("decode-1"), store, RECEIVER, False, threading.Event()))
+            yield LinkReply(ready=next(requests).piece.sequence_number)
+
+    wires, outbound = [], bench.prefill()
+    destination = Destination(worker_id="decode-1", rank_addresses=[bench.serve(Stalling())])
+    for _ in range(3):
+        send(outbound, destination, bench.kv(4))
+    assert all("link to decode-1" in bench.failure() for _ in range(3))
+    wires.clear()
+
+
+def test_a_sender_that_stalls_in_mid_send_holds_no_buffer_longer_than_its_stream(bench, patient_torch):
+    _, destination = bench.decode()
+    with rpc.channel(destination.rank_addresses[0]) as channel:
+        whole_cap = Piece(token_count=STAGING_TOKENS, head_count=bench.spec.kv_heads)
+        requests = [LinkRequest(offer=LinkOffer(worker_id="decode-1")), LinkRequest(piece=whole_cap)]
+        replies = worker_pb2_grpc.LinkStub(channel).Carry(iter(requests))
+        store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
+        wire = Wire(bench.end("prefill-2"), store, SENDER, False, threading.Event())
+        assert next(replies).HasField("ready")
+    send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
+    assert bench.failure() == ""
+    wire.close()
+
+
 def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
     _, destination = bench.decode("decode-new")
     destination.worker_id = "decode-old"
@@ -141,7 +182,7 @@ def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
 )
 def test_a_bad_header_is_refused_before_any_allocation(bench, piece, cause):
     _, destination = bench.decode()
-    with grpc.insecure_channel(destination.rank_addresses[0]) as channel:
+    with rpc.channel(destination.rank_addresses[0]) as channel:
         requests = [LinkRequest(offer=LinkOffer(worker_id="decode-1")), LinkRequest(piece=piece)]
         replies = worker_pb2_grpc.LinkStub(channel).Carry(iter(requests))
         store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)

@@ -20,6 +20,17 @@ from cluster.errors import SetupError
 from cluster.settings import Settings
 from protos.rank_pb2 import RankLaunch, RankStarted
 
+# A link to a dead peer is ours to discard, and a hung worker is its supervisor's to end. These override what
+# a rank inherits, because other values end a healthy process or pass half a transfer off as whole.
+NCCL_LEAVES_FAILURES_TO_US = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+    # Otherwise one group's error makes another group's monitor end the process, eight minutes later.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -139,12 +150,7 @@ def usable_cores() -> int:
 def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]:
     on_cpu = placement.devices[0] == "cpu"
     threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
-    defaults = {
-        # A link to a dead peer is ours to discard. torch would wait a minute, then end the process.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
-        "TORCH_NCCL_NONBLOCKING_TIMEOUT": "60",  # seconds for a link to connect
-    }
+    defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"}  # seconds for a link to connect
     # Left to itself, NCCL may listen on any interface, such as docker0. "=" asks for exactly this one.
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == placement.host for each in addresses):
@@ -155,6 +161,7 @@ def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]
         **defaults,
         **os.environ,
         **chosen,
+        **NCCL_LEAVES_FAILURES_TO_US,
         rpc.TOKEN_VARIABLE: rpc.cluster_token(),
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,

@@ -131,5 +131,4 @@ class Supervisor:
         while True:
             await asyncio.sleep(watchdog.SAMPLE_S)
             vitals = [watchdog.read_vitals(pid, thorough=dog.suspicious) for pid in self.member.pids]
-            turns = self._load.turns if self._load else 0
-            dog.check(turns if self._loaded.is_set() and turns else None, vitals)
+            dog.check((self._load or Load()).turns if self._loaded.is_set() else None, vitals)
