@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from cluster.control.ledger import Ledger
-from cluster.errors import Unavailable
+from cluster.errors import BatonError
 from protos.routers_pb2 import RouterReply, RouterReport, RouterState
 from router.metrics import RequestMetrics
 
@@ -79,17 +79,24 @@ class Peers:
             report.books.CopyFrom(self.ledger.books)
         try:
             reply = await self._exchange(report)
-        except Unavailable:
-            reply = RouterReply()
+        except BatonError:
+            self.go_on_alone()
+            return
         self._reported = totals
-        if reply.HasField("books"):
+        if with_books:
             self.ledger.merge(reply.books)
             self._board_id, self._books_due_at = reply.board_id, time.monotonic() + BOOKS_EVERY_S
-        elif reply.board_id != self._board_id:
-            self._books_due_at = 0  # The control plane may have lost its copy, or missed these totals.
-            if reply.board_id:
-                self.hurry()
-        self.ledger.record(self.id, report.totals.series)
+        elif reply.board_id != self._board_id:  # A new control plane, which needs our copy.
+            self._books_due_at = 0
+            self.hurry()
+        self._hear(reply)
+
+    def go_on_alone(self) -> None:
+        self.ledger.record(self.id, self._metrics.totals() | {CPU_SECONDS: time.process_time()})
+        self._books_due_at = 0
+        self._hear(RouterReply())
+
+    def _hear(self, reply: RouterReply) -> None:
         self.in_touch = reply.settled
         self._others = [router for router in reply.routers if router.id != self.id]
         self._on_elsewhere(sum(router.unstarted for router in self._others))

@@ -4,8 +4,10 @@ A test gets a shared cluster whole and must leave it clean. Its counters and its
 compare counters before and after, and give a prompt that must be computed a `cache_salt` of its own.
 """
 
+import os
 import random
-from contextlib import ExitStack
+import signal
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from transformers import AutoTokenizer
@@ -14,7 +16,7 @@ from cluster.hub import fetch_model
 from cluster.settings import DEFAULT_MODEL
 from tests.checkpoints import reference_tokens, tiny_checkpoint
 from tests.end_to_end.bare import Bare
-from tests.end_to_end.live import Live, eventually
+from tests.end_to_end.live import Live, eventually, survivors
 
 STORY = (
     "The night ferry left the harbour at ten, carrying four lorries, a brass band and a crate of bees. "
@@ -93,10 +95,21 @@ def shared_clusters(request):
     clusters.stop()
 
 
+@contextmanager
+def _served_until_ctrl_c():
+    with Live("--dtype", "float32") as cluster:
+        yield cluster
+        processes = cluster.processes()
+        os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal sends it
+        assert cluster.wait() == 0
+        assert survivors(processes) == []
+        assert not any("Traceback" in line for line in cluster.output)
+
+
 @pytest.fixture
 def real_cluster(request, shared_clusters):
     """`baton serve --dtype float32`: the real model on Ray, with every other setting at its default."""
-    yield from shared_clusters.lend(request, lambda: Live("--dtype", "float32"))
+    yield from shared_clusters.lend(request, _served_until_ctrl_c)
 
 
 @pytest.fixture
