@@ -6,7 +6,7 @@ written may hold anything, NaN included. Activations are contiguous and have the
 taken in float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -42,12 +42,40 @@ class HeadNorm:
     eps: float
 
 
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """One decoder layer, whose linear layers came from the back end that runs it."""
+
+    attention_norm: Tensor
+    qkv: Linear
+    head_norm: HeadNorm | None
+    window: int
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear  # gated
+    down: Linear
+
+
+class Stack(Protocol):
+    def __call__(self, embedded: Tensor, layout: Layout, cache: Tensor, rows: Tensor | None) -> Tensor:
+        """Runs every layer and the final norm on `embedded [T, hidden]`, which it may overwrite.
+
+        Writes each token's KV, and returns the hidden states of int32 `rows`, or else of every token.
+        """
+
+
 class Kernels(Protocol):
     name: str  # shown to users, such as "cpu-avx2"
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepares `x [T, in] -> [T, out]` from `weight [out, in]`. The result may keep a packed copy
         instead of `weight`."""
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """`linear`, then `silu_mul`."""
+
+    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> Stack | None:
+        """A quicker way through an unsplit model than one kernel at a time, if this back end has one."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual [T, hidden]` in place, and returns the sum's RMSNorm."""

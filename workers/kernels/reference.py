@@ -3,13 +3,14 @@
 A (page, head) tile is `[page_size, head_dim]`.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.interface import HeadNorm, Layout, Linear
+from workers.kernels.interface import HeadNorm, Layer, Layout, Linear
 
 
 class ReferenceKernels:
@@ -17,6 +18,12 @@ class ReferenceKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return lambda x: self.silu_mul(F.linear(x, weight, bias))
+
+    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> None:
+        return None
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:

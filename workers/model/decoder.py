@@ -15,23 +15,11 @@ from cluster.errors import SetupError
 from cluster.model_spec import ModelSpec
 from cluster.sharding import Shard, vocab_width
 from workers.groups import Group
-from workers.kernels.interface import HeadNorm, Kernels, Layout, Linear
+from workers.kernels.interface import HeadNorm, Kernels, Layer, Layout, Linear
 from workers.model.rope import rope_table
 from workers.model.weights import Piece, Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    head_norm: HeadNorm | None
-    window: int
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
 
 
 class Decoder:
@@ -61,6 +49,9 @@ class Decoder:
         self.final_norm = loader.vector("model.norm.weight", spec.hidden_size)
         self.cos_sin = rope_table(spec.rope, spec.head_dim, positions).to(device)
         self.weight_bytes = loader.loaded_bytes
+        self.fused = None
+        if group is None:
+            self.fused = kernels.fuse(self.layers, self.final_norm, self.cos_sin, spec.norm_eps)
 
     def empty_cache(self, pages: int, page_size: int) -> Tensor:
         """On a CPU, the system backs a page with memory only once it is written."""
@@ -72,8 +63,12 @@ class Decoder:
 
         Given int32 `rows [R]`, the result is those rows alone, and the others skip most of the last layer.
         """
+        return (self.fused or self.run_layers)(self._embed(token_ids), layout, cache, rows)
+
+    def run_layers(self, embedded: Tensor, layout: Layout, cache: Tensor, rows: Tensor | None) -> Tensor:
+        """The model one kernel at a time, which is what a back end's fused `Stack` must equal."""
         kernels, eps = self.kernels, self.spec.norm_eps
-        residual, update = self._embed(token_ids), None
+        residual, update = embedded, None
         for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
             x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
             x = kernels.rope_and_store(layer.qkv(x), self.cos_sin, layer.head_norm, layer_cache, layout)
@@ -84,7 +79,7 @@ class Decoder:
                     return residual
             update = self._sum_ranks(layer.output(x))
             x = kernels.add_rms_norm(residual, update, layer.mlp_norm, eps)
-            x = kernels.silu_mul(layer.gate_up(x))  # [T, mlp]
+            x = layer.gate_up(x)  # [T, mlp]
             update = self._sum_ranks(layer.down(x))
         return kernels.add_rms_norm(residual, update, self.final_norm, eps)
 
@@ -150,26 +145,29 @@ class _Loader:
             query_norm, key_norm = (self.vector(f"{attention}.{x}_norm.weight", dim) for x in "qk")
             head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         return Layer(
             attention_norm=self.vector(f"{prefix}.input_layernorm.weight", spec.hidden_size),
-            qkv=self._split_outputs(qkv, spec.qkv_bias),
+            qkv=self.kernels.linear(*self._split_outputs(qkv, spec.qkv_bias)),
             head_norm=head_norm,
             window=spec.windows[index],
             output=self._split_inputs(f"{attention}.o_proj", *queries, spec.output_bias),
             mlp_norm=self.vector(f"{prefix}.post_attention_layernorm.weight", spec.hidden_size),
-            gate_up=self._split_outputs({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, spec.mlp_bias),
+            gate_up=self.kernels.gated_linear(*self._split_outputs(gate_up, spec.mlp_bias)),
             down=self._split_inputs(f"{mlp}.down_proj", *inner, spec.mlp_bias),
         )
 
     def vector(self, name: str, length: int) -> Tensor:
         return self._stack(Piece(name, (length,), range(length)))
 
-    def _split_outputs(self, parts: dict[str, tuple[int, range]], biased: bool) -> Linear:
-        """Fuses projections of one input. Each part gives its whole width and this rank's rows."""
+    def _split_outputs(
+        self, parts: dict[str, tuple[int, range]], biased: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """One weight and bias for projections of one input. A part gives its width and this rank's rows."""
         hidden = self.spec.hidden_size
         matrices = [Piece(f"{name}.weight", (width, hidden), keep) for name, (width, keep) in parts.items()]
         biases = [Piece(f"{name}.bias", (width,), keep) for name, (width, keep) in parts.items()]
-        return self.kernels.linear(self._stack(*matrices), self._stack(*biases) if biased else None)
+        return self._stack(*matrices), self._stack(*biases) if biased else None
 
     def _split_inputs(self, name: str, width: int, keep: range, biased: bool) -> Linear:
         """The ranks' outputs are summed, so only one of them adds the bias."""

@@ -1,20 +1,11 @@
-"""The CPU kernels against the oracle, for every build that this machine can run.
-
-The "wide" build is the portable one compiled with the AVX-512 shapes, so that those run on any processor.
-"""
+"""The CPU kernels against the oracle."""
 
 import dataclasses
 import gc
-import importlib.util
 import itertools
-import os
 import random
-import shlex
-import subprocess
 import sys
-import sysconfig
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,49 +13,17 @@ import torch.nn.functional as F
 
 from cluster.errors import SetupError
 from workers.kernels import cpu
+from workers.kernels.cpu.arena import HUGE_PAGE, REGION_BYTES, Arena
 from workers.kernels.interface import HeadNorm, Layout
 from workers.kernels.reference import ReferenceKernels
 
+pytestmark = pytest.mark.usefixtures("seeded_on_one_thread")
 ORACLE = ReferenceKernels()
-PAGE = cpu.PAGE_SIZE
+PAGE = cpu.library.PAGE_SIZE
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 each_linear_shape = pytest.mark.parametrize(
     ("outputs", "inputs"), [(1, 1), (7, 19), (64, 64), (70, 640), (33, 1300)]
 )
-
-
-@pytest.fixture(scope="module")
-def wide_module(tmp_path_factory):
-    sources = Path(importlib.util.find_spec("workers.kernels").origin).with_name("native")
-    library = tmp_path_factory.mktemp("wide") / "_native.so"
-    subprocess.run(
-        [
-            *shlex.split(os.environ.get("LDSHARED") or sysconfig.get_config_var("LDSHARED")),
-            *("-O0", "-w", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"),
-            *("-DLANES=16", "-DTILE_ROWS=12", "-Davx2_build=portable_build", "-Davx512_build=portable_build"),
-            *(f"-I{sysconfig.get_path('include')}", sources / "module.c", sources / "portable.c"),
-            *("-lm", "-o", library),
-        ],
-        check=True,
-    )
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("wide._native", library))
-
-
-@pytest.fixture(params=[*cpu.runnable_isas(), "wide"])
-def kernels(request, monkeypatch):
-    if request.param != "wide":
-        return cpu.CpuKernels(request.param)
-    monkeypatch.setattr(cpu, "_native", request.getfixturevalue("wide_module"))
-    return cpu.CpuKernels("portable")
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_one_thread():
-    threads = torch.get_num_threads()
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def assert_close(actual, expected):
@@ -129,6 +88,45 @@ def test_linear_is_the_same_in_any_batch_and_on_any_threads(kernels):
         assert torch.equal(linear(x[rows : 2 * rows]), whole[rows : 2 * rows])
     torch.set_num_threads(3)
     assert torch.equal(linear(x), whole)
+
+
+@each_dtype
+@each_linear_shape
+def test_gated_linear_matches_float64(kernels, dtype, outputs, inputs):
+    weight, x = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype), torch.randn(9, inputs).to(dtype)
+    for bias in (None, torch.randn(2 * outputs).to(dtype)):
+        gate, up = F.linear(x.double(), weight.double(), bias if bias is None else bias.double()).chunk(2, 1)
+        assert_close(kernels.packed_linear(weight, bias, gated=True)(x), (F.silu(gate) * up).to(dtype))
+
+
+@each_linear_shape
+def test_bfloat16_pairs_match_float64_in_any_batch(paired_kernels, outputs, inputs):
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs).bfloat16()
+    linear, x = paired_kernels.linear(weight, bias), torch.randn(100, inputs).bfloat16()
+    assert (linear.matrix_fields[2] == cpu.library.PAIRS) == (inputs % 2 == 0)
+    whole = linear(x)
+    assert_close(whole, F.linear(x.double(), weight.double(), bias.double()).bfloat16())
+    for rows in range(14):
+        assert torch.equal(linear(x[rows : 2 * rows]), whole[rows : 2 * rows])
+
+
+def test_onednn_takes_bfloat16_only_where_there_is_amx(paired_kernels, monkeypatch):
+    monkeypatch.setattr(cpu, "onednn_has_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu, "onednn_linear", lambda weight, bias: "oneDNN")
+    weight = torch.ones(4, 4).bfloat16()
+    assert cpu.CpuKernels("avx512").linear(weight, None) != "oneDNN"
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": True})
+    assert cpu.CpuKernels("avx512").linear(weight, None) == "oneDNN"
+
+
+def test_an_arena_lays_tensors_on_cache_lines_without_overlap():
+    arena = Arena()
+    tensors = [arena.empty(count, torch.int16) for count in (3, 0, 100, REGION_BYTES, 5)]
+    for index, tensor in enumerate(tensors):
+        tensor[:200], tensor[-200:] = index, index
+    assert [tensor[:200].unique().tolist() for tensor in tensors] == [[0], [], [2], [3], [4]]
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors)
+    assert tensors[0].data_ptr() % HUGE_PAGE == tensors[3].data_ptr() % HUGE_PAGE == 0
 
 
 def test_float32_weights_are_halved_only_when_that_is_exact(kernels):
@@ -257,7 +255,7 @@ def test_scatter_writes_only_its_heads_and_gather_reads_them_back(kernels, dtype
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds of torch are known to have OpenMP")
 def test_torchs_thread_pool_is_found():
-    assert cpu._share_torch_threads()
+    assert cpu.library.share_torch_threads()
 
 
 def test_the_environment_chooses_the_build(monkeypatch):

@@ -7,13 +7,14 @@ of the cache the order is `[page_size, head_dim]`.
 With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run on CPU tensors.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.cuda import attention, paging, rowwise
-from workers.kernels.interface import Linear
+from workers.kernels.interface import Layer, Linear
 
 
 class CudaKernels:
@@ -28,3 +29,9 @@ class CudaKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return lambda x: self.silu_mul(F.linear(x, weight, bias))
+
+    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> None:
+        return None  # CUDA graphs remove the cost of separate calls.

@@ -117,10 +117,11 @@ static void attention(const void *arg, long task) {
     const Cache *cache = &job->cache;
     const QueryBlock block = job->blocks[task / cache->kv_heads];
     const long head = task % cache->kv_heads, group = job->heads / cache->kv_heads, dim = cache->dim;
-    const long first_token = job->query_starts[block.sequence], context = job->context_lens[block.sequence];
-    const long tokens = job->query_starts[block.sequence + 1] - first_token;
+    const Sequences *all = &job->sequences;
+    const long first_token = all->query_starts[block.sequence], context = all->context_lens[block.sequence];
+    const long tokens = all->query_starts[block.sequence + 1] - first_token;
     const long rows = MIN(QUERY_BLOCK, tokens * group - block.first_row);
-    const int32_t *pages = job->page_table + block.sequence * job->table_stride;
+    const int32_t *pages = all->page_table + block.sequence * all->table_stride;
     const float scale = 1 / sqrtf(dim);
 
     Row state[QUERY_BLOCK];
@@ -130,8 +131,8 @@ static void attention(const void *arg, long task) {
         long token = (block.first_row + r) / group, end = MAX(context - tokens + token + 1, 0);
         state[r] = (Row){job->window ? MAX(end - job->window, 0) : 0, end, -1e30f, splat(0)};
         offsets[r] = (first_token + token) * job->heads + head * group + (block.first_row + r) % group;
-        offsets[r] *= dim * SIZE(cache->type);
-        read_row(queries + r * dim, job->queries + offsets[r], dim, cache->type);
+        offsets[r] *= dim * SIZE(job->type);
+        read_row(queries + r * dim, (const char *)job->queries + offsets[r], dim, job->type);
     }
     for (long i = 0; i < rows * dim; i++) queries[i] *= scale, sums[i] = 0;
 
@@ -150,6 +151,6 @@ static void attention(const void *arg, long task) {
             for (long i = 0; i < LANES; i++)
                 out[d + 2 * i] = sum[d + i] * inverse, out[d + 2 * i + 1] = sum[d + LANES + i] * inverse;
         for (; d < dim; d++) out[d] = sum[d] * inverse;
-        write_row(job->out + offsets[r], out, dim, cache->type);
+        write_row((char *)job->out + offsets[r], out, dim, job->type);
     }
 }

@@ -3,4 +3,4 @@
 #include "linear.h"
 #include "rowwise.h"
 
-const Build BUILD = {NAME, COLUMNS, pack, stage, linear, norm, silu, rope, attention, transfer};
+const Build BUILD = {NAME, COLUMNS, TAKES_PAIRS, pack, stage, linear, norm, silu, rope, attention, transfer};

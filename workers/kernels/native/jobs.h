@@ -22,7 +22,7 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define SIZE(type) ((type) == F32 ? 4 : 2)
 
-enum { F32, BF16, F16 };
+enum { F32, BF16, F16, PAIRS }; /* PAIRS: packed bfloat16 weights that are multiplied without widening */
 enum {
     PAGE = 16,
     QUERY_BLOCK = 48, /* (token, head) rows in one attention task */
@@ -31,26 +31,35 @@ enum {
     PANELS = 2,       /* panels in one linear task; a panel is two vectors of output columns */
 };
 
+/* Packed weights. A gated matrix has `outputs` rows of gates, then as many that their SiLU multiplies. */
 typedef struct {
-    const char *weight;
     char *packed;
-    long type, packed_type, outputs, inputs;
-} Pack;
+    const float *bias; /* packed as a float32 matrix of one input, or null */
+    long type, outputs, inputs, gated;
+} Matrix;
 
 typedef struct {
-    const char *x, *packed;
-    const float *bias; /* padded like the weights, or null */
-    char *out;
-    long type, packed_type, rows, outputs, inputs;
-    float *staged; /* x as float32 [passes][rows][DEPTH] */
+    Matrix matrix;
+    const char *weight;
+    long type;
+} Pack;
+
+typedef struct Linear {
+    Matrix matrix;
+    const void *x;
+    void *out;
+    long type, rows;
+    float *staged;              /* x as [passes][rows][DEPTH] */
+    const struct Linear *feeds; /* if set, the result is staged for that job instead of going to `out` */
 } Linear;
 
 typedef struct {
-    char *residual;
-    const char *update, *weight;
-    char *out;
+    void *residual;
+    const void *update, *weight;
+    void *out;
     long type, rows, width;
     double eps;
+    const Linear *feeds;
 } Norm;
 
 typedef struct {
@@ -66,11 +75,11 @@ typedef struct {
 
 typedef struct {
     Cache cache;
-    const char *qkv, *query_weight, *key_weight;
+    const void *qkv, *query_weight, *key_weight;
     const float *cos_sin;
     const int32_t *positions, *slots;
-    char *queries;
-    long tokens, heads, max_positions;
+    void *queries;
+    long type, tokens, heads, max_positions;
     double eps;
 } Rope;
 
@@ -79,13 +88,17 @@ typedef struct {
 } QueryBlock;
 
 typedef struct {
-    Cache cache;
-    const char *queries;
-    char *out;
-    long tokens, heads, window;
     const int32_t *query_starts, *context_lens, *page_table;
-    long sequences, table_width, table_stride;
-    QueryBlock *blocks;
+    long count, table_width, table_stride;
+} Sequences;
+
+typedef struct {
+    Cache cache;
+    Sequences sequences;
+    const void *queries;
+    void *out;
+    long type, tokens, heads, window;
+    const QueryBlock *blocks;
 } Attention;
 
 typedef struct {
@@ -99,9 +112,25 @@ typedef void Task(const void *job, long index);
 
 typedef struct {
     const char *name;
-    long task_columns;
+    long task_columns, takes_pairs;
     Task *pack, *stage, *linear, *norm, *silu, *rope, *attention, *transfer;
 } Build;
+
+INLINE long column_tasks(const Matrix *matrix, long task_columns) {
+    return CEIL_DIV(matrix->outputs, matrix->gated ? task_columns / 2 : task_columns);
+}
+
+INLINE long linear_tasks(const Build *build, const Linear *job) {
+    return CEIL_DIV(job->rows, ROW_BLOCK) * column_tasks(&job->matrix, build->task_columns);
+}
+
+INLINE long staged_type(const Linear *job) { return job->matrix.type == PAIRS ? BF16 : F32; }
+
+/* A staged row of bfloat16 fills only the first half of its room. */
+INLINE char *staged_at(const Linear *job, long row, long input) {
+    float *pass = job->staged + (input / DEPTH * job->rows + row) * DEPTH;
+    return (char *)pass + input % DEPTH * SIZE(staged_type(job));
+}
 
 /* `plane` is twice the layer, plus one for values. */
 INLINE char *tile_at(const Cache *cache, long plane, long page, long head) {

@@ -2,30 +2,45 @@
  *
  * Weights are stored in the order in which they are read: [tasks][passes][PANELS][depth][PANEL]. With 16-bit
  * weights, lane j holds columns j and j + LANES, so one load and two bit operations give two float vectors.
+ * With PAIRS, a lane holds two successive inputs of one column instead, so that weights and x are laid out as
+ * float32 of half the depth. A gated matrix has a task's gates in one panel and their factors in the other.
  * Each output is one running sum over the inputs in order, whatever the rows and threads beside it.
  */
 #include "vector.h"
 
 enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
 
+/* acc + the two products of each lane's bfloat16 pairs. Only some processors have an instruction for it. */
+#ifdef DOT_PAIRS
+enum { TAKES_PAIRS = 1 };
+#else
+enum { TAKES_PAIRS = 0 };
+#define DOT_PAIRS(a, b, acc) (acc)
+#endif
+
 static void pack(const void *arg, long task) {
     const Pack *job = arg;
-    long size = SIZE(job->packed_type);
-    char *to = job->packed + task * COLUMNS * job->inputs * size;
-    for (long start = 0; start < job->inputs; start += DEPTH) {
-        long depth = MIN(DEPTH, job->inputs - start);
+    const Matrix *matrix = &job->matrix;
+    const long inputs = matrix->inputs, size = SIZE(matrix->type);
+    char *to = matrix->packed + task * COLUMNS * inputs * size;
+    for (long start = 0; start < inputs; start += DEPTH) {
+        long depth = MIN(DEPTH, inputs - start);
         for (long c = 0; c < COLUMNS; c++) {
-            long output = task * COLUMNS + c, panel = c / PANEL * depth * PANEL;
+            long output = matrix->gated ? task * PANEL + c % PANEL : task * COLUMNS + c;
+            long source = output + (matrix->gated ? c / PANEL * matrix->outputs : 0);
+            char *panel = to + c / PANEL * depth * PANEL * size;
             float row[DEPTH] = {0};
             uint16_t narrowed[DEPTH];
-            if (output < job->outputs)
-                read_row(row, job->weight + (output * job->inputs + start) * SIZE(job->type), depth,
-                         job->type);
-            if (size == 4) {
-                for (long k = 0; k < depth; k++) ((float *)to)[panel + k * PANEL + c % PANEL] = row[k];
+            if (output < matrix->outputs)
+                read_row(row, job->weight + (source * inputs + start) * SIZE(job->type), depth, job->type);
+            if (size == 2) write_row(narrowed, row, depth, matrix->type == F16 ? F16 : BF16);
+            if (matrix->type == F32) {
+                for (long k = 0; k < depth; k++) ((float *)panel)[k * PANEL + c % PANEL] = row[k];
+            } else if (matrix->type == PAIRS) {
+                uint16_t *column = (uint16_t *)panel + c % PANEL * 2;
+                for (long k = 0; k < depth; k++) column[k / 2 * 2 * PANEL + k % 2] = narrowed[k];
             } else {
-                write_row(narrowed, row, depth, job->packed_type);
-                uint16_t *column = (uint16_t *)to + panel + c % LANES * 2 + c % PANEL / LANES;
+                uint16_t *column = (uint16_t *)panel + c % LANES * 2 + c % PANEL / LANES;
                 for (long k = 0; k < depth; k++) column[k * PANEL] = narrowed[k];
             }
         }
@@ -35,16 +50,25 @@ static void pack(const void *arg, long task) {
 
 static void stage(const void *arg, long row) {
     const Linear *job = arg;
-    for (long start = 0; start < job->inputs; start += DEPTH)
-        read_row(job->staged + start * job->rows + row * DEPTH,
-                 job->x + (row * job->inputs + start) * SIZE(job->type), MIN(DEPTH, job->inputs - start),
-                 job->type);
+    stage_row(job, row, (const char *)job->x + row * job->matrix.inputs * SIZE(job->type), job->type);
 }
+
+INLINE void add_pairs(vec acc[][2], const float *x, vec left, vec right, const int rows) {
+    UNROLLED (int r = 0; r < rows; r++) {
+        uint32_t pair; /* not a float: arithmetic could change its bits */
+        memcpy(&pair, x + r * DEPTH, sizeof pair);
+        acc[r][0] = DOT_PAIRS(pair | (bits){0}, (bits)left, acc[r][0]);
+        acc[r][1] = DOT_PAIRS(pair | (bits){0}, (bits)right, acc[r][1]);
+    }
+}
+
+/* The bytes of a panel for each step along its depth. */
+#define LINE(type) (PANEL * ((type) == PAIRS ? 4 : SIZE(type)))
 
 /* Adds `rows` rows of x times `panels` panels to `sums`. Prefetches `step` bytes an input from `ahead`. */
 INLINE void linear_tile(float *sums, const float *x, const char *weights, long depth, const char *ahead,
                         long step, const int rows, const int panels, const long type) {
-    const long line = PANEL * SIZE(type);
+    const long line = LINE(type);
     const char *other = ahead + depth / 2 * step; /* memory serves two streams faster than one */
     vec acc[PANELS][TILE_ROWS][2];
     UNROLLED (int r = 0; r < rows; r++)
@@ -55,7 +79,8 @@ INLINE void linear_tile(float *sums, const float *x, const char *weights, long d
             UNROLLED (int byte = 0; byte < line; byte += 64)
                 __builtin_prefetch(ahead + p * depth * line + byte);
             const char *from = weights + (p * depth + k) * line;
-            add_products(acc[p], x + k, DEPTH, load_half(from, 0, type), load_half(from, 1, type), rows);
+            if (type == PAIRS) add_pairs(acc[p], x + k, load(from, 0, F32), load(from, LANES, F32), rows);
+            else add_products(acc[p], x + k, DEPTH, load_half(from, 0, type), load_half(from, 1, type), rows);
         }
         const char *later = ahead + step;
         ahead = other, other = later;
@@ -67,7 +92,7 @@ INLINE void linear_tile(float *sums, const float *x, const char *weights, long d
 
 INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows,
                         const long type) {
-    const long line = PANEL * SIZE(type), tiles = CEIL_DIV(rows, TILE_ROWS);
+    const long line = LINE(type), tiles = CEIL_DIV(rows, TILE_ROWS);
     if (rows <= 2) { /* too few sums in one panel to hide the latency of an FMA */
         const char *ahead = weights + PANELS * depth * line;
         WHEN(1, rows, linear_tile(sums, x, weights, depth, ahead, line, N, PANELS, type))
@@ -90,21 +115,38 @@ INLINE void linear_pass(float *sums, const float *x, const char *weights, long d
     }
 }
 
+INLINE void write_sums(char *to, long stride, const float *sums, long rows, long count, const long type) {
+    for (long r = 0; r < rows; r++, to += stride, sums += COLUMNS)
+        for (long c = 0; c < count; c += LANES) store_until(to, c, count, type, load(sums, c, F32));
+}
+
 static void linear(const void *arg, long task) {
     const Linear *job = arg;
-    long across = CEIL_DIV(job->outputs, COLUMNS), blocks = CEIL_DIV(job->rows, ROW_BLOCK);
-    long block = task / across, column = task % across * COLUMNS;
-    long first = job->rows * block / blocks, rows = job->rows * (block + 1) / blocks - first;
+    const Matrix *matrix = &job->matrix;
+    const long across = column_tasks(matrix, COLUMNS), blocks = CEIL_DIV(job->rows, ROW_BLOCK);
+    const long block = task / across, packed_column = task % across * COLUMNS;
+    const long first = job->rows * block / blocks, rows = job->rows * (block + 1) / blocks - first;
+    const long width = matrix->gated ? PANEL : COLUMNS, column = task % across * width;
+    const long out_type = job->feeds ? staged_type(job->feeds) : job->type;
+    const long stride = job->feeds ? DEPTH * 4 : matrix->outputs * SIZE(out_type);
+    char *out = job->feeds ? staged_at(job->feeds, first, column)
+                           : (char *)job->out + first * stride + column * SIZE(out_type);
+
     float sums[ROW_BLOCK * COLUMNS] __attribute__((aligned(64)));
     for (long r = 0; r < rows; r++)
         UNROLLED (int c = 0; c < COLUMNS; c += LANES)
-            store(sums, r * COLUMNS + c, F32, job->bias ? load(job->bias, column + c, F32) : splat(0));
-    for (long start = 0; start < job->inputs; start += DEPTH) {
-        const float *x = job->staged + start * job->rows + first * DEPTH;
-        const char *weights = job->packed + (column * job->inputs + start * COLUMNS) * SIZE(job->packed_type);
-        EACH_TYPE(job->packed_type, linear_pass(sums, x, weights, MIN(DEPTH, job->inputs - start), rows, N))
+            store(sums, r * COLUMNS + c, F32,
+                  matrix->bias ? load(matrix->bias, packed_column + c, F32) : splat(0));
+    for (long start = 0; start < matrix->inputs; start += DEPTH) {
+        const long depth = MIN(DEPTH, matrix->inputs - start);
+        const float *x = (const float *)staged_at(job, first, start);
+        const char *weights =
+            matrix->packed + (packed_column * matrix->inputs + start * COLUMNS) * SIZE(matrix->type);
+        EACH_TYPE(matrix->type, linear_pass(sums, x, weights, depth, rows, N))
+        if (TAKES_PAIRS && matrix->type == PAIRS) linear_pass(sums, x, weights, depth / 2, rows, PAIRS);
     }
-    for (long r = 0; r < rows; r++)
-        write_row(job->out + ((first + r) * job->outputs + column) * SIZE(job->type), sums + r * COLUMNS,
-                  MIN(COLUMNS, job->outputs - column), job->type);
+    for (float *gate = sums; matrix->gated && gate < sums + rows * COLUMNS; gate += COLUMNS)
+        UNROLLED (int c = 0; c < PANEL; c += LANES)
+            store(gate, c, F32, silu_of(load(gate, c, F32)) * load(gate, PANEL + c, F32));
+    EACH_TYPE(out_type, write_sums(out, stride, sums, rows, MIN(width, matrix->outputs - column), N))
 }

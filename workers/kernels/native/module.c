@@ -1,8 +1,7 @@
 /* The Python module: reads a job, checks every index in it, and spreads its tasks over torch's threads.
  *
  * Each kernel is called as `f(build, threads, *fields of its job)`, with tensors as addresses. The caller
- * vouches for their sizes. The compiler's OpenMP is not used: linking one could start a second pool beside
- * torch's, so Python passes in the entry point of the runtime that torch has loaded.
+ * vouches for their sizes.
  */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
@@ -10,13 +9,14 @@
 #include <stdlib.h>
 
 #include "jobs.h"
+#include "stack.h"
+#include "team.h"
 
 _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "every field of a job is eight bytes wide");
 
 extern const Build portable_build, avx2_build, avx512_build;
 static const Build *builds[3]; /* those that this processor runs, slowest first */
 static long build_count;
-static void (*start_team)(void (*)(void *), void *, unsigned threads, unsigned flags); /* GOMP_parallel */
 
 enum { SHARED_ELEMENTS = 32768 }; /* with fewer, waking the other threads costs more than it saves */
 
@@ -25,33 +25,15 @@ typedef struct {
     long threads;
 } Call;
 
-typedef struct {
-    Task *task;
-    const void *job;
-    long count, shares, next;
-} Queue;
-
-/* Takes a shrinking share of what is left: long runs keep prefetching useful, short ones finish evenly. */
-static void drain(void *arg) {
-    Queue *queue = arg;
-    for (;;) {
-        long take = MAX((queue->count - __atomic_load_n(&queue->next, __ATOMIC_RELAXED)) / queue->shares, 1);
-        long first = __atomic_fetch_add(&queue->next, take, __ATOMIC_RELAXED);
-        if (first >= queue->count) return;
-        for (long i = first; i < MIN(first + take, queue->count); i++) queue->task(queue->job, i);
-    }
-}
+static long threads_for(Call call, long elements) { return elements >= SHARED_ELEMENTS ? call.threads : 1; }
 
 static void run(Call call, Task *task, const void *job, long count, long elements) {
-    int shared = start_team && call.threads > 1 && count > 1 && elements >= SHARED_ELEMENTS;
-    int uneven = task == call.build->attention; /* its tasks differ in size, so they go one by one */
-    Queue queue = {task, job, count, uneven ? count : 2 * call.threads, 0};
-    if (shared) start_team(drain, &queue, call.threads, 0);
-    else for (long i = 0; i < count; i++) task(job, i);
+    run_phases(&(Phase){task, job, count}, 1, count > 1 ? threads_for(call, elements) : 1);
 }
 
 #define WITHOUT_GIL(work) Py_BEGIN_ALLOW_THREADS work; Py_END_ALLOW_THREADS
-#define REQUIRE(condition, message) if (!(condition)) return PyErr_Format(PyExc_ValueError, message)
+#define REQUIRE(condition, message) if (!(condition)) return PyErr_Format(PyExc_ValueError, "%s", message)
+#define REFUSE(fault) { const char *message = fault; REQUIRE(!message, message); }
 
 static int parse(PyObject *const *args, Py_ssize_t count, Call *call, void *job, size_t bytes) {
     if ((size_t)count != 2 + bytes / 8)
@@ -69,7 +51,7 @@ static int parse(PyObject *const *args, Py_ssize_t count, Call *call, void *job,
 }
 
 #define KERNEL(name) static PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t count)
-#define PARSE(Job, bytes) Call call; Job job; if (!parse(args, count, &call, &job, bytes)) return NULL
+#define PARSE(Job, bytes) Call call; Job job = {0}; if (!parse(args, count, &call, &job, bytes)) return NULL
 
 static int within(const int32_t *values, long count, long low, long end) {
     int all = 1;
@@ -77,27 +59,59 @@ static int within(const int32_t *values, long count, long low, long end) {
     return all;
 }
 
+/* Each of these returns what is wrong with the indices, or null. */
+static const char *token_fault(const Cache *cache, const int32_t *positions, const int32_t *slots,
+                               long tokens, long max_positions) {
+    if (!within(positions, tokens, 0, max_positions)) return "a position is outside cos_sin";
+    return within(slots, tokens, -1, cache->pages * PAGE) ? NULL : "a slot is outside the cache";
+}
+
+static const char *sequence_fault(const Cache *cache, const Sequences *all, long all_tokens) {
+    const int32_t *starts = all->query_starts;
+    if (starts[0] != 0 || starts[all->count] != all_tokens) return "query_starts does not span the tokens";
+    for (long s = 0; s < all->count; s++) {
+        long tokens = (long)starts[s + 1] - starts[s], context = all->context_lens[s];
+        if (tokens < 0) return "query_starts decreases";
+        if (context != 0 && context < tokens) return "a context is shorter than its new tokens";
+        if (CEIL_DIV(context, PAGE) > all->table_width) return "a context is longer than its page table";
+        if (!within(all->page_table + s * all->table_stride, CEIL_DIV(context, PAGE), 0, cache->pages))
+            return "a page is outside the cache";
+    }
+    return NULL;
+}
+
+/* Cuts attention's rows into blocks, which the caller frees. Backwards, so that the longest start first. */
+static QueryBlock *query_blocks(const Sequences *all, long group, long *count) {
+    const int32_t *starts = all->query_starts;
+    QueryBlock *blocks = malloc((all->count + starts[all->count] * group / QUERY_BLOCK + 1) * sizeof *blocks);
+    *count = 0;
+    for (long s = all->count - 1; blocks && s >= 0; s--)
+        for (long b = CEIL_DIV((starts[s + 1] - starts[s]) * group, QUERY_BLOCK) - 1; b >= 0; b--)
+            blocks[(*count)++] = (QueryBlock){s, b * QUERY_BLOCK};
+    return blocks;
+}
+
 KERNEL(pack) {
     PARSE(Pack, sizeof job);
-    long tasks = CEIL_DIV(job.outputs, call.build->task_columns);
-    WITHOUT_GIL(run(call, call.build->pack, &job, tasks, job.outputs * job.inputs))
+    long tasks = column_tasks(&job.matrix, call.build->task_columns);
+    WITHOUT_GIL(run(call, call.build->pack, &job, tasks, job.matrix.outputs * job.matrix.inputs))
     Py_RETURN_NONE;
 }
 
 KERNEL(linear) {
     PARSE(Linear, offsetof(Linear, staged));
-    char *scratch = malloc(CEIL_DIV(job.inputs, DEPTH) * job.rows * DEPTH * sizeof(float) + 64);
+    char *scratch = malloc(CEIL_DIV(job.matrix.inputs, DEPTH) * job.rows * DEPTH * sizeof(float) + 64);
     if (!scratch) return PyErr_NoMemory();
     job.staged = (float *)(scratch + -(uintptr_t)scratch % 64);
-    long tasks = CEIL_DIV(job.rows, ROW_BLOCK) * CEIL_DIV(job.outputs, call.build->task_columns);
-    WITHOUT_GIL(run(call, call.build->stage, &job, job.rows, job.rows * job.inputs);
-                run(call, call.build->linear, &job, tasks, job.outputs * job.inputs))
+    Phase phases[] = {{call.build->stage, &job, job.rows},
+                      {call.build->linear, &job, linear_tasks(call.build, &job)}};
+    WITHOUT_GIL(run_phases(phases, 2, threads_for(call, job.matrix.outputs * job.matrix.inputs)))
     free(scratch);
     Py_RETURN_NONE;
 }
 
 KERNEL(add_rms_norm) {
-    PARSE(Norm, sizeof job);
+    PARSE(Norm, offsetof(Norm, feeds));
     WITHOUT_GIL(run(call, call.build->norm, &job, job.rows, job.rows * job.width))
     Py_RETURN_NONE;
 }
@@ -110,35 +124,43 @@ KERNEL(silu_mul) {
 
 KERNEL(rope_and_store) {
     PARSE(Rope, sizeof job);
-    REQUIRE(within(job.positions, job.tokens, 0, job.max_positions), "a position is outside cos_sin");
-    REQUIRE(within(job.slots, job.tokens, -1, job.cache.pages * PAGE), "a slot is outside the cache");
+    REFUSE(token_fault(&job.cache, job.positions, job.slots, job.tokens, job.max_positions))
     WITHOUT_GIL(run(call, call.build->rope, &job, job.tokens, 2 * job.tokens * job.heads * job.cache.dim))
     Py_RETURN_NONE;
 }
 
 KERNEL(attention) {
     PARSE(Attention, offsetof(Attention, blocks));
-    const int32_t *starts = job.query_starts;
-    long group = job.heads / job.cache.kv_heads, blocks = 0, elements = 0;
-    REQUIRE(starts[0] == 0 && starts[job.sequences] == job.tokens, "query_starts does not span the tokens");
-    for (long s = 0; s < job.sequences; s++) {
-        long tokens = (long)starts[s + 1] - starts[s], context = job.context_lens[s];
-        long pages = CEIL_DIV(context, PAGE);
-        const int32_t *table = job.page_table + s * job.table_stride;
-        REQUIRE(tokens >= 0, "query_starts decreases");
-        REQUIRE(context == 0 || context >= tokens, "a context is shorter than its new tokens");
-        REQUIRE(pages <= job.table_width, "a context is longer than its page table");
-        REQUIRE(within(table, pages, 0, job.cache.pages), "a page is outside the cache");
-        elements += tokens * context * job.heads * job.cache.dim;
-    }
-    job.blocks = malloc((job.sequences + job.tokens * group / QUERY_BLOCK + 1) * sizeof(QueryBlock));
-    if (!job.blocks) return PyErr_NoMemory();
-    for (long s = job.sequences - 1; s >= 0; s--) /* backwards, so that the longest tasks start first */
-        for (long b = CEIL_DIV((starts[s + 1] - starts[s]) * group, QUERY_BLOCK) - 1; b >= 0; b--)
-            job.blocks[blocks++] = (QueryBlock){s, b * QUERY_BLOCK};
-    WITHOUT_GIL(run(call, call.build->attention, &job, blocks * job.cache.kv_heads, elements))
-    free(job.blocks);
+    REFUSE(sequence_fault(&job.cache, &job.sequences, job.tokens))
+    const int32_t *starts = job.sequences.query_starts;
+    long block_count, elements = 0;
+    for (long s = 0; s < job.sequences.count; s++)
+        elements += job.heads * job.cache.dim * (starts[s + 1] - starts[s]) * job.sequences.context_lens[s];
+    QueryBlock *blocks = query_blocks(&job.sequences, job.heads / job.cache.kv_heads, &block_count);
+    if (!(job.blocks = blocks)) return PyErr_NoMemory();
+    WITHOUT_GIL(run(call, call.build->attention, &job, block_count * job.cache.kv_heads, elements))
+    free(blocks);
     Py_RETURN_NONE;
+}
+
+KERNEL(stack) {
+    PARSE(Stack, sizeof job);
+    REFUSE(token_fault(&job.cache, job.positions, job.slots, job.tokens, job.max_positions))
+    REFUSE(sequence_fault(&job.cache, &job.sequences, job.tokens))
+    REQUIRE(within(job.wanted, job.wanted_count, 0, job.tokens), "a row is outside the batch");
+    const Matrix *down = &job.layers->down;
+    long group = job.layers->output.inputs / job.cache.dim / job.cache.kv_heads, block_count;
+    QueryBlock *blocks = query_blocks(&job.sequences, group, &block_count);
+    StackJobs *jobs = malloc(sizeof(StackJobs) + job.layer_count * sizeof(LayerJobs));
+    Phase *phases = malloc((job.layer_count * PHASES_PER_LAYER + OTHER_PHASES) * sizeof(Phase));
+    int allocated = blocks && jobs && phases;
+    if (allocated) {
+        long phase_count = plan_stack(call.build, &job, blocks, block_count, jobs, phases);
+        long threads = threads_for(call, job.tokens * down->outputs * down->inputs);
+        WITHOUT_GIL(run_phases(phases, phase_count, threads))
+    }
+    free(blocks), free(jobs), free(phases);
+    return allocated ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 KERNEL(transfer) {
@@ -157,12 +179,12 @@ static PyObject *use_openmp(PyObject *module, PyObject *address) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
-    METHOD(attention), METHOD(transfer), {"use_openmp", use_openmp, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    METHOD(attention), METHOD(stack), METHOD(transfer),
+    {"use_openmp", use_openmp, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    int has_bfloat16 = 0;
     build_count = 0;
     builds[build_count++] = &portable_build;
 #ifdef __x86_64__
@@ -172,13 +194,14 @@ PyMODINIT_FUNC PyInit__native(void) {
         if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
             builds[build_count++] = &avx512_build;
     }
-    has_bfloat16 = HAS("avx512bf16") != 0;
 #endif
     PyObject *module = PyModule_Create(&definition), *table = PyList_New(build_count);
-    for (long i = 0; table && i < build_count; i++)
-        PyList_SetItem(table, i, Py_BuildValue("sl", builds[i]->name, builds[i]->task_columns));
+    for (long i = 0; table && i < build_count; i++) {
+        const Build *build = builds[i];
+        PyList_SetItem(table, i, Py_BuildValue("sll", build->name, build->task_columns, build->takes_pairs));
+    }
     if (!module || PyErr_Occurred() || PyModule_AddObjectRef(module, "BUILDS", table) < 0 ||
-        PyModule_AddIntConstant(module, "HAS_BFLOAT16", has_bfloat16) < 0)
+        PyModule_AddIntConstant(module, "DEPTH", DEPTH) < 0)
         Py_CLEAR(module);
     Py_XDECREF(table);
     return module;

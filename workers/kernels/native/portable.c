@@ -2,6 +2,9 @@
 #ifndef LANES
 #define LANES 4
 #define TILE_ROWS 6
+#else
+#define HIGH(pairs) (vec)((pairs) & 0xffff0000)
+#define DOT_PAIRS(a, b, acc) ((acc) + HIGH(a) * HIGH(b) + HIGH((a) << 16) * HIGH((b) << 16))
 #endif
 
 #if defined(__aarch64__) && LANES == 4

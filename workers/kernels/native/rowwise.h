@@ -19,20 +19,18 @@ INLINE void rms_norm(void *to, const void *from, const void *weight, long weight
 static void norm(const void *arg, long row) {
     const Norm *job = arg;
     const long width = job->width, at = row * width * SIZE(job->type);
-    char *residual = job->residual + at;
+    char *residual = (char *)job->residual + at;
     if (job->update) {
-        const char *update = job->update + at;
+        const char *update = (const char *)job->update + at;
         EACH_TYPE(job->type, for (long i = 0; i < width; i += LANES) {
             vec sum = load_until(residual, i, width, N) + load_until(update, i, width, N);
             store_until(residual, i, width, N, sum);
         })
     }
-    EACH_TYPE(job->type, rms_norm(job->out + at, residual, job->weight, N, width, job->eps, N))
-}
-
-INLINE vec silu_of(vec x) {
-    vec decay = exp_negative((vec)((bits)x | 0x80000000));
-    return x * choose(x < 0.f, decay, splat(1)) / (1.f + decay);
+    float normed[job->feeds ? width : 1];
+    char *out = job->feeds ? (char *)normed : (char *)job->out + at;
+    EACH_TYPE(job->type, rms_norm(out, residual, job->weight, N, width, job->eps, N))
+    if (job->feeds) stage_row(job->feeds, row, out, job->type);
 }
 
 static void silu(const void *arg, long row) {
@@ -61,11 +59,11 @@ INLINE void copy_slot(const Cache *cache, long plane, long slot, long head, char
 static void rope(const void *arg, long token) {
     const Rope *job = arg;
     const Cache *cache = &job->cache;
-    const long dim = cache->dim, half = dim / 2, type = cache->type, bytes = dim * SIZE(type);
+    const long dim = cache->dim, half = dim / 2, type = job->type, bytes = dim * SIZE(type);
     const long slot = job->slots[token], turned = job->heads + cache->kv_heads;
     const float *cosines = job->cos_sin + job->positions[token] * dim, *sines = cosines + half;
-    const char *from = job->qkv + token * (turned + cache->kv_heads) * bytes;
-    float x[dim], key[dim];
+    const char *from = (const char *)job->qkv + token * (turned + cache->kv_heads) * bytes;
+    float x[dim], stored[dim];
     for (long head = 0; head < (slot < 0 ? job->heads : turned); head++, from += bytes) {
         read_row(x, from, dim, type);
         if (job->query_weight)
@@ -77,11 +75,12 @@ static void rope(const void *arg, long token) {
             store_until(x + half, i, half, F32, b * c + a * s);
         }
         if (head < job->heads) {
-            write_row(job->queries + (token * job->heads + head) * bytes, x, dim, type);
+            write_row((char *)job->queries + (token * job->heads + head) * bytes, x, dim, type);
         } else {
-            write_row(key, x, dim, type);
-            copy_slot(cache, 0, slot, head - job->heads, (char *)key, 1);
-            copy_slot(cache, 1, slot, head - job->heads, (char *)from + cache->kv_heads * bytes, 1);
+            write_row(stored, x, dim, cache->type);
+            copy_slot(cache, 0, slot, head - job->heads, (char *)stored, 1);
+            convert_row(stored, cache->type, from + cache->kv_heads * bytes, type, dim);
+            copy_slot(cache, 1, slot, head - job->heads, (char *)stored, 1);
         }
     }
 }

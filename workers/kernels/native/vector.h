@@ -47,6 +47,11 @@ INLINE vec exp_negative(vec x) {
     return choose(x < -80.f, splat(0), series * (vec)(((bits)shifted + 127) << 23));
 }
 
+INLINE vec silu_of(vec x) {
+    vec decay = exp_negative((vec)((bits)x | 0x80000000));
+    return x * choose(x < 0.f, decay, splat(1)) / (1.f + decay);
+}
+
 /* The 16-bit numbers in the low half of each lane, whose high half is zero. */
 INLINE vec widen(bits h, long type) {
     if (type == BF16) return (vec)(h << 16);
@@ -130,4 +135,17 @@ OUTLINE void read_row(float *to, const void *from, long count, long type) {
 OUTLINE void write_row(void *to, const float *from, long count, long type) {
     EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
         store_until(to, i, count, N, load_until(from, i, count, F32)))
+}
+
+/* The types are the same, or one is float32. */
+INLINE void convert_row(void *to, long to_type, const void *from, long from_type, long count) {
+    if (to_type == from_type) memcpy(to, from, count * SIZE(to_type));
+    else if (to_type == F32) read_row(to, from, count, from_type);
+    else write_row(to, from, count, to_type);
+}
+
+INLINE void stage_row(const Linear *job, long row, const char *from, long type) {
+    for (long start = 0; start < job->matrix.inputs; start += DEPTH)
+        convert_row(staged_at(job, row, start), staged_type(job), from + start * SIZE(type), type,
+                    MIN(DEPTH, job->matrix.inputs - start));
 }
