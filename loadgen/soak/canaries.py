@@ -3,11 +3,13 @@
 Greedy answers repeat exactly only in float32: in 16 bits, another batch can tip a close choice of token. So
 half of the canaries ask the model to go on with a line that was repeated, where the choice is never close
 and yet depends on the prompt's KV. The others are prose, which is more sensitive but is held to its exact
-answer only in float32.
+answer only in float32. In float32 there are also longer ones that are sampled from a seed.
 """
 
+import secrets
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from loadgen.clients import Client
 from loadgen.errors import LoadError
@@ -19,6 +21,7 @@ LINE_REPEATS = 3  # with two, a small model's choice is sometimes close
 LEAD_WORDS = 8
 ANSWER_TOKENS = 8
 PROSE_TOKENS = 48
+SAMPLED_TOKENS = 48
 REMEMBERED_REPLAYS = 4
 
 
@@ -26,14 +29,22 @@ REMEMBERED_REPLAYS = 4
 class Canary:
     text: str
     answer: str = ""  # from the idle server
+    seed: int | None = None  # None for a greedy one
     certain: bool = False  # the model copies the line, whatever comes before it
     began_wrongly: deque[bool] = field(default_factory=lambda: deque(maxlen=REMEMBERED_REPLAYS))
+
+    def request(self, prompt: str) -> Request:
+        if self.seed is None:
+            return Request(prompt, ANSWER_TOKENS)
+        return Request(prompt, SAMPLED_TOKENS, temperature=0.8, top_p=0.95, seed=self.seed)
 
 
 class Canaries:
     def __init__(self, writer: Writer, seed: int) -> None:
         self._writer, self._seed = writer, seed
         self.exact = False  # every worker computes in float32
+        self.salted = False  # the server knows `cache_salt`
+        self._run = secrets.token_hex(4)  # An earlier soak's canaries may still be cached.
         self._all: list[Canary] = []
         self._issued = 0
         self.replays = 0
@@ -46,9 +57,9 @@ class Canaries:
     async def learn(self, client: Client) -> None:
         """Takes the right answers from the server while it is idle."""
 
-        async def ask(prompt: str) -> str:
+        async def ask(canary: Canary, prompt: str) -> str:
             record = Record(scheduled=0)
-            answer = await client.send(Request(prompt, ANSWER_TOKENS), record)
+            answer = await client.send(canary.request(prompt), record)
             if record.error:
                 raise LoadError(f"the idle server failed a canary with {record.error}: {record.detail}")
             return answer
@@ -57,24 +68,30 @@ class Canaries:
             line = f"{self._sentence(f'line {index}')} {self._sentence(f'line {index} again')}"
             words = line.split()
             copy = Canary(f"{line}\n" * LINE_REPEATS + " ".join(words[:LEAD_WORDS]))
-            copy.answer, second = [await ask(self._behind(copy, f"trial {index}/{n}")) for n in range(2)]
+            copy.answer, second = [
+                await ask(copy, self._behind(copy, f"trial {index}/{n}")) for n in range(2)
+            ]
             copied = copy.answer.strip()
             copy.certain = (
                 bool(copied) and second == copy.answer and " ".join(words[LEAD_WORDS:]).startswith(copied)
             )
             if not copy.certain:
-                copy.answer = await ask(copy.text)
-            prose = Canary(self._writer.write([Passage(f"canary {index}", PROSE_TOKENS)], str(self._seed)))
-            prose.answer = await ask(prose.text)
-            self._all += [copy, prose]
+                copy.answer = await ask(copy, copy.text)
+            self._all.append(copy)
+            for seed in (None, index) if self.exact else (None,):
+                passage = Passage(f"canary {index}/{seed}", PROSE_TOKENS)
+                prose = Canary(self._writer.write([passage], str(self._seed)), seed=seed)
+                prose.answer = await ask(prose, prose.text)
+                self._all.append(prose)
 
     def next(self) -> tuple[Canary, Request]:
         lap, index = divmod(self._issued, len(self._all))
         canary = self._all[index]
         self._issued += 1
-        # Each opening is used twice: the first time the KV is computed and moved, the second it is cached.
-        prompt = self._behind(canary, f"{index}/{lap // 2}") if canary.certain else canary.text
-        return canary, Request(prompt, ANSWER_TOKENS)
+        # Each edition is used twice: the first time the KV is computed and moved, the second it is cached.
+        edition = f"{index}/{lap // 2}"
+        request = canary.request(self._behind(canary, edition) if canary.certain else canary.text)
+        return canary, replace(request, cache_salt=f"{self._run}/{edition}" if self.salted else None)
 
     def judge(self, canary: Canary, answer: str) -> str | None:
         """Why the answer shows corruption, if it does."""
@@ -82,9 +99,11 @@ class Canaries:
         canary.began_wrongly.append(answer.split()[:1] != canary.answer.split()[:1])
         if answer == canary.answer:
             return None
-        difference = f"{answer!r:.120} instead of {canary.answer!r:.120}"
+        common = sum(1 for _ in takewhile(bool, map(str.__eq__, answer, canary.answer)))
+        start = max(0, common - 40)
+        difference = f"{answer[start:]!r:.120} instead of {canary.answer[start:]!r:.120}"
         if canary.certain or self.exact:
-            return f"a canary was answered {difference}"
+            return f"a {'greedy' if canary.seed is None else 'sampled'} canary was answered {difference}"
         self.tolerated += 1
         uncertain = [each for each in self._all if not each.certain]
         if sum(sum(each.began_wrongly) == REMEMBERED_REPLAYS for each in uncertain) * 2 > len(uncertain):

@@ -1,7 +1,7 @@
 """Telling a KV pool that is being touched for the first time from a leak.
 
-A CPU worker's pool becomes resident page by page, and the page freed last is used first. So the worker's
-memory rises exactly when it holds more pages than it ever has, and that may happen at any point of a soak.
+A CPU worker's pool becomes resident page by page, and an untouched page is used only when no other is free.
+So its memory rises exactly when it holds and caches more pages than it ever has, at any point of a soak.
 """
 
 from collections import Counter
@@ -11,9 +11,9 @@ from protos.admin_pb2 import ClusterStatus
 
 
 class HostPools:
-    """Puts a worker's growth down to its pool in those rounds in which it set a record for pages held.
+    """Puts a worker's growth down to its pool in those rounds in which it set a record for pages in use.
 
-    Records soon become rare, so a leak shows in all the other rounds.
+    Records become rare once the prefix cache is full, so a leak shows in all the other rounds.
     """
 
     def __init__(self) -> None:
@@ -24,8 +24,9 @@ class HostPools:
 
     def observe(self, status: ClusterStatus) -> None:
         for worker in status.workers:
-            if worker.device == "cpu" and worker.kv_pages_held > self._most_pages[worker.id]:
-                self._most_pages[worker.id] = worker.kv_pages_held
+            in_use = worker.kv_pages_held + worker.kv_pages_cached
+            if worker.device == "cpu" and in_use > self._most_pages[worker.id]:
+                self._most_pages[worker.id] = in_use
                 self._set_record.add(worker.id)
 
     def end_round(self, gauges: Sample) -> Sample:

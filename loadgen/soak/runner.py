@@ -5,6 +5,7 @@ gauges, so that one round compares with another. Nothing is kept of a request on
 """
 
 import asyncio
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from loadgen.config import SoakConfig
 from loadgen.driver import until
 from loadgen.records import Record, Request
 from loadgen.soak.canaries import Canaries
+from loadgen.soak.chaos import Chaos
 from loadgen.soak.pools import HostPools
 from loadgen.summary import latencies_ms, spread
 from loadgen.watch import Sample, Thinned
@@ -30,6 +32,8 @@ PLANNED_LENGTHS = 1024
 # Every round follows this pattern, which has each kind early so that even a short round has them all.
 MIX: tuple[str, ...] = ("canary", "normal", "cancel", "bad", *["normal"] * 3, "canary", *["normal"] * 4)
 MIX += ("cancel", "canary", *["normal"] * 6)
+# Only a canary shows whether an answer that was resumed is still right.
+CHAOS_MIX = tuple("canary" if kind == "normal" and place % 2 else kind for place, kind in enumerate(MIX))
 REFUSED = ("http_429", "grpc_resource_exhausted")
 REJECTED = ("http_400", "http_422", "grpc_invalid_argument")
 BACK_OFF_S = 0.25
@@ -38,8 +42,11 @@ POOL_SAMPLE_S = 0.25
 
 
 class Soak:
-    def __init__(self, config: SoakConfig, client: Client, counter: TokenCounter) -> None:
-        self.config, self.client = config, client
+    def __init__(
+        self, config: SoakConfig, client: Client, counter: TokenCounter, chaos: Chaos | None = None
+    ) -> None:
+        self.config, self.client, self.chaos = config, client, chaos
+        self._mix = CHAOS_MIX if chaos else MIX
         workload = chat_workload(
             counter,
             config.seed,
@@ -54,6 +61,8 @@ class Soak:
         self._editions = count(1)
         self._pools = HostPools()
         self._start = perf_counter()
+        self._end: float | None = None
+        self.finished = False
         self.canaries = Canaries(self._workload.writer, config.seed)
         self.counts = Counter[str]()
         self.faults = Counter[str]()  # by check
@@ -64,21 +73,42 @@ class Soak:
 
     @property
     def elapsed_s(self) -> float:
-        return perf_counter() - self._start
+        return (self._end or perf_counter()) - self._start
 
     async def run(
         self, stop: asyncio.Event | None = None, after_round: Callable[[], object] = lambda: None
     ) -> None:
-        await until(stop, self._run(after_round))
+        try:
+            await until(stop, self._run(after_round))
+        finally:
+            self._end = perf_counter()
 
     async def _run(self, after_round: Callable[[], object]) -> None:
         status = await self.client.status()
         dtypes = {worker.dtype for worker in status.workers if worker.dtype} if status else set()
-        self.canaries.exact = dtypes == {"float32"}
+        self.canaries.exact, self.canaries.salted = dtypes == {"float32"}, status is not None
         await self.canaries.learn(self.client)
         self._start = perf_counter()
+        work = [
+            self._rounds(after_round),
+            *([self.chaos.run(self.client, self._start)] if self.chaos else []),
+        ]
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _seconds_left(self) -> float:
+        """A chaos soak runs on until it has recovered from its last fault."""
+        return math.inf if self.chaos and not self.chaos.done else self.config.duration - self.elapsed_s
+
+    async def _rounds(self, after_round: Callable[[], object]) -> None:
         round_s = min(self.config.duration / ROUNDS, MAX_ROUND_S)
-        while (left := self.config.duration - self.elapsed_s) > 0:
+        while (left := self._seconds_left()) > 0:
             reading = await self._round(min(round_s, left))
             if left < round_s:  # a short last round has other lengths, and does not compare
                 reading = {}
@@ -87,8 +117,9 @@ class Soak:
             self.rounds.add({"t": round(self.elapsed_s, 3), **reading})
             self.rounds_done += 1
             after_round()
-            if self.faults and not self.config.keep_going:
-                return
+            if (self.faults or (self.chaos and self.chaos.problems)) and not self.config.keep_going:
+                break
+        self.finished = self._seconds_left() <= 0
 
     async def _round(self, seconds: float) -> Sample:
         async def user(numbers: Iterator[int]) -> None:
@@ -117,7 +148,7 @@ class Soak:
 
     async def _one(self, number: int) -> Record | None:
         """Sends a round's `number`th request. Returns its record if it is an ordinary one that succeeded."""
-        kind = MIX[number % len(MIX)]
+        kind = self._mix[number % len(self._mix)]
         workload = replace(self._workload, edition=next(self._editions))
         request = workload.request(self._turns[number % len(self._turns)])
         record = Record(scheduled=perf_counter())
@@ -135,6 +166,8 @@ class Soak:
                 return None
         else:
             await self.client.send(request, record)
+        if self.chaos:
+            self.chaos.observe(record, canary=kind == "canary")
         if record.error:
             self.counts["refused" if record.error in REFUSED else "lost"] += 1
             if record.error not in REFUSED:

@@ -7,6 +7,8 @@ from typing import Literal
 from loadgen.report.page import Figure, Page, Section, Table, gauge_lines
 from loadgen.report.svg import line_chart, number
 from loadgen.results import timestamp, write_json
+from loadgen.soak import chaos_report
+from loadgen.soak.chaos import Chaos
 from loadgen.soak.runner import Soak
 from loadgen.soak.trends import MIN_READINGS, drifts, leaks, thirds
 from loadgen.summary import FORMAT_VERSION
@@ -42,7 +44,28 @@ def judge(soak: Soak) -> list[Check]:
         _growth(soak, "Memory leak", "unexplained", config.max_memory_growth_mb, MB, "MB"),
         _growth(soak, "File leak", "files", config.max_file_growth, 1, "files"),
         _drift(soak),
+        *([_recovery(soak.chaos), _processes(soak.chaos)] if soak.chaos else []),
     ]
+
+
+def _recovery(chaos: Chaos) -> Check:
+    name, healed = "Recovery", sum(fault.replaced_s is not None for fault in chaos.faults)
+    if problem := chaos.problems.get("recovery"):
+        return Check(name, "failed", problem)
+    if not healed:
+        return Check(name, "not checked", "no fault has run its course")
+    canaries = sum(fault.canaries for fault in chaos.faults)
+    detail = f"{healed} workers replaced, and no other lost; {canaries} canaries were under way at a fault"
+    return Check(name, "passed", detail)
+
+
+def _processes(chaos: Chaos) -> Check:
+    name = "Process leak"
+    if problem := chaos.problems.get("processes"):
+        return Check(name, "failed", problem)
+    if not chaos.stopped:
+        return Check(name, "not checked", "the cluster is still running")
+    return Check(name, "passed", "no process outlived its worker or the cluster")
 
 
 def _fault(soak: Soak, name: str, check: str) -> Check | None:
@@ -139,6 +162,9 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
         "config": asdict(soak.config),
         "rounds": soak.rounds.items,
     }
+    if chaos := soak.chaos:
+        pauses = chaos_report.longest_pauses(chaos)
+        summary["chaos"] = {"planned": chaos.planned, "longest_pause_s": pauses, "faults": chaos.faults}
     good = "Passed" if finished else "No fault so far"
     unchecked = [check.name.lower() for check in checks if check.outcome == "not checked"]
     good += f". Not checked: {', '.join(unchecked)}." if unchecked else f": all {len(checks)} checks."
@@ -149,7 +175,7 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
     ]
     rows = [[check.name, check.outcome, check.detail] for check in checks]
     page = Page(
-        title="Soak test",
+        title="Chaos soak test" if chaos else "Soak test",
         subtitle=f"{client.model} at {client.url} · {soak.config.concurrency} streams · {timestamp()}",
         verdicts=[(False, reason) for reason in reasons] or [(True, good)],
         tiles=[
@@ -163,10 +189,12 @@ def write_report(soak: Soak, folder: Path, notes: list[str], *, finished: bool) 
                 f"{soak.output_tokens:,}",
                 f"{number(soak.output_tokens / elapsed_s)} a second",
             ),
+            *(chaos_report.pause_tiles(chaos) if chaos else []),
         ],
         notes=notes,
         sections=[
             Section("Checks", "Trends are early, middle and late medians.", Table([], rows, numeric=False)),
+            *([chaos_report.fault_section(chaos)] if chaos else []),
             Section("Round by round", figures=figures),
         ],
     )
@@ -181,6 +209,8 @@ def _caveats(soak: Soak, *, finished: bool) -> list[str]:
         notes.append(f"Unfinished: {soak.elapsed_s:,.0f} s of {soak.config.duration:,.0f} s.")
     if accepted := soak.counts["bad_accepted"]:
         notes.append(f"The server accepted {accepted:,} requests with invalid settings.")
+    if soak.chaos:
+        return notes + chaos_report.pause_notes(soak.chaos)
     # A router hides a worker's death by resuming its requests, and the replacement starts with fresh memory.
     last_seen = {line.name: line.points[-1][0] for line in gauge_lines(soak.rounds.items, "memory")}
     if gone := [name for name, at in last_seen.items() if at < max(last_seen.values())]:

@@ -96,7 +96,8 @@ async def test_a_pool_that_is_touched_late_is_no_leak_and_hides_none(
     mock, words, monkeypatch, device, leak_mb, caught
 ):
     def observe(pools, status):
-        status.workers[1].kv_pages_held, status.workers[1].device = peak_pages, device
+        worker = status.workers[1]
+        worker.kv_pages_held, worker.kv_pages_cached, worker.device = 50, peak_pages - 50, device
         real_observe(pools, status)
 
     def grow(number):
@@ -182,6 +183,18 @@ async def test_corruption_is_told_from_rounding(mock, words, dtype, affects, pos
 async def test_corruption_that_the_prefix_cache_would_hide_is_caught(mock, words):
     uncached = changing(mock, lambda prompt: mock.prompts.count(prompt) == 1, 0)
     assert "Corrupted answers" in outcomes(await soak(mock.url, words, uncached), "failed")
+
+
+async def test_a_sampled_canary_is_replayed_with_its_seed_and_fresh_salts(mock, words):
+    def is_sampled(prompt):
+        return any(body["prompt"] == prompt and "seed" in body for body in mock.bodies)
+
+    def spoil_late(number):
+        if len({body.get("cache_salt") for body in mock.bodies if body.get("seed") == 0}) > 2:
+            changing(mock, is_sampled, -1)(number)
+
+    failed = outcomes(await soak(mock.url, words, spoil_late, rounds=500), "failed")
+    assert "a sampled canary" in failed["Corrupted answers"] and "zebra" in failed["Corrupted answers"]
 
 
 async def test_the_soak_keeps_no_requests(mock, words):

@@ -1,0 +1,201 @@
+"""Killing and freezing a cluster's workers during a soak, and timing what its clients see.
+
+Signals go only to descendants of the one process that the soak started. There is one fault at a time, and the
+next waits for the replacement, so a pool of two always has a spare.
+"""
+
+import asyncio
+import random
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise, product
+from time import perf_counter
+
+import psutil
+
+from loadgen.clients import Client
+from loadgen.errors import LoadError
+from loadgen.records import Record
+from protos.admin_pb2 import WorkerStatus
+
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+POLL_S = 0.1
+BUSY_WAIT_S = 10  # A fault waits this long for its victim to have work.
+RECOVERY_LIMIT_S = 300
+EXIT_LIMIT_S = 60
+# Tokens that were on their way still arrive after the worker has gone, so a pause may begin this late.
+ECHO_S = 1.0
+
+
+@dataclass(frozen=True)
+class Blow:
+    """A planned fault. `worker` and `rank` are fractions of the way along a pool and a worker."""
+
+    due_s: float
+    kind: str
+    role: str
+    worker: float
+    rank: float | None  # None for every rank
+
+
+@dataclass
+class Fault:
+    """Times are seconds: `at_s` from the soak's start, and the others from the fault."""
+
+    at_s: float
+    kind: str
+    worker: str
+    ranks: list[int]
+    requests: int  # on the worker just before
+    had_spare: bool
+    noticed_s: float | None = None
+    replaced_s: float | None = None
+    longest_pause_s: float = 0.0  # between two chunks of a stream
+    longest_first_token_s: float = 0.0
+    canaries: int = 0  # under way, on any worker
+
+
+def schedule(seed: int, count: int, duration_s: float, roles: list[str]) -> Iterator[Blow]:
+    """One fault in each equal slice of the time. Every kind meets every role before any pair repeats."""
+    draw = random.Random(f"chaos/{seed}")
+    deck: list[tuple[str, str]] = []
+    for index in range(count):
+        deck = deck or draw.sample(pairs := list(product(SIGNALS, roles)), len(pairs))
+        due_s = (index + draw.uniform(0.1, 0.6)) * duration_s / count
+        yield Blow(due_s, *deck.pop(), draw.random(), draw.random() if draw.random() < 0.75 else None)
+
+
+class Chaos:
+    def __init__(self, cluster_pid: int, seed: int, count: int, duration_s: float) -> None:
+        self.planned = count
+        self.faults: list[Fault] = []
+        self.problems: dict[str, str] = {}  # the first for each check
+        self.done = False
+        self.stopped = False  # the cluster has, and what it left was looked for
+        self._root = psutil.Process(cluster_pid)
+        self._seed, self._duration_s = seed, duration_s
+        self._seen = {self._root}
+        self._workers: list[WorkerStatus] = []
+        self._start = 0.0
+
+    async def run(self, client: Client, start: float) -> None:
+        """Goes on watching the cluster after the last fault, until it is cancelled."""
+        self._client, self._start = client, start
+        await self._until(lambda: bool(self._workers), RECOVERY_LIMIT_S)
+        whole = self._ready_by_role()
+        for blow in schedule(self._seed, self.planned, self._duration_s, sorted(whole)):
+            await self._until(lambda: False, start + blow.due_s - perf_counter())
+            if not await self._strike(blow, whole):
+                break
+        self.done = True
+        await self._until(lambda: False, float("inf"))
+
+    def observe(self, record: Record, *, canary: bool) -> None:
+        """Puts a finished request's waits down to the faults that they overlap."""
+        times = [at - self._start for at in (record.sent, *record.chunks)]
+        for fault in self.faults:
+            until = fault.at_s + ECHO_S + (float("inf") if fault.noticed_s is None else fault.noticed_s)
+            fault.canaries += canary and times[0] < fault.at_s < times[-1]
+            for index, (before, after) in enumerate(pairwise(times) if times[-1] > fault.at_s else ()):
+                if after > fault.at_s and before < until:
+                    if index:
+                        fault.longest_pause_s = max(fault.longest_pause_s, after - before)
+                    else:
+                        fault.longest_first_token_s = max(fault.longest_first_token_s, after - before)
+
+    def note_processes(self) -> None:
+        with suppress(psutil.Error):
+            self._seen.update(self._root.children(recursive=True))
+
+    async def sweep(self) -> None:
+        """Call once the cluster has been stopped. It ends whatever that left."""
+        deadline = perf_counter() + EXIT_LIMIT_S
+        while (left := _alive(self._seen)) and perf_counter() < deadline:
+            await asyncio.sleep(POLL_S)
+        if left:
+            self.problems.setdefault("processes", f"{_names(left)} outlived the cluster")
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        self.stopped = True
+
+    async def _strike(self, blow: Blow, whole: Counter[str]) -> bool:
+        """False if the cluster did not recover."""
+
+        def victim() -> WorkerStatus | None:
+            pool = [w for w in self._workers if w.role == blow.role and w.state == "ready"]
+            return pool[int(blow.worker * len(pool))] if pool else None
+
+        await self._until(lambda: bool((worker := victim()) and worker.running), BUSY_WAIT_S)
+        if not (worker := victim()):
+            self.problems.setdefault("recovery", f"no {blow.role} worker was ready")
+            return False
+        doomed = self._own_processes(worker)
+        ranks = list(range(worker.tp)) if blow.rank is None else [int(blow.rank * worker.tp)]
+        # A worker's supervisor goes with it, unless that is the cluster's own process.
+        doomed += [parent] if (parent := doomed[0].parent()) and parent != self._root else []
+        spare = self._ready_by_role()[blow.role] > 1
+        fault = Fault(self._now(), blow.kind, worker.id, ranks, worker.running + worker.waiting, spare)
+        self.faults.append(fault)
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):  # Its supervisor was quicker.
+                doomed[rank].send_signal(SIGNALS[blow.kind])
+
+        if await self._until(lambda: all(w.id != worker.id for w in self._workers), RECOVERY_LIMIT_S):
+            fault.noticed_s = self._now() - fault.at_s
+            if await self._until(lambda: self._ready_by_role() >= whole, RECOVERY_LIMIT_S):
+                fault.replaced_s = self._now() - fault.at_s
+        if fault.replaced_s is None:
+            self.problems.setdefault("recovery", f"{worker.id} was not replaced within {RECOVERY_LIMIT_S} s")
+            return False
+        if not await self._until(lambda: not _alive(doomed), EXIT_LIMIT_S):
+            self.problems.setdefault("processes", f"{_names(_alive(doomed))} outlived {worker.id}")
+        return True
+
+    def _own_processes(self, worker: WorkerStatus) -> list[psutil.Process]:
+        """psutil knows a process by its id and its start, so a reused id is never signalled."""
+        self.note_processes()
+        ours = {process.pid: process for process in self._root.children(recursive=True)}
+        if not worker.pids or not ours.keys() >= set(worker.pids):
+            raise LoadError(f"{worker.id} is not a process that this soak started, so it was left alone")
+        return [ours[pid] for pid in worker.pids]
+
+    async def _until(self, condition: Callable[[], bool], limit_s: float) -> bool:
+        deadline = perf_counter() + limit_s
+        while True:
+            await self._look()
+            if (met := condition()) or perf_counter() >= deadline:
+                return met
+            await asyncio.sleep(POLL_S)
+
+    async def _look(self) -> None:
+        if (status := await self._client.status()) is None:
+            return
+        expected = {worker.id for worker in status.workers} | {fault.worker for fault in self.faults}
+        for worker in self._workers:
+            if worker.state == "ready" and worker.id not in expected:
+                cause = f"at {self._now():,.0f} s, {worker.id} was lost though no fault was aimed at it"
+                self.problems.setdefault("recovery", cause)
+        self._workers = list(status.workers)
+
+    def _ready_by_role(self) -> Counter[str]:
+        return Counter(worker.role for worker in self._workers if worker.state == "ready")
+
+    def _now(self) -> float:
+        return perf_counter() - self._start
+
+
+def _alive(processes: set[psutil.Process] | list[psutil.Process]) -> list[psutil.Process]:
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def _names(processes: list[psutil.Process]) -> str:
+    return ", ".join(f"process {process.pid}" for process in processes)
