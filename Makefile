@@ -21,6 +21,7 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint deploy/Dockerfile
 
 # Installs nothing: it takes this checkout's environment if there is one, else the machine's own PyTorch.
 CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
