@@ -3,7 +3,6 @@
 import errno
 import re
 import socket
-import ssl
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,8 @@ from cluster.settings import Settings, flag
 from cluster.sharding import shards_of
 from deploy.devices import Devices, choose_devices, local_gpu_count
 from deploy.interfaces import address_on
+from router.listeners import Tls
+from router.text.template import read_template
 
 CONNECT_TIMEOUT_S = 5
 
@@ -36,8 +37,8 @@ def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
     """Each node fetches a model id for itself, while a folder must be at the same path on all of them."""
     _check_reachable(ray_address)
     settings, _ = _check_for_any_cluster(settings)
-    if (folder := Path(settings.model).expanduser()).is_dir():
-        return replace(settings, model=str(folder.absolute()), served_model_name=settings.model_name)
+    if Path(folder := _absolute(settings.model)).is_dir():
+        return replace(settings, model=folder, served_model_name=settings.model_name)
     return settings
 
 
@@ -46,14 +47,7 @@ def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
         _claim_port(settings.host, getattr(settings, name), flag(name))
     if settings.interface:
         address_on(settings.interface)
-    settings = replace(
-        settings,
-        chat_template=_readable(settings.chat_template, "--chat-template"),
-        tls_cert=_readable(settings.tls_cert, "--tls-cert"),
-        tls_key=_readable(settings.tls_key, "--tls-key"),
-    )
-    if settings.tls_cert:
-        _check_certificate(settings.tls_cert, settings.tls_key)
+    settings = _with_checked_files(settings)
     spec = read_model_spec(fetch_model(settings.model, weights=False))
     settings.context_limit(spec.max_positions)
     for tp in set(settings.worker_tps):
@@ -61,24 +55,21 @@ def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
     return settings, spec
 
 
-def _readable(file: str | None, option: str) -> str | None:
-    """The path from the root, since replicas have another home and working folder."""
-    if file is None:
-        return None
-    path = Path(file).expanduser().absolute()
-    try:
-        path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"{option}: cannot read {file}: {error.strerror}") from None
-    return str(path)
+def _with_checked_files(settings: Settings) -> Settings:
+    if settings.chat_template:
+        template = _absolute(settings.chat_template)
+        read_template(template)
+        settings = replace(settings, chat_template=template)
+    if settings.tls_cert and settings.tls_key:
+        tls = Tls(_absolute(settings.tls_cert), _absolute(settings.tls_key))
+        tls.check()
+        settings = replace(settings, tls_cert=tls.cert, tls_key=tls.key)
+    return settings
 
 
-def _check_certificate(chain: str, key: str | None) -> None:
-    try:
-        # With no password given, OpenSSL would ask for one on the terminal.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
-    except ssl.SSLError:
-        raise SetupError("--tls-cert and --tls-key must be a PEM chain and its own unencrypted key") from None
+def _absolute(path: str) -> str:
+    """Replicas have another home and working folder."""
+    return str(Path(path).expanduser().absolute())
 
 
 def _check_reachable(ray_address: str) -> None:

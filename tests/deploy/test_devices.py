@@ -2,7 +2,7 @@ import pytest
 
 from cluster.errors import SetupError
 from cluster.settings import Settings
-from deploy.devices import Devices, choose_devices
+from deploy.devices import NOMINAL_CPUS, Devices, choose_devices
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,31 @@ def test_too_few_gpus_says_how_many_are_needed(gpus):
         SetupError, match=f"1 prefill at TP 2 and 1 decode at TP 2 need 4 GPUs, and {gpus} can"
     ):
         choose_devices(Settings(tp=2, device="cuda"), gpus)
+
+
+def test_only_the_smallest_working_pools_must_fit_the_gpus():
+    assert choose_devices(Settings(tp=2, prefill="1:8", decode="0:8"), 4) == Devices(cuda=True, sharers=1)
+    with pytest.raises(SetupError, match="need 4 GPUs, and 2 can"):
+        choose_devices(Settings(tp=2, prefill="0:8", decode="0:8"), 2)
+
+
+def test_a_cluster_that_may_grow_needs_no_gpu_yet():
+    assert choose_devices(Settings(tp=2, device="cuda"), 0, may_grow=True) == Devices(cuda=True, sharers=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "may_grow", "reserved", "sharers"),
+    [
+        (Settings(prefill=3, decode="1:6", decode_tp=2), False, 0, 15),
+        (Settings(prefill=3, decode="1:6", decode_tp=2), True, NOMINAL_CPUS, 5),
+        (Settings(prefill=3, decode="1:6", decode_tp=2, threads=4), True, 8, 4),
+        (Settings(threads=4), True, 4, 2),
+    ],
+)
+def test_cpu_workers_share_a_node_of_16_cpus_among_3(settings, may_grow, reserved, sharers):
+    devices = choose_devices(settings, 0, may_grow=may_grow)
+    assert devices.cpus_for(settings.tp_of("decode"), settings.threads) == reserved
+    assert devices.sharers_on_node(settings, node_cpus=16, nodes=3) == sharers
 
 
 def test_rays_gpu_ids_become_cuda_indices(monkeypatch):

@@ -1,0 +1,140 @@
+"""The configs, the Kubernetes manifest and the launcher file, each against the schema of what reads it.
+
+Nothing here starts Ray or runs its launcher.
+"""
+
+import importlib.resources
+import json
+import re
+from importlib.metadata import requires
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import ray
+import yaml
+from packaging.requirements import Requirement
+from ray.serve._private.build_app import build_app
+from ray.serve.schema import ServeDeploySchema
+
+import deploy
+from cluster import memory
+from cluster.errors import SetupError
+from cluster.model_spec import read_model_spec
+from cluster.settings import Settings, read_config
+from deploy import app
+from deploy.cli.fit import GPU_GIB, Plan
+from tests.checkpoints import LLAMA_70B, config_folder
+
+DEPLOY = Path(deploy.__file__).parent
+KUBERNETES = "1.34"
+CLAIM, SERVICE = yaml.safe_load_all((DEPLOY / "kubernetes/rayservice.yaml").read_text())
+CLUSTER = SERVICE["spec"]["rayClusterConfig"]
+SERVE_CONFIGS = {
+    "serve-70b.yaml": yaml.safe_load((DEPLOY / "configs/serve-70b.yaml").read_text()),
+    "rayservice.yaml": yaml.safe_load(SERVICE["spec"]["serveConfigV2"]),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_ray(monkeypatch):
+    """Many of Ray's functions would start it unasked, and not through `isolate`."""
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("something tried to start Ray"))
+
+
+def settings_of(name):
+    if name in SERVE_CONFIGS:
+        return Settings.from_mapping(SERVE_CONFIGS[name]["applications"][0]["args"])
+    return Settings.from_mapping(read_config(DEPLOY / "configs" / name))
+
+
+def deployments(args):
+    built = build_app(app.build(args), name="baton", make_deployment_handle=lambda *_: None)
+    return {deployment.name: deployment for deployment in built.deployments}
+
+
+def test_the_laptop_config():
+    assert settings_of("laptop.yaml").bounds == {"prefill": (1, 1), "decode": (1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "fewest_gpus", "most_gpus"),
+    [
+        ("one-node-70b.yaml", 8, 8),
+        ("several-nodes-70b.yaml", 12, 24),
+        ("serve-70b.yaml", 12, 24),
+        ("rayservice.yaml", 8, 24),
+    ],
+)
+def test_each_70b_worker_has_room_for_its_context_on_two_h100s(tmp_path, name, fewest_gpus, most_gpus):
+    settings, spec = settings_of(name), read_model_spec(config_folder(tmp_path, LLAMA_70B))
+    assert [settings.tp * sum(ends) for ends in zip(*settings.bounds.values(), strict=True)] == [
+        fewest_gpus,
+        most_gpus,
+    ]
+    for role in settings.pools:
+        limits = memory.limits_of(settings, role, spec, gpu=True)
+        plan = Plan(spec, int(GPU_GIB["h100"] * memory.GIB), settings.tp, 2, limits)
+        assert plan.kv_tokens >= settings.max_model_len
+
+
+@pytest.mark.parametrize("name", SERVE_CONFIGS)
+def test_serve_accepts_its_configs(name):
+    config = SERVE_CONFIGS[name]
+    parsed = ServeDeploySchema.model_validate(config, extra="forbid")
+    assert len(parsed.grpc_options.grpc_servicer_functions) == 1
+    (application,) = parsed.applications
+    assert application.import_path == f"{app.__name__}:{app.build.__name__}"
+    built = deployments(application.args)
+    assert {override.name for override in application.deployments} <= built.keys()
+    assert [built[role].ray_actor_options["num_gpus"] for role in ("prefill", "decode")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("args", "on_the_head"),
+    [
+        ({}, True),
+        ({"routers": 2}, False),
+        ({"routers": 2, "http_port": 8100}, True),
+        ({"routers": 2, "http_port": 8100, "host": "0.0.0.0"}, False),
+    ],
+)
+def test_routers_leave_the_head_only_if_they_can_be_reached_elsewhere(args, on_the_head):
+    router = deployments({"device": "cpu", **args})[app.ROUTER]
+    assert (app.HEAD_NODE in router.ray_actor_options["resources"]) == on_the_head
+
+
+@pytest.mark.parametrize("args", [{"ray_address": "h:1"}, {"host": "::"}, {"tls_cert": "c", "tls_key": "k"}])
+def test_the_builder_refuses_what_it_would_ignore(args):
+    with pytest.raises(SetupError, match=min(args)):
+        app.build(args)
+
+
+def test_kubernetes_accepts_the_claim_and_the_pods():
+    """KubeRay's own fields, around the pods, are not checked: no package holds its schema."""
+    kubernetes_validate.validate(CLAIM, KUBERNETES, strict=True)
+    for group in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]):
+        pod = group["template"]
+        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", **pod}, KUBERNETES, strict=True)
+        (container,) = pod["spec"]["containers"]
+        assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in pod["spec"]["volumes"]}
+        assert all(isinstance(value, str) for value in group["rayStartParams"].values())
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        config = SERVE_CONFIGS["rayservice.yaml"]
+        assert (ports["serve"], ports["serve-grpc"]) == (
+            config["http_options"]["port"],
+            config["grpc_options"]["port"],
+        )
+
+
+def test_the_image_and_the_manifest_name_one_ray_that_baton_supports():
+    (version,) = re.findall(r"ARG RAY_VERSION=(.*)", (DEPLOY / "Dockerfile").read_text())
+    assert CLUSTER["rayVersion"] == version
+    (needed,) = (r for r in map(Requirement, requires("baton-serve")) if r.name == "ray")
+    assert version in needed.specifier
+
+
+def test_the_launcher_file_fits_rays_schema():
+    schema = json.loads((importlib.resources.files(ray) / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(yaml.safe_load((DEPLOY / "launcher/cluster.yaml").read_text()), schema)
