@@ -35,7 +35,7 @@ from protos.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
-# After a restart the registry is empty, which must not look to routers as if every worker had left.
+# After a restart the registry is empty, which must not look as if every worker and its load had left.
 SETTLING_S = 4 * HEARTBEAT_S
 INSPECT_TIMEOUT_S = 0.5
 SWEEP_S = 0.5
@@ -206,6 +206,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def _scale(self) -> None:
         assert self._scaling
+        await asyncio.sleep(self._settled_at - time.monotonic())
         self._scaling.autoscaler.observe(self._registry.readings(), self.routers.held())
         await self._apply(self._scaling)
 
