@@ -65,7 +65,7 @@ def _prefill_demands(seen: Observation) -> list[Demand]:
     held = seen.held.get("prefill", Held())
     tokens = held.prompt_tokens + sum(worker.load.queued_prompt_tokens for worker in pool)
     for worker in decoders:
-        if not _is_bottleneck(worker):
+        if not _is_bottleneck(worker, seen):
             tokens += worker.load.reserving_tokens
             tokens += worker.load.queued_prompt_tokens if seen.decode_assists else 0
     roles = {"prefill", "decode"} if seen.decode_assists else {"prefill"}
@@ -73,7 +73,7 @@ def _prefill_demands(seen: Observation) -> list[Demand]:
     expected = seen.held.get("decode", Held()).requests or any(worker.load.reserved for worker in decoders)
     if not (tokens or held.requests or expected or roles & seen.prompted or _has_work(pool)):
         return []
-    return _prompt_demands(seen, tokens, sum(seen.prompt_flow.get(role, 0) for role in roles))
+    return _prompt_demands(seen, tokens, seen.prompt_flow.get("prefill", 0))
 
 
 def _decode_demands(seen: Observation) -> list[Demand]:
@@ -83,8 +83,8 @@ def _decode_demands(seen: Observation) -> list[Demand]:
     waiting, kv = held.requests, 0.0
     for worker in pool:
         pages = _generating_pages(worker.load)
-        if _is_bottleneck(worker):
-            waiting += worker.load.waiting
+        if _is_bottleneck(worker, seen):
+            waiting += worker.load.waiting + _own_prompts(worker.load)
             pages += worker.load.reserving_tokens / PAGE_SIZE
         kv += pages / worker.profile.kv_pages_total
     return _answer_demands(seen, sum(worker.load.generating for worker in pool), waiting, kv)
@@ -124,17 +124,24 @@ def _answer_demands(seen: Observation, running: int, waiting: int, kv: float) ->
     ]
 
 
-def _is_bottleneck(decoder: Reading) -> bool:
-    """Whether a decode worker's queue waits for its answers to end, rather than for prompts to be computed.
+def _is_bottleneck(decoder: Reading, seen: Observation) -> bool:
+    """Whether a decode worker's queue waits for that worker, rather than for want of prefill workers.
 
     It takes on only so many requests, so a slow prefill pool also backs up into that queue.
     """
     load, profile = decoder.load, decoder.profile
+    never_handed_off = 0 < load.queued_prompt_tokens <= _own_prompts(load) * profile.assist_tokens
+    if seen.decode_assists and never_handed_off and not load.reserved:
+        return True
     in_prompt = load.running - load.generating
     if load.generating <= in_prompt:
         return False
     out_of_seats = load.generating >= profile.max_batch_size
     return out_of_seats or not in_prompt or _generating_pages(load) > profile.kv_pages_total / 2
+
+
+def _own_prompts(load: Load) -> int:
+    return max(load.running - load.reserved - load.generating, 0)
 
 
 def _generating_pages(load: Load) -> float:

@@ -27,7 +27,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 
 
 def worker(role, **load):
-    profile = Profile(max_batch_size=SEATS, max_step_tokens=256, kv_pages_total=PAGES)
+    profile = Profile(max_batch_size=SEATS, max_step_tokens=256, assist_tokens=32, kv_pages_total=PAGES)
     return Reading(role, profile, Load(**load))
 
 
@@ -116,6 +116,13 @@ def test_prompts_that_a_decode_worker_takes_on_are_prefill_load():
     assert (prefill.workers, decode.workers) == (5, 0.1)
     assert demands(worker("decode"), prompted={"decode"}, decode_assists=True)[0].in_use
     assert demands(worker("decode"), prompted={"decode"}, decode_assists=False)[0] == IDLE
+
+
+def test_prompts_too_short_to_hand_off_are_decode_load():
+    queue = {"waiting": 180, "reserving": 180, "reserving_tokens": 3600}
+    decoder = worker("decode", running=20, generating=2, queued_prompt_tokens=360, **queue)
+    prefill, decode = demands(decoder, decode_assists=True, prompted={"decode"}, prompt_flow={"decode": 900})
+    assert (prefill.workers, decode.workers) == (0, 20)
 
 
 def test_held_requests_count_against_the_pool_that_they_wait_for():
