@@ -22,7 +22,7 @@ from loadgen.records import Record
 from protos.admin_pb2 import WorkerStatus
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
-POLL_S = 0.1
+POLL_S = 0.25
 BUSY_WAIT_S = 10  # A fault waits this long for its victim to have work.
 RECOVERY_LIMIT_S = 300
 EXIT_LIMIT_S = 60

@@ -46,7 +46,8 @@ class Posers:
 
 
 @pytest.fixture
-def posers():
+def posers(monkeypatch):
+    monkeypatch.setattr("loadgen.soak.chaos.POLL_S", 0.01)
     posers = Posers()
     yield posers
     for process in posers.started:
