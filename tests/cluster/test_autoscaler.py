@@ -68,7 +68,7 @@ def test_what_a_worker_did_before_the_control_plane_began_is_not_demand():
 def test_each_decision_has_its_reason():
     rig = Rig()
     rig.run(3, d=worker("decode", running=20, generating=20, waiting=5, reserving=5))
-    rig.run(1, d=worker("decode", running=1, queued_prompt_tokens=20))
+    rig.run(1, d=worker("decode", running=1, queued_prompt_tokens=200))
     rig.run(11, d=worker("decode"))
     assert rig.log() == [
         "decode grows from 1 to 3: 20 running and 5 waiting, and a worker seats 10",
