@@ -5,7 +5,19 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import admin, batch, bench_engine, bench_paired, bench_serving, client, fit, load, serve, soak
+from deploy.cli import (
+    admin,
+    batch,
+    bench_engine,
+    bench_paired,
+    bench_scale,
+    bench_serving,
+    client,
+    fit,
+    load,
+    serve,
+    soak,
+)
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -29,6 +41,7 @@ app.add_typer(bench, name="bench")
 bench.command()(bench_paired.peers)
 bench.command()(bench_paired.prefix)
 bench.command()(bench_paired.goodput)
+bench.command()(bench_scale.scale)
 bench.command()(bench_serving.chat)
 bench.command()(bench_serving.batching)
 bench.command()(bench_engine.engine)

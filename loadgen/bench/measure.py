@@ -17,10 +17,10 @@ from loadgen.workload.tokens import TokenCounter
 WARMUP_PROMPT_TOKENS, WARMUP_OUTPUT_TOKENS = "uniform:8,160", "uniform:2,8"
 
 
-def measure(url: str, workload: Workload, streams: int | None) -> Run:
-    run = asyncio.run(_run(url, workload, streams))
+def measure(url: str, workload: Workload, streams: int | None, *, watch: bool = False) -> Run:
+    run = asyncio.run(_run(url, workload, streams, watch))
     if failed := next((record for record in run.records if record.error), None):
-        raise LoadError(f"{run.failed} requests failed, so the run is no measurement: {failed.detail}")
+        raise LoadError(f"a request failed, so the run is no measurement: {failed.error}: {failed.detail}")
     return run
 
 
@@ -39,9 +39,16 @@ def warm_up(url: str, counter: TokenCounter, streams: int = 8) -> None:
     measure(url, replace(workload, edition=WARMUP_EDITION), streams)
 
 
-async def _run(url: str, workload: Workload, streams: int | None) -> Run:
+async def _run(url: str, workload: Workload, streams: int | None, watch: bool) -> Run:
+    def stop_if_failed(run: Run) -> None:
+        if run.failed:
+            stop.set()
+
+    stop = asyncio.Event()
     async with connect(url) as client:
-        return await run_workload(client, workload, concurrency=streams, watch=False)
+        return await run_workload(
+            client, workload, concurrency=streams, watch=watch, stop=stop, progress=stop_if_failed
+        )
 
 
 def _metrics(url: str) -> dict[str, float]:

@@ -12,6 +12,7 @@ from loadgen.clients.openai import OpenAIClient
 from loadgen.errors import LoadError
 
 OPEN_FILES = 65536
+GRPC_SCHEMES = ("grpc", "grpcs")
 
 
 @asynccontextmanager
@@ -24,20 +25,17 @@ async def connect(
     timeout_s: float = 600,
 ) -> AsyncIterator[Client]:
     """A client that has reached the server and learnt its model. It contacts only the URLs given."""
-    _check_url(url, ("http", "https", "grpc"))
+    _check_url(url, ("http", "https", *GRPC_SCHEMES))
     if metrics_url:
         _check_url(metrics_url, ("http", "https"))
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise LoadError("the API key must be printable ASCII")
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # the usual 1,024 would be a hidden limit on streams
-        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    allow_many_open_files()
     # Idle connections are dropped before uvicorn's 5 s, so that none is reused as the server closes it.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         client: Client
-        if urlsplit(url).scheme == "grpc":
+        if urlsplit(url).scheme in GRPC_SCHEMES:
             from loadgen.clients.baton import GrpcClient
 
             client = GrpcClient(session, url, model, api_key, metrics_url, timeout_s)
@@ -50,12 +48,21 @@ async def connect(
             await client.close()
 
 
+def allow_many_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # the usual 1,024 would be a hidden limit on streams
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 def _check_url(url: str, schemes: tuple[str, ...]) -> None:
     try:
         parts = urlsplit(url)
         if "@" in parts.netloc:
             raise LoadError("a URL must not hold a password, as results record it: use --api-key")
-        valid = parts.scheme in schemes and parts.hostname and (parts.port or parts.scheme != "grpc")
+        valid = (
+            parts.scheme in schemes and parts.hostname and (parts.port or parts.scheme not in GRPC_SCHEMES)
+        )
     except ValueError:
         valid = False
     if not valid:

@@ -20,7 +20,11 @@ CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_pro
 
 class _Lane:
     def __init__(self, url: str) -> None:
-        self.channel = grpc.aio.insecure_channel(urlsplit(url).netloc, options=CHANNEL_OPTIONS)
+        scheme, target, *_ = urlsplit(url)
+        if scheme == "grpcs":
+            self.channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), CHANNEL_OPTIONS)
+        else:
+            self.channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
         self.inference = InferenceStub(self.channel)
         self.streams = 0
 

@@ -68,6 +68,15 @@ def test_the_batching_policies_are_accounted_for(tiny_model):
     assert batching_page(setup, trials).html().count("<svg") == 2 * (2 + len(batching.POLICIES))
 
 
+def test_bench_scale(tiny_model, tmp_path):
+    results = bench("scale", tmp_path, tiny_model, "--size", 0.02)
+    assert [(row["API"], row["Streams"]) for row in results["streams"]] == [("HTTP", 20), ("gRPC", 20)]
+    assert [row["Waiting"] for row in results["planning"]] == [0, 20]
+    assert [row["Workers"] for row in results["queues"]] == [4, 4, 40]
+    assert [row["Tokens"] for row in results["answers"]] == [10, 40, 160] * 2
+    assert all(row["Router, µs a token"] > 0 < row["Peak kB an answer"] for row in results["answers"])
+
+
 @pytest.mark.long
 def test_bench_chat(tiny_model, tmp_path):
     results = bench("chat", tmp_path, tiny_model, "--pairs", 1, "--requests", 4, "--concurrency", 2)
