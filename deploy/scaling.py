@@ -100,8 +100,9 @@ def explain(pool: DeploymentDetails, free_by_node: list[dict[str, float]]) -> st
             f"{max((free.get(name, 0) for free in free_by_node), default=0):g} {name}" for name in needs
         )
         return f"a worker needs {wanted} on one node, and the most free on any node is {most}"
-    failing = pool.status == "DEPLOY_FAILED" or "failed to start" in pool.message
-    if pool.message and (failing or (unscheduled and "to be scheduled" in pool.message)):
+    if unscheduled and "to be scheduled" in pool.message:
+        return "Ray has yet to start its process; `ray status` may say why"
+    if pool.message and (pool.status == "DEPLOY_FAILED" or "failed to start" in pool.message):
         return pool.message.strip().splitlines()[-1][:300]
     return ""
 
