@@ -24,6 +24,7 @@ RUN useradd --create-home --uid 1000 baton \
     && chown -R baton /models /home/baton
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL="" \
+    RAY_worker_niceness=0 \
     HF_HOME=/models
 
 USER 1000

@@ -1,5 +1,6 @@
 """Baton as a Ray Serve application."""
 
+import logging
 import os
 from collections.abc import Mapping
 
@@ -34,11 +35,10 @@ def build(args: Mapping[str, object]) -> serve.Application:
     listen = bool({"http_port", "grpc_port"} & set(values))
     if "ray_address" in values:
         raise SetupError("ray_address is for `baton serve`: Serve's own commands take --address")
-    if not listen and (unused := {"host", "tls_cert"} & set(values)):
-        raise SetupError(
-            f"{min(unused)} is for the router's own ports: set http_port and grpc_port as well. "
-            "Serve's proxies take theirs from http_options"
-        )
+    if "tls_cert" in values and not listen:
+        raise SetupError("tls_cert is for the router's own ports, so it needs http_port and grpc_port")
+    if "host" in values and not listen:
+        logging.getLogger("ray.serve").warning("host has no effect without http_port or grpc_port")
     settings = Settings.from_mapping(values)
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpu_count(settings)
     return application(settings, choose_devices(settings, gpus, may_grow=True), listen=listen)

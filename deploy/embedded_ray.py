@@ -29,6 +29,7 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         # Serve's control loop shares the cores with the model, and nothing here needs it ten times a second.
         os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.25")
+        os.environ.setdefault("RAY_worker_niceness", "0")  # By default any other program would come first.
         import ray
 
         try:

@@ -44,6 +44,7 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
         )
     devices = choose_devices(settings, app.cluster_gpu_count(), may_grow=True)
     announcer.devices(devices, gpus=int(ray.cluster_resources().get("GPU", 0)))
+    announcer.say(f"Deploying {settings.model_name}. A node that lacks it fetches it first.")
     try:
         _deploy(settings, devices)
         asyncio.run(_supervise(settings, announcer, logs))
@@ -57,7 +58,7 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
 
 def _deploy(settings: Settings, devices: Devices) -> None:
     """With no route prefix, the application takes nothing from those behind Serve's proxies."""
-    share_cluster_token(replace=bool(os.environ.get(TOKEN_VARIABLE)))
+    share_cluster_token(APP_NAME, replace=bool(os.environ.get(TOKEN_VARIABLE)))
     quiet = LoggingConfig(enable_access_log=False)
     serve.start(proxy_location="Disabled", logging_config=quiet)
     application = app.application(
@@ -98,16 +99,14 @@ async def _until_signal(work: Coroutine[None, None, None], signals: asyncio.Queu
 
 
 async def _run(settings: Settings, control: ControlClient, announcer: Announcer, logs: Path) -> None:
-    while not (
-        await _workers_are_up(settings, control, announcer) and await _routers_are_up(settings, announcer)
-    ):
+    while not (await _workers_up(settings, control, announcer) and await _routers_up(settings, announcer)):
         _raise_if_failed(logs)
         await asyncio.sleep(STARTING_POLL_S)
     announcer.ready(logs, _router_hosts(settings))
     await control.watch(announcer.members)
 
 
-async def _workers_are_up(settings: Settings, control: ControlClient, announcer: Announcer) -> bool:
+async def _workers_up(settings: Settings, control: ControlClient, announcer: Announcer) -> bool:
     try:
         snapshot = await control.status()
     except Unavailable:
@@ -119,7 +118,7 @@ async def _workers_are_up(settings: Settings, control: ControlClient, announcer:
     return all(ready[role] >= bounds.least for role, bounds in settings.bounds.items())
 
 
-async def _routers_are_up(settings: Settings, announcer: Announcer) -> bool:
+async def _routers_up(settings: Settings, announcer: Announcer) -> bool:
     hosts = _router_hosts(settings)
     try:
         for host in set(hosts):

@@ -3,6 +3,7 @@
 import os
 
 import ray
+from ray import serve
 from ray.exceptions import RayError
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.serve._private import replica as serve_replica
@@ -32,13 +33,13 @@ def control_client(control_plane: DeploymentHandle) -> ControlClient:
     return ControlClient(locate)
 
 
-def share_cluster_token(*, replace: bool = False) -> None:
+def share_cluster_token(app_name: str, *, replace: bool = False) -> None:
     """Puts the token that Ray's own store holds in this process's environment. The first caller supplies it.
 
     There it outlives a redeployment, and unlike a `runtime_env` it shows in no config, log or command line.
     """
-    _internal_kv_put(TOKEN_VARIABLE, os.fsencode(cluster_token()), overwrite=replace, namespace="baton")
-    os.environ[TOKEN_VARIABLE] = os.fsdecode(_internal_kv_get(TOKEN_VARIABLE, namespace="baton"))
+    _internal_kv_put(app_name, os.fsencode(cluster_token()), overwrite=replace, namespace=TOKEN_VARIABLE)
+    os.environ[TOKEN_VARIABLE] = os.fsdecode(_internal_kv_get(app_name, namespace=TOKEN_VARIABLE))
 
 
 def place_worker(role: str, settings: Settings, devices: Devices) -> Placement:
@@ -58,7 +59,7 @@ def confine_to_node(interface: str | None = None) -> str:
     After its constructor, every replica opens a port for calls from other deployments, on every interface
     and with no setting to say otherwise. A test of the cluster's listening sockets guards this patch.
     """
-    share_cluster_token()
+    share_cluster_token(serve.get_replica_context().app_name)
     host = ray.util.get_node_ip_address()
     serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
         server, address(host, 0)

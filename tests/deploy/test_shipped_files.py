@@ -105,7 +105,7 @@ def test_routers_leave_the_head_only_if_they_can_be_reached_elsewhere(args, on_t
     assert (app.HEAD_NODE in router.ray_actor_options["resources"]) == on_the_head
 
 
-@pytest.mark.parametrize("args", [{"ray_address": "h:1"}, {"host": "::"}, {"tls_cert": "c", "tls_key": "k"}])
+@pytest.mark.parametrize("args", [{"ray_address": "h:1"}, {"tls_cert": "c", "tls_key": "k"}])
 def test_the_builder_refuses_what_it_would_ignore(args):
     with pytest.raises(SetupError, match=min(args)):
         app.build(args)
