@@ -29,6 +29,7 @@ HOST_HEADROOM = 0.2  # of what is available, for the machine's other programs
 
 SAMPLER_ROWS = 32  # The sampler works on this many rows of logits at a time,
 SAMPLER_BYTES_PER_LOGIT = 48  # and needs this much for each logit when it has to sort.
+SCORE_BYTES_PER_LOGIT = 24  # Scoring and steering take as many rows, before or after it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,9 +103,12 @@ def footprint(spec: ModelSpec, shard: Shard, item_bytes: int, limits: Limits, *,
     """Weights and staging are exact; the rest are estimates, which a runner on a GPU mostly measures."""
     batch = limits.max_batch_size
     attention_width = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_dim
-    per_token = (4 * spec.hidden_size + attention_width + 3 * len(shard.mlp)) * item_bytes
-    per_logit = batch * item_bytes * (1 if shard.size == 1 else 3)
-    per_logit += min(batch, SAMPLER_ROWS) * SAMPLER_BYTES_PER_LOGIT
+    activation_bytes = item_bytes if gpu else ITEM_BYTES["float32"]  # as a CPU's fused layers keep them
+    per_token = (4 * spec.hidden_size + attention_width + 3 * len(shard.mlp)) * activation_bytes
+    logit_bytes = item_bytes * (1 if shard.size == 1 else 3)
+    sampling = min(batch, SAMPLER_ROWS) * SAMPLER_BYTES_PER_LOGIT
+    scoring = SAMPLER_ROWS * (logit_bytes + SCORE_BYTES_PER_LOGIT)  # Prompt rows need logits of their own.
+    per_logit = batch * logit_bytes + max(sampling, scoring)
     rope_table = limits.max_model_len * spec.head_dim * 4
     page_tables = 2 * batch * math.ceil(limits.max_model_len / PAGE_SIZE) * 4  # as uploaded, and as read
     graphs = batch * per_token + page_tables + len(graph_buckets(batch)) * spec.layers * GRAPH_BYTES_PER_LAYER
