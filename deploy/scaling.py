@@ -82,7 +82,9 @@ class ServeOrchestrator:
         return await asyncio.to_thread(self._why_unplaced, role)
 
     def _why_unplaced(self, role: str) -> str:
-        details = ServeInstanceDetails(**_get_global_client().get_serve_details())
+        client = _get_global_client()  # `serve.status` tells neither what a replica needs nor where it is.
+        assert client
+        details = ServeInstanceDetails(**client.get_serve_details())
         pool = details.applications[self._app].deployments.get(role)
         return explain(pool, list(available_resources_per_node().values())) if pool else ""
 
