@@ -74,15 +74,17 @@ class Choice:
                 self.stream.close()
                 yield Delta(self._index, "", (), Finish.LENGTH)
                 return
-            for start in range(0, len(arrived), size):
-                if start:
-                    await asyncio.sleep(0)
+            start = 0
+            while True:
                 delta = self._read(answer, arrived[start : start + size])
                 if delta.finish:
                     self.stream.close()  # Now, so that no worker runs past a stop string for a slow client.
                     yield delta
                     return
                 yield delta
+                if (start := start + size) >= len(arrived):
+                    break
+                await asyncio.sleep(0)
         raise Unavailable("the request was ended before its answer was complete")
 
     def _read(self, answer: Answer, token_ids: list[int]) -> Delta:

@@ -27,6 +27,7 @@ BACKLOG = 2048
 # Longer than clients and load balancers keep an idle connection, so that none is closed just as they use it.
 KEEP_ALIVE_S = 75
 MAX_GRPC_CALLS = 65536
+UNTAKEN_CALL_S = 3600
 
 
 @dataclass(frozen=True)
@@ -172,10 +173,16 @@ def _bound_socket(host: str, port: int, purpose: str, shared: bool) -> socket.so
 
 
 def _grpc_server(service: Service, health_servicer: HealthServicer, shared: bool) -> grpc.aio.Server:
+    options = [
+        ("grpc.so_reuseport", int(shared)),
+        ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+        # grpc.aio takes one new call a turn of the loop, and by default the core cancels those that pile up.
+        ("grpc.server_max_unrequested_time_in_server", UNTAKEN_CALL_S),
+        ("grpc.server.max_pending_requests", MAX_GRPC_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", MAX_GRPC_CALLS),
+    ]
     server = grpc.aio.server(
-        handlers=handlers(service),
-        options=[("grpc.so_reuseport", int(shared)), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
-        maximum_concurrent_rpcs=MAX_GRPC_CALLS,
+        handlers=handlers(service), options=options, maximum_concurrent_rpcs=MAX_GRPC_CALLS
     )
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     names = [INFERENCE, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]

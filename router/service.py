@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from cluster.errors import NotFound, SetupError, Unauthenticated, Unavailable
+from cluster.errors import NotFound, Overloaded, SetupError, Unauthenticated, Unavailable
 from cluster.hub import fetch_model
 from cluster.model_spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
@@ -122,7 +122,12 @@ class Service:
         if grammar:
             offers_tools = request.chat and request.chat.offered_tools
             await self._grammars.check(grammar, "tools" if offers_tools else "response_format")
-        return self._open(request, encoded, lengths, grammar)
+        try:
+            return self._open(request, encoded, lengths, grammar)
+        except Overloaded as error:
+            if (places := len(encoded) * request.n) == 1:
+                raise
+            raise Overloaded(f"this request needs {places} places, one for each choice: {error}") from None
 
     def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[Encoded], str]:
         grammar = grammar_for(request, self._tokenizer)

@@ -12,6 +12,7 @@ from starlette.applications import Starlette
 
 from cluster.errors import BatonError
 from cluster.settings import Settings
+from deploy.replicas.logs import log_with_serve
 from deploy.replicas.node import SHUTDOWN_GRACE_S, confine_to_node, control_client
 from protos.inference_pb2 import (
     DetokenizeRequest,
@@ -40,6 +41,8 @@ class RouterReplica:
     ) -> None:
         """`pools` are never called: binding them here is what makes them part of the application."""
         confine_to_node(settings.interface)
+        log_with_serve("baton")
+        log_with_serve("router")
         control = control_client(control_plane)
         try:
             self._backend = ClusterBackend(control, settings)

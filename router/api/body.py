@@ -12,7 +12,7 @@ UPLOAD_S = 120
 SMALL_BYTES = 64 * 1024  # A body's first bytes are free, so that large uploads cannot crowd out small ones.
 UPLOADING_BYTES = 256 * 2**20
 # The JSON parser holds up every thread for a time that goes with the number of values, not of bytes.
-MAX_JSON_NODES = 2**17  # objects, arrays and keys
+MAX_JSON_NODES = 2**18  # objects, arrays and strings, keys included
 MAX_JSON_ITEMS = MAX_TOKENS_IN_ALL + MAX_JSON_NODES
 _SCAN_BYTES = 64 * 1024
 
@@ -56,11 +56,14 @@ async def _check_value_count(body: bytes) -> None:
         escaped = plain.endswith(b"\\")
         runs = plain.split(b'"')
         outside = b"".join(runs[in_string::2])
+        strings_begun = (len(runs) - in_string) // 2
         in_string = (in_string + len(runs) - 1) % 2
-        nodes += sum(map(outside.count, b"{[:"))
+        nodes += outside.count(b"{") + outside.count(b"[") + strings_begun
         items += outside.count(b",")
         if nodes > MAX_JSON_NODES:
-            raise TooLarge(f"the body has more than the limit of {MAX_JSON_NODES} objects, arrays and keys")
+            raise TooLarge(
+                f"the body has more than the limit of {MAX_JSON_NODES} objects, arrays and strings"
+            )
         if items > MAX_JSON_ITEMS:
             raise TooLarge(f"the body has more than the limit of {MAX_JSON_ITEMS} values")
         await asyncio.sleep(0)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
+from types import TracebackType
 from typing import Self, TypeVar
 
 import grpc
@@ -23,6 +24,7 @@ from protos.inference_pb2 import (
     TokenizeResponse,
 )
 from router.api import grpc_messages
+from router.api.grpc_size import check_field_count
 from router.service import Service
 from router.validation import UNREAD_S
 
@@ -92,8 +94,9 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     """They take bytes, unlike the generated ones: the key is checked before a message is parsed, and a
     malformed message is the client's fault."""
 
-    def admit(data: bytes, kind: type[M], context: ServicerContext) -> M:
+    async def admit(data: bytes, kind: type[M], context: ServicerContext) -> M:
         authenticate(service, context.invocation_metadata())
+        await check_field_count(data, kind.DESCRIPTOR)
         try:
             return kind.FromString(data)
         except DecodeError:
@@ -104,14 +107,14 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     ) -> grpc.RpcMethodHandler:
         async def handle(data: bytes, context: ServicerContext) -> bytes:
             async with _errors_as_status(context):
-                return (await call(admit(data, kind, context), context)).SerializeToString()
+                return (await call(await admit(data, kind, context), context)).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def stream(data: bytes, context: ServicerContext) -> None:
         # Were this a generator, a cancel in the middle of a write would leave it to the garbage collector.
         async with _errors_as_status(context):
-            responses = generate(service, admit(data, GenerateRequest, context), _deadline(context))
+            responses = generate(service, await admit(data, GenerateRequest, context), _deadline(context))
             async with aclosing(responses), _ReaderWatch() as watch:
                 async for response in responses:
                     watch.edges += 1
@@ -141,21 +144,27 @@ def _deadline(context: ServicerContext) -> float | None:
 
 
 class _ReaderWatch:
-    """Cancels a call whose client has stopped reading. A timeout around each write would cost every token."""
+    """Fails a call whose client has stopped reading. A timeout around each write would cost every token."""
 
     edges = 0  # the starts and ends of writes, so it is odd during one
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.current_task()
+        self._timeout = await asyncio.timeout(None).__aenter__()
         self._check(-1)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self._timer.cancel()
+        try:
+            await self._timeout.__aexit__(kind, error, trace)
+        except TimeoutError:
+            raise errors.Unavailable(f"the client read nothing for {UNREAD_S} s") from None
 
     def _check(self, edges_before: int) -> None:
-        if self.edges == edges_before and self.edges % 2 and self._task:
-            self._task.cancel()
+        if self.edges == edges_before and self.edges % 2:
+            self._timeout.reschedule(0)
         else:
             self._timer = asyncio.get_running_loop().call_later(UNREAD_S, self._check, self.edges)
 

@@ -154,6 +154,8 @@ async def _stream(generation: Generation, writer: EventWriter, send: Send) -> No
     # The headers wait for the first token, so a request that no worker takes still gets its 503.
     delta = await anext(generation)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    if opening := writer.opening():
+        await send({"type": "http.response.body", "body": opening, "more_body": True})
     try:
         while generation.totals is None:
             await send({"type": "http.response.body", "body": writer.events(delta), "more_body": True})

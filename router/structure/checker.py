@@ -67,4 +67,4 @@ class _Child:
             return orjson.loads(line)
         if (status := self._process.wait()) >= 0:
             raise RuntimeError(f"the grammar compiler ended with status {status}")
-        return f"the schema is too complex to compile within {COMPILE_CPU_S} s"
+        return f"it is too complex: compiling may take {COMPILE_CPU_S} s, and a bounded depth of $ref"

@@ -8,8 +8,12 @@ import re
 import resource
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+STACK_BYTES = 2 * 2**20  # A quarter of a worker's, so that what fits here is sure to fit there.
 
 
 def fault_of(grammar: str, tokenizer: LLTokenizer) -> str:
@@ -22,8 +26,6 @@ def fault_of(grammar: str, tokenizer: LLTokenizer) -> str:
 
 
 def main(cpu_seconds: float) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
         signal.setitimer(
@@ -33,4 +35,9 @@ def main(cpu_seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the router, which finishes its requests.
+    threading.stack_size(STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(main, float(sys.argv[1])).result()

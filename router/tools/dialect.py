@@ -48,6 +48,8 @@ class ToolTemplate:
         self.dialect = self._native or QWEN
 
     def render(self, chat: Chat) -> str:
+        if self._native is LLAMA:
+            chat = _with_one_call_a_message(chat)
         return self._template.render(chat if self._native else _as_plain_messages(chat))
 
 
@@ -59,6 +61,15 @@ def _dialect_of(template: ChatTemplate) -> Dialect | None:
     if "offered_function" not in text:
         return None
     return next((dialect for dialect, call in _SAMPLE_CALLS.items() if call.search(text)), None)
+
+
+def _with_one_call_a_message(chat: Chat) -> Chat:
+    """Llama's template refuses more."""
+    messages: list[Message] = []
+    for message in chat.messages:
+        messages += [replace(message, content="", tool_calls=[call]) for call in message.tool_calls[:-1]]
+        messages.append(replace(message, tool_calls=message.tool_calls[-1:]))
+    return replace(chat, messages=messages)
 
 
 def _as_plain_messages(chat: Chat) -> Chat:

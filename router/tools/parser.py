@@ -165,9 +165,10 @@ class CallParser:
         self._held = []
 
     def _read_whole_call(self, text: str) -> tuple[str, str] | None:
+        absent: object = {} if self._tagged else None  # With no tags, a name alone is too little to go by.
         try:
             call = orjson.loads(text)
-            name, arguments = call.pop("name", None), call.pop("arguments", call.pop("parameters", {}))
+            name, arguments = call.pop("name", None), call.pop("arguments", call.pop("parameters", absent))
             is_call = isinstance(name, str) and name in self._names and call.keys() <= {"type"}
             return (
                 (name, orjson.dumps(arguments).decode()) if is_call and isinstance(arguments, dict) else None

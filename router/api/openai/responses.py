@@ -53,7 +53,16 @@ class _Writer:
 
 
 class EventWriter(_Writer):
-    _begun: frozenset[int] = frozenset()  # the choices whose role is sent
+    _role_sent = False
+
+    def opening(self) -> bytes:
+        """The openai SDK needs a chat's choices to make their first appearance in order."""
+        if not self._chat or self._generation.choice_count == 1:
+            return b""
+        self._role_sent = True
+        role: Json = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        choices = ([{"index": index, **role}] for index in range(self._generation.choice_count))
+        return b"".join(event({**self._head, "choices": choice}) for choice in choices)
 
     def events(self, delta: Delta) -> bytes:
         """The chunk for a delta and, after the last, the events that end the stream."""
@@ -72,9 +81,8 @@ class EventWriter(_Writer):
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish}
         if self._chat:
             message: Json = {"content": delta.text}
-            if delta.index not in self._begun:
-                self._begun |= {delta.index}
-                message["role"] = "assistant"
+            if not self._role_sent:
+                message["role"], self._role_sent = "assistant", True
             if delta.calls:
                 message["tool_calls"] = [{"index": piece.index, **_call(piece)} for piece in delta.calls]
             choice["delta"] = message

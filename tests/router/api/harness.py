@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import aiohttp
 import grpc
+import openai
 
 from protos.inference_pb2 import Chat, FinishReason, GenerateRequest, SamplingParams, TokenIds
 from protos.inference_pb2_grpc import InferenceStub
@@ -46,6 +47,27 @@ class Server:
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
 
+    async def post(self, path, **body):
+        """The JSON body, or the list of events without the closing [DONE]."""
+        async with self.http.post(path, json=body) as response:
+            text = await response.text()
+        if not response.ok:
+            raise Refused(response.status, json.loads(text)["error"]["message"])
+        return events(text)[:-1] if body.get("stream") else json.loads(text)
+
+    @property
+    def stub(self):
+        return InferenceStub(self.channel)
+
+    def sdk(self):
+        return openai.AsyncOpenAI(
+            base_url=f"http://127.0.0.1:{self.listeners.http_port}/v1",
+            api_key="unused",
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
+            _strict_response_validation=True,
+        )
+
     async def ask(self, way, prompt="hello", *, key=None, model="", **sampling):
         """`prompt` is text, token ids or a list of messages."""
         headers = [("authorization", f"Bearer {key}")] if key else []
@@ -82,8 +104,7 @@ class Server:
             request.chat.CopyFrom(Chat(messages=prompt))
         else:
             request.token_ids.CopyFrom(TokenIds(ids=prompt))
-        stub = InferenceStub(self.channel)
-        call = (stub.Generate if stream else stub.Complete)(request, metadata=headers)
+        call = (self.stub.Generate if stream else self.stub.Complete)(request, metadata=headers)
         try:
             responses = [response async for response in call] if stream else [await call]
         except grpc.RpcError as error:
@@ -98,9 +119,9 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(kind="byte_level", *, host="127.0.0.1", **settings):
+async def serving(kind="byte_level", *, host="127.0.0.1", tls=None, **settings):
     backend = FakeBackend()
-    listeners = await Listeners.start(make_service(backend, kind, **settings), host, 0, 0)
+    listeners = await Listeners.start(make_service(backend, kind, **settings), host, 0, 0, tls=tls)
     host = f"[{host}]" if ":" in host else host
     try:
         async with (

@@ -10,7 +10,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
-from protos.admin_pb2 import DrainRequest, StatusRequest
+from protos import admin_pb2, inference_pb2
+from protos.admin_pb2 import DrainRequest, ScaleRequest, StatusRequest
 from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, StageTimings, Usage
 from protos.inference_pb2_grpc import InferenceStub
@@ -75,12 +76,16 @@ async def test_health_follows_the_backend_and_then_the_shutdown(server):
     assert (await watch.read()).status == NOT_SERVING
 
 
-async def test_admin_needs_the_key_but_health_and_reflection_do_not():
+async def test_every_call_needs_the_key_but_health_and_reflection():
     async with serving(api_key="s3cret") as server:
         admin, key = AdminStub(server.channel), [("authorization", "Bearer s3cret")]
         drain = DrainRequest(worker_id="decode-a1b2")
-        assert await code_of(admin.Status(StatusRequest())) == "UNAUTHENTICATED"
-        assert await code_of(admin.Drain(drain)) == "UNAUTHENTICATED"
+        for module in (admin_pb2, inference_pb2):
+            for method in (m for s in module.DESCRIPTOR.services_by_name.values() for m in s.methods):
+                call = server.channel.unary_unary(f"/{method.containing_service.full_name}/{method.name}")
+                assert await code_of(call(b"")) == "UNAUTHENTICATED", method.name
+        await admin.Scale(ScaleRequest(role="decode", size="1:4"), metadata=key)
+        assert server.backend.scaled == [("decode", "1:4")]
         assert await admin.Status(StatusRequest(), metadata=key) == server.backend.cluster
         await admin.Drain(drain, metadata=key)
         assert server.backend.drained == ["decode-a1b2"]

@@ -17,13 +17,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 @pytest.fixture
 async def sdk(server):
-    async with openai.AsyncOpenAI(
-        base_url=f"http://127.0.0.1:{server.listeners.http_port}/v1",
-        api_key="unused",
-        max_retries=0,
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
-        _strict_response_validation=True,
-    ) as client:
+    async with server.sdk() as client:
         server.backend.play([*tokens(KIND, "hello", " world"), EOS])
         yield client
 
@@ -264,3 +258,5 @@ async def test_only_health_needs_no_key():
             async with server.http.get(path, headers={"Authorization": "Bearer s3cret"}) as response:
                 assert response.status == 200
         await error_of(server.http.get("/v1/models/health"), 401)
+        for path in ("/tokenize", "/detokenize"):
+            await error_of(server.http.post(path, json={}), 401)

@@ -96,3 +96,15 @@ async def test_stopping_cuts_what_outlasts_the_grace(server, caplog):
             await answer
     assert all(stream.closed.is_set() for stream in server.backend.streams)
     assert not caplog.records
+
+
+async def test_routers_share_their_ports_only_if_told_to():
+    service = make_service(FakeBackend())
+    first = await Listeners.start(service, "127.0.0.1", 0, 0, shared=True)
+    ports = first.http_port, first.grpc_port
+    with pytest.raises(SetupError, match="in use"):
+        await Listeners.start(service, "127.0.0.1", *ports)
+    second = await Listeners.start(service, "127.0.0.1", *ports, shared=True)
+    await first.stop(0)
+    assert {("127.0.0.1", port) for port in ports} <= listening()
+    await second.stop(0)

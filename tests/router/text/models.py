@@ -66,6 +66,9 @@ def write_tokenizer(path, kind, template=TEMPLATE):
     tokenizer, class_name = {"byte_level": _byte_level, "byte_fallback": _byte_fallback}[kind]()
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.add_tokens(["<think>", "<漢 字>"])
+    if kind == "byte_level":  # The other kind spells these tags out.
+        tokenizer.add_tokens(["<tool_call>"])
+        tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>"])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.enable_truncation(8)  # Some published files have this, and transformers pays it no heed.
     tokenizer.save(str(path / "tokenizer.json"))
@@ -120,6 +123,11 @@ def _ids_by_spelling(kind):
 def tokens(kind, *pieces):
     """One token for each piece of text."""
     return [_ids_by_spelling(kind)[piece.encode()] for piece in pieces]
+
+
+def encoded(kind, text):
+    """The tokens with which a model would write `text`, tags included."""
+    return load_tokenizer(folder(kind)).encode(text, add_special_tokens=False).ids
 
 
 def byte_tokens(kind, data):
