@@ -51,6 +51,12 @@ def tiny_cases(folder, count=20, longest=300):
     return [(ids, reference_tokens(folder, ids, chance.randint(1, 40))) for ids in prompts]
 
 
+def pytest_collection_modifyitems(items):
+    """Ray is never quite idle, so the modules that share it run together, and first."""
+    on_ray = {test.path for test in items if "real_cluster" in test.fixturenames}
+    items.sort(key=lambda test: test.path not in on_ray)
+
+
 class SharedClusters:
     """Each starts for the first test that asks for it, and stops after the last."""
 

@@ -1,12 +1,10 @@
 """One prefill and one decode worker on the real model."""
 
-import http.client
 import ipaddress
 import json
-import os
-import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import openai
@@ -16,26 +14,12 @@ import pytest
 from cluster.hub import fetch_model
 from cluster.settings import DEFAULT_MODEL
 from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import Live, concurrently, eventually, greedy, survivors
-
-KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
-
-
-@pytest.fixture(scope="module")
-def started():
-    with Live("--dtype", "float32") as cluster:
-        yield cluster
-        processes = cluster.processes()
-        os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
-        assert cluster.wait() == 0
-        assert survivors(processes) == []
-        assert not any("Traceback" in line for line in cluster.output)
+from tests.end_to_end.live import WAYS_TO_ASK, concurrently, eventually, greedy
 
 
 @pytest.fixture
-def cluster(started):
-    yield started
-    started.assert_clean()
+def cluster(real_cluster):
+    return real_cluster
 
 
 def baton(cluster, *arguments):
@@ -44,29 +28,33 @@ def baton(cluster, *arguments):
 
 
 def test_twenty_prompts_at_once_give_the_reference_tokens(cluster, real_cases):
+    """With `--disaggregate auto`, which here uses both pools for prompts. The second round is cached."""
+    migrations = cluster.rise("baton_request_migrations_total")
+    placed = [cluster.rise("baton_prompt_placements_total", role=role) for role in ("prefill", "decode")]
+    cached = cluster.rise("baton_cached_tokens_total")
     cluster.assert_matches(real_cases)
-    assert cluster.metric("baton_request_migrations_total") == 0
+    assert migrations() == 0
+    assert all(count() > 0 for count in placed)
+    assert cached() > 0
 
 
-def test_the_prompt_is_computed_once_and_its_kv_counted_once(cluster):
-    def totals():
-        prefill, decode = (
-            cluster.metric("baton_prefill_tokens_total", role=r) for r in ("prefill", "decode")
-        )
-        return prefill, decode, cluster.metric("baton_kv_transfer_bytes_total")
+def test_each_request_leaves_one_line_in_the_routers_log(cluster):
+    if not any("Logs" in line for line in cluster.output):
+        cluster.wait_for_line("Logs")
+    (logs,) = (Path(line.split()[1]) for line in cluster.output if line.split()[:1] == ["Logs"])
+    request_id = cluster.grpc.Complete(greedy([1, 2, 3], 2)).request_id
 
-    before = totals()
-    response = cluster.grpc.Complete(greedy(list(range(100, 400)), 4))
-    assert [now - then for now, then in zip(totals(), before, strict=True)] == [
-        300,
-        0,
-        300 * KV_BYTES_PER_TOKEN,
-    ]
-    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (300, 4)
-    assert (
-        min(response.timings.queue_seconds, response.timings.prefill_seconds, response.timings.decode_seconds)
-        > 0
-    )
+    def lines():
+        files = logs.glob("serve/replica_*router*.log")
+        return [line for file in files for line in file.read_text().splitlines() if request_id in line]
+
+    (line,) = eventually(lines, seconds=10)
+    assert all(stage in line for stage in ("queue", "prefill", "transfer", "decode"))
+
+
+def test_metrics_show_what_ray_was_told(cluster):
+    for name in ("pool_min", "pool_max", "pool_target"):
+        assert [cluster.metric(f"baton_{name}", role=role) for role in ("prefill", "decode")] == [1, 1]
 
 
 def test_the_openai_sdk_chats(cluster, real_tokenizer):
@@ -103,19 +91,11 @@ def test_a_seed_gives_the_same_tokens_alone_and_beside_extreme_neighbours(cluste
 
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
-@pytest.mark.parametrize("api", ["grpc-stream", "grpc-unary", "http-stream", "http-whole"])
+@pytest.mark.parametrize("api", WAYS_TO_ASK)
 def test_a_client_that_leaves_frees_its_work(cluster, api, stage):
     prompt = list(range(100, 4100 if stage == "prefill" else 104))
     steps = cluster.metric("baton_steps_total", role=stage)
-    if api.startswith("grpc"):
-        method = cluster.grpc.Generate if api == "grpc-stream" else cluster.grpc.Complete.future
-        leave = method(greedy(prompt, 4000)).cancel
-    else:
-        body = {"model": DEFAULT_MODEL, "prompt": prompt, "max_tokens": 4000, "ignore_eos": True}
-        connection = http.client.HTTPConnection(cluster.http_url.removeprefix("http://"))
-        payload = json.dumps(body | {"stream": api == "http-stream"})
-        connection.request("POST", "/v1/completions", payload, {"Content-Type": "application/json"})
-        leave = connection.close
+    leave = cluster.begin(api, prompt, 4000)
     eventually(lambda: cluster.metric("baton_steps_total", role=stage) > steps)
     leave()
     cluster.assert_clean()

@@ -5,6 +5,7 @@ Ray is left out so that the nine pairs can share their workers.
 
 import asyncio
 import itertools
+from dataclasses import replace
 
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
@@ -23,13 +24,21 @@ HEAD_TOKEN_BYTES = 2 * 2 * 16 * 4
 
 
 async def test_every_pair_gives_the_reference_tokens(tiny_model):
+    settings = Settings(
+        model=str(tiny_model),
+        dtype="float32",
+        max_step_tokens=64,
+        kv_tokens=4096,
+        disaggregate="always",
+        prefix_cache=False,
+    )
     plane = ControlPlane()
     await plane.start("127.0.0.1")
     control = ControlClient(lambda: asyncio.sleep(0, plane.address))
     workers = {
         (role, tp): Supervisor(
             role,
-            Settings(model=str(tiny_model), dtype="float32", tp=tp, max_step_tokens=64, kv_tokens=4096),
+            replace(settings, tp=tp),
             Placement("127.0.0.1", ["cpu"] * tp, sharers=2 * sum(TPS)),
             control,
         )
@@ -40,7 +49,7 @@ async def test_every_pair_gives_the_reference_tokens(tiny_model):
         cases = await asyncio.to_thread(tiny_cases, tiny_model, count=6, longest=150)
         await asyncio.gather(*(worker.ready() for worker in workers.values()))
         for prefill_tp, decode_tp in itertools.product(TPS, TPS):
-            dispatcher = Dispatcher(GrpcSession, RequestMetrics(), max_queue=100)
+            dispatcher = Dispatcher(GrpcSession, RequestMetrics(), settings)
             pair = workers["prefill", prefill_tp], workers["decode", decode_tp]
             dispatcher.update(Membership(members=[worker.member for worker in pair]))
             requests = [dispatcher.open(TokenRequest(ids, len(expected))) for ids, expected in cases]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from loadgen.workload.tokens import load_tokenizer
-from tests.end_to_end.live import Live
+from tests.end_to_end.bare import Bare
 from tests.loadgen.test_soak import outcomes, soak
 
 CONTEXT = 1024
@@ -32,8 +32,8 @@ MOONCAKE = [
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model):
-    with Live(tiny_model, "--dtype", "float32", "--max-model-len", CONTEXT) as live:
-        yield live
+    with Bare(tiny_model, max_model_len=CONTEXT, disaggregate="always") as bare:
+        yield bare
 
 
 @pytest.mark.parametrize(("lines", "api"), [(AZURE, "http"), (MOONCAKE, "grpc")], ids=["azure", "mooncake"])

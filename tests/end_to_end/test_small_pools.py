@@ -9,14 +9,24 @@ import pytest
 from protos.admin_pb2 import DrainRequest
 from protos.admin_pb2_grpc import AdminStub
 from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import Live, concurrently, eventually, greedy, survivors
+from tests.end_to_end.live import (
+    WAYS_TO_ASK,
+    Live,
+    concurrently,
+    eventually,
+    fresh_salt,
+    frozen,
+    greedy,
+    survivors,
+)
 
 SEEDED = {"temperature": 1.0, "top_p": 0.9, "seed": 11}
 
 
 @pytest.fixture(scope="module")
 def started(tiny_model):
-    with Live(tiny_model, "--dtype", "float32", "--kv-tokens", 1024, "--decode-tp", 2) as cluster:
+    flags = ["--dtype", "float32", "--kv-tokens", 1024, "--decode-tp", 2, "--disaggregate", "always"]
+    with Live(tiny_model, *flags) as cluster:
         yield cluster
 
 
@@ -58,6 +68,36 @@ def test_cancels_between_steps_leave_the_ranks_in_agreement(cluster, tiny_model)
     assert rest_of(kept) == reference_tokens(tiny_model, [7, 8, 9], 200)
 
 
+def test_clients_that_leave_while_queued_are_never_served(cluster):
+    computed, steps = (cluster.rise(f"baton_{name}_total") for name in ("prefill_tokens", "steps"))
+    with frozen(cluster.workers("prefill")[0]["pids"][0]):  # so that the first keeps most of the pool
+        first = cluster.grpc.Complete.future(greedy([10] * 900, 2, fresh_salt()))
+        eventually(lambda: cluster.workers("decode")[0]["running"] == 1)
+        leavers = [cluster.begin(api, [11] * 200, 500) for api in WAYS_TO_ASK]
+        eventually(lambda: cluster.workers("decode")[0]["waiting"] == len(leavers))
+        for leave in leavers:
+            leave()
+        eventually(lambda: cluster.workers("decode")[0]["waiting"] == 0)
+    assert len(first.result().token_ids) == 2
+    cluster.assert_clean()
+    assert (computed(), steps()) == (900, 4 + 1)
+
+
+def test_clients_that_leave_during_the_transfer_are_never_decoded(cluster):
+    cluster.over_grpc([12], 2)  # The links are open now.
+    computed = cluster.rise("baton_prefill_tokens_total")
+    decoded = cluster.rise("baton_steps_total", role="decode")
+    closed = cluster.rise("baton_requests_total", outcome="closed")
+    with frozen(cluster.workers("decode")[0]["pids"][1]):  # Rank 0 reserves, but half of the KV cannot land.
+        leavers = [cluster.begin(api, [13] * 20, 200) for api in WAYS_TO_ASK]
+        eventually(lambda: computed() == 20 * len(leavers) and cluster.metric("baton_open_transfers"))
+        for leave in leavers:
+            leave()
+        eventually(lambda: closed() == len(leavers) and not cluster.workers("decode")[0]["running"])
+    cluster.assert_clean()
+    assert decoded() == 0
+
+
 def test_one_rank_dies_and_the_stream_goes_on_in_a_whole_new_worker(cluster):
     expected = cluster.over_grpc([4, 5], 600, **SEEDED)
     (old,) = cluster.workers("decode")
@@ -71,16 +111,16 @@ def test_one_rank_dies_and_the_stream_goes_on_in_a_whole_new_worker(cluster):
     assert cluster.metric("baton_request_migrations_total") > 0
 
 
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_drained_worker_finishes_its_work_and_is_replaced(cluster, role):
+def test_drained_workers_finish_their_work_and_are_replaced(cluster):
     expected, migrations = cluster.over_grpc([6], 600), cluster.metric("baton_request_migrations_total")
-    (old,) = cluster.workers(role)
+    old = {worker["id"] for worker in cluster.workers()}
     stream = cluster.grpc.Generate(greedy([6], 600))
     begun = list(next(stream).token_ids)
     with grpc.insecure_channel(cluster.grpc_url.removeprefix("grpc://")) as channel:
-        AdminStub(channel).Drain(DrainRequest(worker_id=old["id"]))
+        for worker_id in old:
+            AdminStub(channel).Drain(DrainRequest(worker_id=worker_id))
     assert begun + rest_of(stream) == expected
-    eventually(lambda: old["id"] not in [worker["id"] for worker in cluster.workers()])
+    eventually(lambda: old.isdisjoint(worker["id"] for worker in cluster.workers()))
     assert cluster.over_grpc([6], 20) == expected[:20]
     assert cluster.metric("baton_request_migrations_total") == migrations
 

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
+from tests.end_to_end.bare import Bare
 from tests.end_to_end.conftest import tiny_cases
-from tests.end_to_end.live import Live
+from tests.end_to_end.live import concurrently, eventually, fresh_salt, greedy
 
+KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -16,39 +18,84 @@ LLAMA3_ROPE = {
 }
 
 
-def test_two_prefill_and_two_decode_workers(real_cases):
-    with Live("--dtype", "float32", "--prefill", 2, "--decode", 2) as cluster:
-        cluster.assert_matches(real_cases)
-        assert [worker["role"] for worker in cluster.workers()] == ["prefill", "prefill", "decode", "decode"]
-        assert cluster.metric("baton_request_migrations_total") == 0
+@pytest.fixture(scope="module")
+def shaped():
+    """Gives the real model's cluster workers of these TPs. Those that fit stay, to save loading."""
+    with Bare(prefill=2, decode=2, disaggregate="always", kv_tokens=8192) as cluster:
+
+        def shape(**tps):
+            missing = [(role, tp) for role in tps for tp in tps[role]]
+            for worker in cluster.workers():
+                if (worker["role"], worker["tp"]) in missing:
+                    missing.remove((worker["role"], worker["tp"]))
+                else:
+                    cluster.remove_worker(worker["id"])
+            for role, tp in missing:
+                cluster.add_worker(role, tp=tp)
+            eventually(cluster.healthy)
+            return cluster
+
+        yield shape
 
 
-@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(2, 2), (1, 2), (2, 1)])
-def test_tensor_parallel_workers(real_cases, prefill_tp, decode_tp):
-    with Live("--dtype", "float32", "--prefill-tp", prefill_tp, "--decode-tp", decode_tp) as cluster:
-        cluster.assert_matches(real_cases, cluster.over_grpc)
-        assert [(w["tp"], len(w["pids"])) for w in cluster.workers()] == [(prefill_tp,) * 2, (decode_tp,) * 2]
-        assert cluster.metric("baton_prefill_tokens_total", role="decode") == 0
+def test_two_prefill_and_two_decode_workers(shaped, real_cases):
+    cluster = shaped(prefill=[1, 1], decode=[1, 1])
+    migrations = cluster.rise("baton_request_migrations_total")
+    cluster.assert_matches(real_cases)
+    assert [worker["role"] for worker in cluster.workers()] == ["prefill", "prefill", "decode", "decode"]
+    assert migrations() == 0
+
+
+def test_the_prompt_is_computed_once_and_its_kv_counted_once(shaped):
+    cluster = shaped(prefill=[1], decode=[1])
+    computed = [cluster.rise("baton_prefill_tokens_total", role=role) for role in ("prefill", "decode")]
+    moved = cluster.rise("baton_kv_transfer_bytes_total")
+    response = cluster.grpc.Complete(greedy(list(range(100, 400)), 4, fresh_salt()))
+    assert [rise() for rise in (*computed, moved)] == [300, 0, 300 * KV_BYTES_PER_TOKEN]
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (300, 4)
+    timings = response.timings
+    assert min(timings.queue_seconds, timings.prefill_seconds, timings.decode_seconds) > 0
+
+
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 2), (2, 1)])
+def test_tensor_parallel_workers(shaped, real_cases, prefill_tp, decode_tp):
+    cluster = shaped(prefill=[prefill_tp], decode=[decode_tp])
+    recomputed = cluster.rise("baton_prefill_tokens_total", role="decode")
+    salt = fresh_salt()
+
+    def cached_tokens_of(case):
+        response = cluster.grpc.Complete(greedy(case[0], len(case[1]), salt))
+        assert list(response.token_ids) == case[1]
+        return response.usage.cached_tokens
+
+    assert not any(concurrently(cached_tokens_of, real_cases))
+    # The same tokens again from the prefix cache, which gives whole pages, and never the last token.
+    repeated = [case for case in real_cases if len(case[0]) in (16, 17, 33, 256, 257)]
+    assert concurrently(cached_tokens_of, repeated) == [0, 16, 32, 240, 256]
+    cluster.assert_clean()
+    assert [(w["tp"], len(w["pids"])) for w in cluster.workers()] == [(prefill_tp,) * 2, (decode_tp,) * 2]
+    assert recomputed() == 0
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config", "flags"),
+    ("architecture", "config", "settings"),
     [
-        ("llama", {"rope_parameters": LLAMA3_ROPE, "max_shard_size": "100KB"}, []),
-        ("mistral", {"sliding_window": 24}, ["--max-step-tokens", 40]),
-        ("qwen2", {"tie_word_embeddings": True}, ["--max-batch-size", 3]),
-        ("qwen3", {}, []),
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "max_shard_size": "100KB"}, {}),
+        ("mistral", {"sliding_window": 24}, {"max_step_tokens": 40}),
+        ("qwen2", {"tie_word_embeddings": True}, {"max_batch_size": 3}),
+        ("qwen3", {}, {"prefix_cache": False}),
     ],
 )
-def test_each_architecture(tmp_path, architecture, config, flags):
+def test_each_architecture(tmp_path, architecture, config, settings):
     folder = tiny_checkpoint(tmp_path, architecture, **config)
-    with Live(folder, "--dtype", "float32", *flags) as cluster:
+    with Bare(folder, disaggregate="always", **settings) as cluster:
         cluster.assert_matches(tiny_cases(folder))
         assert cluster.metric("baton_kv_transfer_bytes_total") > 0
+        assert (cluster.metric("baton_cached_tokens_total") > 0) == cluster.settings.prefix_cache
 
 
 def test_colocated_workers_move_no_kv(tiny_model):
-    with Live(tiny_model, "--dtype", "float32", "--colocated", 2) as cluster:
+    with Bare(tiny_model, colocated=2) as cluster:
         cluster.assert_matches(tiny_cases(tiny_model))
         assert [worker["role"] for worker in cluster.workers()] == ["colocated"] * 2
         assert cluster.metric("baton_kv_transfer_bytes_total") == 0
