@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 from cluster.errors import SetupError
+from loadgen.bench.gpu import __main__ as command
 from loadgen.bench.gpu import suite
 from loadgen.bench.gpu.plan import CHECKS, timing_parts
 from loadgen.bench.gpu.suite import Finding, Part, run_part, run_suite
@@ -29,22 +31,43 @@ NOT_IN_A_BARE_IMAGE = [
 def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_BARE_IMAGE}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    out = tmp_path / "report.json"
-    run = subprocess.run(
-        ["make", "gpu-check", f"CHECK_PYTHON={sys.executable}", f"ARGS=--out {out}"],
-        cwd=CHECKOUT,
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert suite.NO_GPU in run.stdout
-    report = json.loads(out.read_text())
-    assert (report["format_version"], report["passed"], report["gpu_result"]) == (1, True, False)
-    parts = {part["name"]: part for part in report["parts"]}
-    assert list(parts) == [part.name for part in (suite.MACHINE, *CHECKS, *timing_parts())]
+    names = [part.name for part in (*CHECKS, *timing_parts())]
+
+    def check(half):
+        out = tmp_path / f"{half[0]}.json"
+        run = subprocess.run(
+            [
+                "make",
+                "gpu-check",
+                f"CHECK_PYTHON={sys.executable}",
+                f"ARGS=--out {out} --only {' '.join(half)}",
+            ],
+            cwd=CHECKOUT,
+            env=os.environ
+            | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+        )
+        assert run.returncode == 0, run.stdout + run.stderr
+        assert suite.NO_GPU in run.stdout
+        report = json.loads(out.read_text())
+        assert (report["format_version"], report["passed"], report["gpu_result"]) == (1, True, False)
+        assert [part["name"] for part in report["parts"]] == [suite.MACHINE.name, *half]
+        assert "target_met" not in out.read_text()
+        return report["parts"]
+
+    with ThreadPoolExecutor() as pool:  # A part keeps only one core busy.
+        parts = {part["name"]: part for half in pool.map(check, (names[::2], names[1::2])) for part in half}
     assert parts["tp2"]["findings"][0]["values"] == {"devices": "cpu cpu cpu cpu", "kernels": "pytorch"}
-    assert "target_met" not in out.read_text()
+
+
+def test_every_part_runs_unless_some_are_named(monkeypatch):
+    asked = []
+    monkeypatch.setattr(sys, "argv", ["gpu-check"])
+    monkeypatch.setattr(command, "run_suite", lambda parts, _: asked.extend(parts) or suite.Report())
+    with pytest.raises(SystemExit, match="1"):
+        command.main()
+    assert asked == [*CHECKS, *timing_parts()]
 
 
 def test_the_limits_come_to_under_eight_minutes():
