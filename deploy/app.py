@@ -72,7 +72,7 @@ def application(
 def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
     tp = settings.tp_of(role)
     return _deployment(WorkerReplica, role).options(
-        **scaling.pool_options(role, settings, launch),
+        **scaling.pool_options(role, settings, launch),  # type: ignore[arg-type]
         # One actor holds all of a worker's GPUs, so Ray places them on one node.
         ray_actor_options={
             "num_cpus": devices.cpus_for(tp, settings.threads),

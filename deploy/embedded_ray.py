@@ -29,7 +29,6 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         # Serve's control loop shares the cores with the model, and nothing here needs it ten times a second.
         os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.25")
-        os.environ.setdefault("RAY_worker_niceness", "0")  # By default any other program would come first.
         import ray
 
         try:
@@ -71,7 +70,7 @@ def joined_ray(address: str) -> Iterator[Path]:
         except (OSError, RuntimeError, ValueError) as error:
             raise SetupError(f"cannot join Ray at {address}: {_why_not_joined(error)}") from None
         try:
-            yield Path(context.address_info["session_dir"]) / "logs"
+            yield Path(context.address_info["session_dir"]) / "logs"  # type: ignore[attr-defined]
         finally:
             ray.shutdown()
 
@@ -138,6 +137,7 @@ def isolate(home: Path) -> None:
         "HF_HOME": str(cache / "huggingface"),
         "TRITON_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_worker_niceness": "0",  # By default any other program would come before the model.
     }
     for name, value in defaults.items():
         os.environ[name] = os.path.expanduser(os.environ.get(name, value))  # noqa: PTH111

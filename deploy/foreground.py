@@ -133,10 +133,10 @@ async def _routers_up(settings: Settings, announcer: Announcer) -> bool:
 
 def _router_hosts(settings: Settings) -> list[str]:
     """The address of each running router."""
-    deployments = _get_global_client().get_serve_details()["applications"][APP_NAME]["deployments"]
+    details = _get_global_client().get_serve_details()  # type: ignore[union-attr]
     return [
         replica["node_ip"] if settings.host in EVERY_INTERFACE else settings.host
-        for replica in deployments[app.ROUTER]["replicas"]
+        for replica in details["applications"][APP_NAME]["deployments"][app.ROUTER]["replicas"]
         if replica["state"] == "RUNNING"
     ]
 

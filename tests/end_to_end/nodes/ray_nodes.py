@@ -61,10 +61,9 @@ class RayNodes(Network):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-            "RAY_raylet_start_wait_time_s": "240",  # for a busy machine, as are the next two
+            "RAY_raylet_start_wait_time_s": "60",  # for a busy machine, as are the next two
             "RAY_agent_register_timeout_ms": "240000",
             "RAY_worker_register_timeout_seconds": "240",
-            "RAY_worker_niceness": "0",
             "HF_HUB_OFFLINE": "1",
             "RES_OPTIONS": "attempts:0",  # There is no name server to ask.
         }
@@ -90,7 +89,7 @@ class RayNodes(Network):
             "num-cpus": 1,
             "num-gpus": GPUS[self.machines.index(machine)],
             "object-store-memory": OBJECT_STORE_BYTES,
-            # Left to choose their ports, Ray's agents would have only 15 s in which to start.
+            # Ray gives its agents only 15 s for each port that they choose themselves.
             "dashboard-agent-grpc-port": 7001,
             "metrics-export-port": 7002,
             "runtime-env-agent-port": 7003,
