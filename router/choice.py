@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cluster.errors import Unavailable
 from protos.worker_pb2 import Score
 from router.backend import TokenStream
-from router.prompts import Encoded
+from router.intake.prompts import Encoded
 from router.text.answer import Answer, Finish
 from router.tools.parser import CallParser, CallPiece
 

@@ -20,8 +20,9 @@ from cluster.settings import Settings
 from router.api.grpc import ADMIN, INFERENCE, handlers
 from router.api.grpc_health import HealthServicer
 from router.api.http import build_app
+from router.api.http_connection import BoundedConnection
+from router.intake.validation import MAX_BODY_BYTES, UNREAD_S
 from router.service import Service
-from router.validation import MAX_BODY_BYTES, UNREAD_S
 
 BACKLOG = 2048
 # Longer than clients and load balancers keep an idle connection, so that none is closed just as they use it.
@@ -110,6 +111,7 @@ class _HttpServer(uvicorn.Server):
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http=BoundedConnection,
             ws="none",
             proxy_headers=False,
             server_header=False,

@@ -1,6 +1,6 @@
 """The one path from a request to its answer, behind both APIs.
 
-Everything runs on the event loop, except work on long texts (`router.lanes`) and compiling grammars.
+Everything runs on the event loop, except work on long texts (`router.intake.lanes`) and compiling grammars.
 """
 
 import hashlib
@@ -16,14 +16,15 @@ from cluster.model_spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
 from cluster.settings import Settings, is_valid_api_key
 from protos.admin_pb2 import ClusterStatus
-from router import prompts, validation
 from router.backend import Backend, TokenStream
 from router.choice import Choice
 from router.generation import Generation
-from router.lanes import Lanes
-from router.prompts import Encoded
-from router.request import GenerationRequest
-from router.sampling import samplings_for, steering_for
+from router.intake import prompts, validation
+from router.intake.lanes import Lanes
+from router.intake.prompts import Encoded
+from router.intake.request import GenerationRequest
+from router.intake.sampling import samplings_for, steering_for
+from router.intake.validation import LengthLimit
 from router.structure.checker import GrammarChecker
 from router.structure.grammar import grammar_for
 from router.text.answer import Answer
@@ -32,7 +33,6 @@ from router.text.detokenizer import Detokenizer
 from router.text.template import read_template
 from router.text.tokenizer import Tokenizer
 from router.tools.parser import CallParser
-from router.validation import LengthLimit
 
 
 class Service:
@@ -142,7 +142,7 @@ class Service:
         choices: list[Choice] = []
         with ExitStack() as undo:
             for prompt, length in zip(encoded, lengths, strict=True):
-                leader = None
+                leader: Choice | None = None
                 for sampling in samplings_for(request, self._defaults, self._vocab_size):
                     ask = TokenRequest(
                         prompt.ids,

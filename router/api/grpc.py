@@ -25,8 +25,8 @@ from protos.inference_pb2 import (
 )
 from router.api import grpc_messages
 from router.api.grpc_size import check_field_count
+from router.intake.validation import UNREAD_S
 from router.service import Service
-from router.validation import UNREAD_S
 
 logger = logging.getLogger(__name__)
 

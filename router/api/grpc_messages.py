@@ -8,14 +8,14 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from cluster.errors import InvalidRequest
 from protos import inference_pb2 as pb
-from router import validation
 from router.choice import Delta
 from router.generation import Generation
-from router.request import GenerationRequest, JsonFormat, Prompt
+from router.intake import validation
+from router.intake.request import GenerationRequest, JsonFormat, Prompt
+from router.intake.validation import check_count
 from router.text.answer import Finish
 from router.text.chat import Chat, Message, Tool, ToolCall, ToolMode
 from router.tools.parser import CallPiece, whole_calls
-from router.validation import check_count
 
 _FINISH_REASONS = {
     Finish.STOP: pb.FINISH_REASON_STOP,

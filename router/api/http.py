@@ -24,8 +24,8 @@ from router.api.openai.requests import Call, read_chat, read_completion, read_de
 from router.api.openai.responses import BodyWriter, EventWriter, event
 from router.api.proto_json import as_json
 from router.generation import Generation
+from router.intake.validation import quoted
 from router.service import Service
-from router.validation import quoted
 
 logger = logging.getLogger(__name__)
 

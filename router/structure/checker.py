@@ -5,21 +5,24 @@ process, started at first need, compiles them in turn, and is replaced if a gram
 """
 
 import hashlib
+import signal
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import orjson
 
-from cluster.errors import InvalidRequest
-from router.lanes import Lane
+from cluster.errors import InvalidRequest, Unavailable
+from router.intake.lanes import Lane
 
 MAX_GRAMMAR_CHARS = 512 * 1024
 COMPILE_CPU_S = 0.5
 MAX_WAITING = 256
 REMEMBERED = 4096
 MAX_REASON_CHARS = 300
+_OWN_FAULTS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  # out of time, stack or memory
 
 
 class GrammarChecker:
@@ -61,10 +64,11 @@ class _Child:
 
     def fault_of(self, grammar: str) -> str:
         assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(orjson.dumps(grammar) + b"\n")
-        self._process.stdin.flush()
+        with suppress(BrokenPipeError):  # Its status, below, says more.
+            self._process.stdin.write(orjson.dumps(grammar) + b"\n")
+            self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return orjson.loads(line)
-        if (status := self._process.wait()) >= 0:
-            raise RuntimeError(f"the grammar compiler ended with status {status}")
+        if -(status := self._process.wait()) not in _OWN_FAULTS:
+            raise Unavailable(f"the schema compiler was ended with status {status}; try again")
         return f"it is too complex: compiling may take {COMPILE_CPU_S} s, and a bounded depth of $ref"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import orjson
 
-from router.request import GenerationRequest, JsonFormat
+from router.intake.request import GenerationRequest, JsonFormat
 from router.text.chat import Chat, Tool, ToolMode
 from router.text.client_json import read_object
 from router.text.template import parameters_of
@@ -40,8 +40,7 @@ def _tools_grammar(
     tools = [tool for tool in chat.tools if chat.tool_name in (None, tool.name)]
     rules = _call_rules(tools, dialect)
     if dialect.tagged:
-        # Llama's template, on the other hand, refuses a message with several calls.
-        several = chat.parallel_tool_calls and chat.tool_name is None
+        several = dialect.several and chat.parallel_tool_calls and chat.tool_name is None
         rules["closed"] = rf'"\n" call "\n" {tag(CLOSE_TAG)}'
         rules["rest"] = rf'closed ("\n" {tag(OPEN_TAG)} closed)*' if several else "closed"
         rules["calls"] = f"{tag(OPEN_TAG)} rest"

@@ -31,7 +31,9 @@ def main(cpu_seconds: float) -> None:
         signal.setitimer(
             signal.ITIMER_PROF, cpu_seconds
         )  # It counts CPU time, so a busy machine is no fault.
-        print(json.dumps(fault_of(json.loads(line), tokenizer)[:1000]), flush=True)
+        fault = fault_of(json.loads(line), tokenizer)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(fault), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from router.text import export
 from router.text.chat import Chat
 from router.text.detokenizer import Spellings
 from router.text.template import ChatTemplate
-from router.tools.dialect import CLOSE_TAG, OPEN_TAG, QWEN, ToolTemplate
+from router.tools.dialect import CLOSE_TAG, OPEN_TAG, TAUGHT, ToolTemplate
 
 
 class Tokenizer:
@@ -28,14 +28,15 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = exported["split_special_tokens"]
         self.longest_token_chars = max(map(len, self._tokenizer.get_vocab()))
 
-        self._template = self._tool_template = None
+        self._template: ChatTemplate | None = None
+        self._tool_template: ToolTemplate | None = None
         if source := chat_template or exported["chat_template"]:
             names = exported["special_tokens"]
             self._template = ChatTemplate(source, names)
             self._tool_template = ToolTemplate(
                 ChatTemplate(chat_template or exported["tool_template"], names)
             )
-        self.tool_dialect = self._tool_template.dialect if self._tool_template else QWEN
+        self.tool_dialect = self._tool_template.dialect if self._tool_template else TAUGHT
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}

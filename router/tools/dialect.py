@@ -16,10 +16,13 @@ OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 class Dialect:
     tagged: bool  # each call stands between tags; otherwise a call is the whole answer
     arguments_key: str
+    several: bool  # whether a grammar lets an answer have more than one call
 
 
-QWEN = Dialect(tagged=True, arguments_key="arguments")
-LLAMA = Dialect(tagged=False, arguments_key="parameters")
+QWEN = Dialect(tagged=True, arguments_key="arguments", several=True)
+LLAMA = Dialect(tagged=False, arguments_key="parameters", several=False)
+# For a model that is taught by its prompt alone. Given the chance, it would go on calling until its limit.
+TAUGHT = replace(QWEN, several=False)
 
 _SAMPLE = Chat(
     [
@@ -45,7 +48,7 @@ class ToolTemplate:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._native = _dialect_of(template)
-        self.dialect = self._native or QWEN
+        self.dialect = self._native or TAUGHT
 
     def render(self, chat: Chat) -> str:
         if self._native is LLAMA:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from router.api.openai.chat import read_conversation
 from router.api.openai.fields import Fields, all_are
-from router.request import GenerationRequest, JsonFormat, Prompt
-from router.text.chat import Chat
-from router.validation import (
+from router.intake.request import GenerationRequest, JsonFormat, Prompt
+from router.intake.validation import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_STOP_STRINGS,
@@ -15,6 +14,7 @@ from router.validation import (
     check_tokens_in_all,
     quoted,
 )
+from router.text.chat import Chat
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -181,6 +181,7 @@ def _read_response_format(value: object) -> JsonFormat | None:
     if value is None:
         return None
     fields = Fields(value, "response_format")
+    result: JsonFormat | None
     match fields.require("type", str):
         case "text":
             result = None

@@ -8,7 +8,7 @@ import pytest
 from cluster.errors import Unavailable
 from cluster.requests import Sampling, Steering
 from protos.inference_pb2 import GenerateRequest, Usage
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused
 from tests.router.fake_backend import HANG, FakeBackend
 from tests.router.text import models

@@ -7,7 +7,7 @@ from protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest
 from protos.worker_pb2 import Score
 from router.api.openai.logprobs import completion_columns
 from router.choice import SCORED_SLICE_TOKENS, Scored
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
 from tests.router.api.harness import Refused, serving
 from tests.router.fake_backend import HANG, FakeBackend
 from tests.router.text.models import BOS, EOS, byte_tokens, make_service, one_shot, tokens

@@ -5,6 +5,7 @@ import json
 import socket
 import sys
 import time
+from contextlib import closing
 
 import grpc
 import pytest
@@ -14,7 +15,7 @@ from protos.inference_pb2 import GenerateRequest
 from protos.inference_pb2_grpc import InferenceStub
 from router.api import body
 from router.api.grpc_size import check_field_count
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
 from router.text.tokenizer import Tokenizer
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
 from tests.router.fake_backend import HANG, FakeBackend
@@ -159,3 +160,21 @@ async def test_a_grpc_client_that_does_not_read_is_held_back_then_cut_off(monkey
         with pytest.raises(grpc.RpcError, match="read nothing"):
             async for _ in call:
                 pass
+
+
+async def test_an_endless_or_late_head_or_a_flood_of_requests_ends_the_connection(server, monkeypatch):
+    async def reply_to(content):
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.listeners.http_port)
+        writer.write(content)
+        with closing(writer):
+            try:
+                return await asyncio.wait_for(reader.read(), PATIENCE_S)
+            except ConnectionResetError:
+                return b""
+
+    start = b"GET /health HTTP/1.1\r\nhost: a\r\n"
+    assert b"limit of 65536 bytes" in await reply_to((start + b"a: ").ljust(65537, b"a"))
+    assert b" 200 " in await reply_to(start + b"connection: close\r\na: %b\r\n\r\n" % (b"a" * 60_000))
+    assert (await reply_to((start + b"\r\n") * 500)).count(b" 200 ") < 500
+    monkeypatch.setattr("router.api.http_connection.HEAD_S", 0.01)
+    assert await reply_to(b"") == await reply_to(start) == b""

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from cluster.errors import InvalidRequest
-from router.request import GenerationRequest, JsonFormat
+from router.intake.request import GenerationRequest, JsonFormat
 from router.structure import checker
 from tests.router.fake_backend import FakeBackend
 from tests.router.text.models import make_service

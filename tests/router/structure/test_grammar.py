@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from router.request import GenerationRequest, JsonFormat
+from router.intake.request import GenerationRequest, JsonFormat
 from router.structure.grammar import grammar_for
 from router.text.chat import Chat, Message, Tool, ToolMode
 from router.tools.parser import CallParser, whole_calls
@@ -90,12 +90,13 @@ def test_whatever_a_model_draws_under_required_is_parsed_as_valid_calls(kind, te
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_how_many_calls_and_of_which_tool(kind):
-    def allowed(**choice):
-        source = grammar(kind, templates.QWEN, tools=TOOLS, tool_mode=ToolMode.REQUIRED, **choice)
+    def allowed(template=templates.QWEN, **choice):
+        source = grammar(kind, template, tools=TOOLS, tool_mode=ToolMode.REQUIRED, **choice)
         return [accepts(kind, source, text) for text in ("hello", TAGGED, f"{TAGGED}\n{TAGGED}")]
 
     assert allowed() == [False, True, True]
     assert allowed(parallel_tool_calls=False) == allowed(tool_name="weather") == [False, True, False]
+    assert allowed(templates.UNKNOWN) == [False, True, False]
     assert allowed(tool_name="time") == [False, False, False]
 
 

@@ -91,7 +91,7 @@ def test_other_decoders(decoder):
     if decoder:
         tokenizer.decoder = decoder
     for token_ids in itertools.product(range(3), repeat=3):
-        detokenizer = Detokenizer(Spellings(tokenizer), continues=False)
+        detokenizer = Detokenizer(Spellings(tokenizer, hidden=()), continues=False)
         assert "".join(map(detokenizer.push, token_ids)) == tokenizer.decode(token_ids)
 
 

@@ -101,7 +101,7 @@ import router.listeners
 from cluster.errors import InvalidRequest
 from router.service import Service
 from router.text.chat import Chat, Message
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
 class Backend:
     def kv_token_limit(self): return None
     def check_room(self, background): pass

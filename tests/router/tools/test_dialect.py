@@ -4,7 +4,7 @@ import pytest
 
 from router.text.chat import Chat, Message, Tool, ToolCall, ToolMode
 from router.text.template import ChatTemplate
-from router.tools.dialect import LLAMA, QWEN, ToolTemplate
+from router.tools.dialect import LLAMA, QWEN, TAUGHT, ToolTemplate
 from tests.router.text.models import TEMPLATE, reference
 from tests.router.tools import templates
 
@@ -39,7 +39,7 @@ def test_a_known_template_gets_what_transformers_would_give_it(source, dialect):
 def test_any_other_template_gets_tools_calls_and_results_as_plain_messages(source):
     template = tool_template(source)
     text = template.render(Chat(MESSAGES, TOOLS))
-    assert template.dialect == QWEN
+    assert template.dialect == TAUGHT
     assert text.count("Tells the weather.") == 1
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>' in text
     assert "<tool_response>\nwet\n</tool_response>\n<tool_response>\ncold" in text

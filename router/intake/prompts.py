@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from router import validation
-from router.request import GenerationRequest, Prompt
+from router.intake import validation
+from router.intake.request import GenerationRequest, Prompt
+from router.intake.validation import LengthLimit
 from router.text.chat import Chat
 from router.text.detokenizer import Detokenizer
 from router.text.tokenizer import Tokenizer
-from router.validation import LengthLimit
 
 _ITEM_CHARS = 48  # What a prompt, a message, a call or a tool costs beyond its text.
 _IDS_A_CHAR = 8  # Checking this many ids costs as much as tokenising a character.

@@ -5,10 +5,10 @@ import pytest
 
 from cluster.errors import InvalidRequest, NotFound, SetupError, Unauthenticated
 from cluster.requests import Sampling
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
+from router.intake.validation import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS
 from router.text.chat import Chat, Message
 from router.text.tokenizer import Tokenizer
-from router.validation import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS
 from tests.router.fake_backend import FakeBackend
 from tests.router.text.models import EOS, SECOND_EOS, VOCAB_SIZE, make_service
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from cluster.errors import Overloaded
-from router.lanes import HUGE_CHARS, QUEUED_CHARS, Lanes
+from router.intake.lanes import HUGE_CHARS, QUEUED_CHARS, Lanes
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import secrets
 
 from cluster.model_spec import SamplingDefaults
 from cluster.requests import Sampling, Steering
-from router.request import GenerationRequest
+from router.intake.request import GenerationRequest
 
 _NO_STEERING = Steering()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from router.budget import Budget
+from router.intake.budget import Budget
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.errors import InvalidRequest
-from router.request import GenerationRequest, Prompt
+from router.intake.request import GenerationRequest, Prompt
 from router.text.chat import Chat, ToolMode
 
 MAX_BODY_BYTES = 8 * 2**20
