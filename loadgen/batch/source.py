@@ -116,18 +116,18 @@ def _parse(number: int, text: str) -> Row | BadRow:
     def bad(code: str, message: str) -> BadRow:
         return BadRow(number, len(text), custom_id, code, message)
 
+    if text.lstrip().startswith("["):
+        return bad(UNREADABLE, "a JSON array: write one object on each line, as `jq -c '.[]'` does")
     try:
         text.encode()
         fields = orjson.loads(text)
-        orjson.dumps(fields)
+        orjson.dumps(fields)  # which allows less nesting
     except UnicodeEncodeError:
         return bad(UNREADABLE, "not UTF-8 text: save the file as UTF-8")
     except orjson.JSONDecodeError as error:
         return bad(UNREADABLE, f"not one JSON object on one line: {error.msg} (column {error.pos + 1})")
     except orjson.JSONEncodeError:
         return bad(UNREADABLE, "the JSON is nested too deeply")
-    if isinstance(fields, list):
-        return bad(UNREADABLE, "a JSON array: write one object on each line, as `jq -c '.[]'` does")
     if not isinstance(fields, dict):
         return bad(UNREADABLE, "not a JSON object")
     if not (isinstance(fields.get("custom_id"), str) and fields["custom_id"]):

@@ -74,7 +74,7 @@ def test_windows_files_and_azure_routes_are_read(tmp_path):
     [
         (b"\n", "it is empty"),
         (json.dumps(request(0)).encode("utf-16"), "line 1: not UTF-8"),
-        (json.dumps([request(0)], indent=1).encode(), "line 1: not one JSON object"),
+        (json.dumps([request(0)], indent=1).encode(), "line 1: a JSON array"),
     ],
     ids=["empty", "utf-16", "array"],
 )

@@ -1,0 +1,37 @@
+"""What the clients ask of Baton's own router, and what they learn from it."""
+
+import json
+
+import pytest
+
+from loadgen.clients import connect
+from loadgen.driver import Run
+from loadgen.records import Record, Request
+from loadgen.summary import summarise
+from tests.router.api.harness import serving
+from tests.router.api.test_tls import tls  # noqa: F401
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+async def test_a_seed_and_a_salt_are_sent_and_cache_hits_are_noted(scheme):
+    async with serving() as server:
+        server.backend.play([70, 71])
+        server.backend.cached_tokens, record = 4, Record(scheduled=0)
+        async with connect(f"{scheme}://127.0.0.1:{getattr(server.listeners, f'{scheme}_port')}") as client:
+            await client.send(Request("a b c d e f", 2, temperature=1, seed=7, cache_salt="ours"), record)
+    assert (server.backend.last_request.sampling.seed, server.backend.last_request.cache_salt) == (7, "ours")
+    summary = summarise(Run(1, [record], duration_s=1))
+    assert summary["cached_tokens"] == 4
+    assert any("prefix cache supplied" in note for note in summary["notes"])
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+async def test_load_goes_over_tls(baton, tls, tmp_path, monkeypatch, scheme):  # noqa: F811
+    for variable in ("SSL_CERT_FILE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+        monkeypatch.setenv(variable, str(tmp_path / "ca.pem"))
+    async with serving(tls=tls) as server:
+        server.backend.play([70, 71])
+        url = f"{scheme}s://127.0.0.1:{getattr(server.listeners, f'{scheme}_port')}"
+        load = await baton("load", "--url", url, "--requests", 1, "--prompt-tokens", 2, "--output-tokens", 2)
+        assert (await load.communicate())[1] == b""
+    assert json.loads((tmp_path / "out" / "summary.json").read_text())["output_tokens"] == 2
