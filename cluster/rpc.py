@@ -92,7 +92,7 @@ def _admits(call: grpc.HandlerCallDetails, credential: str) -> bool:
     return hmac.compare_digest(presented.encode(errors="replace"), credential.encode())
 
 
-class _Guard(grpc.ServerInterceptor):  # type: ignore[misc]
+class _Guard(grpc.ServerInterceptor):
     """Runs once for each call, before any of its messages is read."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class _Guard(grpc.ServerInterceptor):  # type: ignore[misc]
         context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
 
 
-class _AioGuard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+class _AioGuard(grpc.aio.ServerInterceptor):
     def __init__(self) -> None:
         self._credential = _credential()
 
