@@ -17,7 +17,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Steering:
-    """What changes the logits before a draw. It is a function of the tokens so far, so a retry rebuilds it."""
+    """What changes the logits before a draw. It follows from the tokens so far, so a retry rebuilds it."""
 
     presence_penalty: float = 0.0  # these two count the answer's tokens only
     frequency_penalty: float = 0.0
