@@ -1,7 +1,7 @@
 """A running request: its choices, read as one stream of deltas."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,9 +24,8 @@ class Generation:
     def __init__(self, choices: Sequence[Choice]) -> None:
         self.id = choices[0].stream.id
         self.choice_count = len(choices)
-        self.totals: Totals | None = None  # set by the time that the last delta is returned
         self._choices = choices
-        self._unfinished = len(choices)
+        self._unfinished = 0  # of several choices
         self._tasks: list[asyncio.Task] = []
         self._deltas = choices[0].deltas() if len(choices) == 1 else self._merged()
 
@@ -36,41 +35,43 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
-        for choice in reversed(
-            self._choices
-        ):  # Followers first, or they would start in their leader's stead.
+        # Followers first, or they would start in their leader's stead.
+        for choice in reversed(self._choices):
             choice.stream.close()
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self._deltas
 
-    async def __anext__(self) -> Delta:
-        delta = await anext(self._deltas)
-        if delta.finish:
-            self._unfinished -= 1
-            if not self._unfinished:
-                self.totals = Totals(self.usage(), self._choices[delta.index].stream.timings())
-        return delta
+    def totals(self, delta: Delta) -> Totals | None:
+        """None unless `delta`, the one just read, is the request's last."""
+        if not delta.finish or self._unfinished:
+            return None
+        return Totals(self.usage(), self._choices[delta.index].stream.timings())
 
     async def _merged(self) -> AsyncGenerator[Delta, None]:
         # One place only: the reader then lets other streams run between deltas, however many choices wait.
         ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(1)
         self._tasks = [asyncio.create_task(_forward(choice, ready)) for choice in self._choices]
+        self._unfinished = len(self._choices)
         while self._unfinished:
             if isinstance(item := await ready.get(), Exception):
                 raise item
+            self._unfinished -= item.finish is not None
             yield item
 
     def usage(self) -> Usage:
         """So far."""
-        leaders = [choice for choice in self._choices if choice.leader is None]
-        prompt = sum(len(choice.prompt.ids) for choice in leaders)
-        completion = sum(choice.token_count for choice in self._choices)
+        prompt = completion = cached = 0
+        for choice in self._choices:
+            completion += choice.token_count
+            if choice.leader is None:
+                prompt += len(choice.prompt.ids)
+                cached += choice.stream.cached_tokens
         return Usage(
             prompt_tokens=prompt,
             completion_tokens=completion,
             total_tokens=prompt + completion,
-            cached_tokens=sum(choice.stream.cached_tokens for choice in leaders),
+            cached_tokens=cached,
         )
 
 

@@ -132,7 +132,7 @@ def streamed_response(
         _add_calls(response, delta.calls)
     if delta.finish:
         response.finish_reason = _FINISH_REASONS[delta.finish]
-        _add_totals(response, generation)
+        _add_totals(response, delta, generation)
     return response
 
 
@@ -152,7 +152,7 @@ async def whole_response(generation: Generation, token_bytes: Mapping[int, bytes
             response.finish_reason = _FINISH_REASONS[delta.finish]
             response.text = "".join(texts[delta.index])
             _add_calls(response, whole_calls(pieces[delta.index]))
-    _add_totals(first, generation)
+            _add_totals(first, delta, generation)
     return first
 
 
@@ -171,8 +171,8 @@ def _add_calls(response: pb.GenerateResponse, pieces: Iterable[CallPiece]) -> No
         response.tool_calls.add(index=piece.index, id=piece.id, name=piece.name, arguments=piece.arguments)
 
 
-def _add_totals(response: pb.GenerateResponse, generation: Generation) -> None:
-    if generation.totals:
-        response.usage.CopyFrom(generation.totals.usage)
-        response.timings.CopyFrom(generation.totals.timings)
+def _add_totals(response: pb.GenerateResponse, delta: Delta, generation: Generation) -> None:
+    if totals := generation.totals(delta):
+        response.usage.CopyFrom(totals.usage)
+        response.timings.CopyFrom(totals.timings)
         response.request_id = generation.id

@@ -152,20 +152,19 @@ class _Generate:
 
 async def _stream(generation: Generation, writer: EventWriter, send: Send) -> None:
     # The headers wait for the first token, so a request that no worker takes still gets its 503.
-    delta = await anext(generation)
+    deltas = aiter(generation)
+    body = writer.opening() + writer.events(await anext(deltas))
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    if opening := writer.opening():
-        await send({"type": "http.response.body", "body": opening, "more_body": True})
     try:
-        while generation.totals is None:
-            await send({"type": "http.response.body", "body": writer.events(delta), "more_body": True})
-            delta = await anext(generation)
-        last = writer.events(delta)
+        while not writer.ended:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            body = writer.events(await anext(deltas))
+        await anext(deltas, None)  # A generator that is left unfinished costs a task to clean up.
     except Exception as error:
         if not isinstance(error, BatonError):
             logger.exception("a stream failed")
-        last = event(describe_error(error)[1])
-    await send({"type": "http.response.body", "body": last})
+        body = event(describe_error(error)[1])
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _send_pieces(pieces: list[bytes], send: Send) -> None:

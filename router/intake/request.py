@@ -16,7 +16,7 @@ class JsonFormat:
     strict: bool = True  # otherwise keywords that cannot be enforced are passed over
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)  # Not frozen, which would cost every request a call for each field.
 class GenerationRequest:
     prompts: Sequence[Prompt]  # a chat comes alone
     n: int = 1  # answers to each

@@ -21,12 +21,16 @@ DONE = b"data: [DONE]\n\n"
 
 def event(body: Json) -> bytes:
     """One server-sent event."""
-    data = orjson.dumps(body)
+    return b"data: %b\n\n" % _one_line(body)
+
+
+def _one_line(value: object) -> bytes:
+    data = orjson.dumps(value)
     if not data.isascii():
         # JSON may hold these raw, but clients that use str.splitlines would cut the event there.
         data = data.replace(b"\xc2\x85", rb"\u0085")
         data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
-    return b"data: %b\n\n" % data
+    return data
 
 
 class _Writer:
@@ -53,7 +57,9 @@ class _Writer:
 
 
 class EventWriter(_Writer):
+    ended = False
     _role_sent = False
+    _around_text: tuple[bytes, bytes] | None = None
 
     def opening(self) -> bytes:
         """The openai SDK needs a chat's choices to make their first appearance in order."""
@@ -66,16 +72,31 @@ class EventWriter(_Writer):
 
     def events(self, delta: Delta) -> bytes:
         """The chunk for a delta and, after the last, the events that end the stream."""
+        if self._around_text and not (delta.finish or delta.scored or delta.calls):
+            return _one_line(delta.text).join(self._around_text)
+        chunk = self._chunk(delta)
+        if (totals := self._generation.totals(delta)) is None:
+            self._around_text = self._around_text or self._plain_chunk()
+            return chunk
+        self.ended = True
+        if not self._call.include_usage:
+            return chunk + DONE
+        return chunk + event({**self._head, "choices": [], **_totals(totals)}) + DONE
+
+    def _plain_chunk(self) -> tuple[bytes, bytes] | None:
+        """What stands before and after a chunk's text, if nothing else changes from one chunk to the next."""
+        if self._generation.choice_count > 1 or self._call.continuous_usage or self._call.return_token_ids:
+            return None
+        before, _, after = self._chunk(Delta(0, "", ())).rpartition(b'""')
+        return before, after
+
+    def _chunk(self, delta: Delta) -> bytes:
         chunk: Json = {**self._head, "choices": [self._choice(delta)]}
         if self._call.continuous_usage:
             chunk["usage"] = _usage(self._generation.usage())
         elif self._call.include_usage:
             chunk["usage"] = None
-        if (totals := self._generation.totals) is None:
-            return event(chunk)
-        if not self._call.include_usage:
-            return event(chunk) + DONE
-        return event(chunk) + event({**self._head, "choices": [], **_totals(totals)}) + DONE
+        return event(chunk)
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish}
@@ -120,8 +141,9 @@ class BodyWriter(_Writer):
                 for name, items in self._columns(delta.scored, self._token_bytes).items():
                     runs = choice.columns.setdefault(name, [])
                     runs.append((b"," if runs else b"") + orjson.dumps(items)[1:-1])
-        assert self._generation.totals
-        pieces = [_left_open(self._head | _totals(self._generation.totals)), b'"choices":[']
+        totals = self._generation.totals(delta)
+        assert totals
+        pieces = [_left_open(self._head | _totals(totals)), b'"choices":[']
         for index, choice in enumerate(choices):
             pieces += [b"," if index else b"", _left_open(self._choice(index, choice)), b'"logprobs":']
             pieces += [*_joined_columns(choice.columns), b"}"]

@@ -260,3 +260,22 @@ async def test_only_health_needs_no_key():
         await error_of(server.http.get("/v1/models/health"), 401)
         for path in ("/tokenize", "/detokenize"):
             await error_of(server.http.post(path, json={}), 401)
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [
+        ("/v1/completions", {"prompt": "a"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
+    ],
+)
+async def test_chunks_of_text_alone_equal_those_that_are_built_whole(server, path, prompt, include_usage):
+    server.backend.play([*byte_tokens("byte_level", 'a""\\\n\u2028é'.encode()), EOS])
+    ask = {**prompt, "stream": True, "stream_options": {"include_usage": include_usage}}
+    plain, built = await server.post(path, **ask), await server.post(path, **ask, return_token_ids=True)
+    for chunk in built:
+        for choice in chunk["choices"]:
+            del choice["token_ids"]
+    anonymous = {"id": "", "created": 0}
+    assert [chunk | anonymous for chunk in plain] == [chunk | anonymous for chunk in built]
