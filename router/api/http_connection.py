@@ -11,6 +11,7 @@ MAX_PIPELINED = 64
 
 class BoundedConnection(HttpToolsProtocol):
     _head_bytes = 0  # Trailers count too: it is whatever has come since a head ended or a body grew.
+    _in_head = False
     _head_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -24,6 +25,8 @@ class BoundedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
+        if self._in_head:  # Most heads come whole, and need no timer.
+            self._await_head()
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()
         elif self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -31,7 +34,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._await_head()
+        self._in_head = True
 
     def on_headers_complete(self) -> None:
         self._end_head()
@@ -47,4 +50,4 @@ class BoundedConnection(HttpToolsProtocol):
     def _end_head(self) -> None:
         if self._head_timer:
             self._head_timer.cancel()
-        self._head_timer, self._head_bytes = None, 0
+        self._head_timer, self._head_bytes, self._in_head = None, 0, False

@@ -5,7 +5,7 @@ import json
 import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 import pytest
@@ -176,5 +176,11 @@ async def test_an_endless_or_late_head_or_a_flood_of_requests_ends_the_connectio
     assert b"limit of 65536 bytes" in await reply_to((start + b"a: ").ljust(65537, b"a"))
     assert b" 200 " in await reply_to(start + b"connection: close\r\na: %b\r\n\r\n" % (b"a" * 60_000))
     assert (await reply_to((start + b"\r\n") * 500)).count(b" 200 ") < 500
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.listeners.http_port)
+    writer.write(start + b"\r\n")
+    await reader.readuntil(b"}")
     monkeypatch.setattr("router.api.http_connection.HEAD_S", 0.01)
+    writer.write(start)
+    with closing(writer), suppress(ConnectionResetError):
+        assert await asyncio.wait_for(reader.read(), PATIENCE_S) == b""
     assert await reply_to(b"") == await reply_to(start) == b""
