@@ -84,9 +84,8 @@ class Listeners:
         with ExitStack() as undo:
             http_socket = undo.enter_context(_listen(host, http_port, shared))
             address, http_port = http_socket.getsockname()[:2]
-            _bound_socket(
-                address, grpc_port, "gRPC", shared
-            ).close()  # gRPC would not say why it cannot bind.
+            # gRPC would not say why it cannot bind.
+            _bound_socket(address, grpc_port, "gRPC", shared).close()
             grpc_server = _grpc_server(service, health_servicer, shared)
             grpc_port = _bind(grpc_server, address, grpc_port, tls)
             await grpc_server.start()

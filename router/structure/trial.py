@@ -28,9 +28,8 @@ def fault_of(grammar: str, tokenizer: LLTokenizer) -> str:
 def main(cpu_seconds: float) -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
-        signal.setitimer(
-            signal.ITIMER_PROF, cpu_seconds
-        )  # It counts CPU time, so a busy machine is no fault.
+        # It counts CPU time, so a busy machine is no fault.
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         fault = fault_of(json.loads(line), tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(fault), flush=True)
