@@ -14,6 +14,9 @@ from protos.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
+# Far below the size at which a worker would end the stream, and with it everybody's requests.
+SPLIT_ABOVE_BYTES = 4 << 20
+
 
 class Transport(Protocol):
     """Delivers commands in order, and ends by calling `on_lost` once unless it was closed."""
@@ -47,6 +50,10 @@ class GrpcSession:
             await self._written.wait()
             self._written.clear()
             message, self._next = self._next, Commands()
+            if message.ByteSize() > SPLIT_ABOVE_BYTES:
+                for submit in message.submits:  # A worker takes these first in any case.
+                    yield Commands(submits=[submit])
+                message.ClearField("submits")
             yield message
 
     async def _run(
