@@ -89,6 +89,7 @@ class Dispatcher:
         request = Request(ask, self._clock(), lambda request: self._end(request, "closed"))
         self._unstarted[request] = None
         if self._placer.caches and isinstance(leader, Request) and not (leader.decoding or leader.ended):
+            request.keys = leader.keys  # Followers start all at once, too many to hash for each.
             leader.followers.append(request)
         else:
             self._advance(request)

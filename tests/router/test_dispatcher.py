@@ -166,6 +166,7 @@ async def test_several_choices_share_one_prefill(roles):
     simulation.settle(requests)
     assert [await read(request) for request in requests] == [answer(text(42), 30)] * 6
     assert sum(simulation.totals("prefill_tokens")) == 42 + 5 * 2
+    assert len(first.keys) == 10 and all(request.keys is first.keys for request in requests)
 
 
 def test_background_requests_leave_room_in_the_queue_and_other_routers_count():
