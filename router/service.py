@@ -47,6 +47,7 @@ class Service:
         max_model_len: int,
         api_key: str | None,
         chat_template: str | None = None,
+        max_queue: int = Settings.max_queue,
     ) -> None:
         """Blocks for a few seconds, while the tokenizer loads. `chat_template` is a file's path."""
         if api_key is not None and not is_valid_api_key(api_key):
@@ -56,6 +57,7 @@ class Service:
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
+        self._max_queue = max_queue
         self._key_digest = None if api_key is None else _digest(api_key)
         self._defaults = read_sampling_defaults(folder)
         self._tokenizer = Tokenizer(folder, read_template(chat_template) if chat_template else None)
@@ -113,6 +115,7 @@ class Service:
         self.check_model(request.model or self.model_name)
         self.backend.check_room(request.background)
         validation.check_request(request, self._vocab_size)
+        validation.check_fits_queue(request, self._max_queue)
         _time_left(request)
         limit = self.length_limit()
         encoded, grammar = await self._lanes.run(
@@ -199,6 +202,7 @@ def build_service(backend: Backend, settings: Settings) -> Service:
         max_model_len=settings.context_limit(spec.max_positions),
         api_key=settings.api_key,
         chat_template=settings.chat_template,
+        max_queue=settings.max_queue,
     )
 
 

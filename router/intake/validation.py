@@ -89,6 +89,16 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
         raise InvalidRequest(f"cache_salt must have at most {MAX_SALT_CHARS} characters", "cache_salt")
 
 
+def check_fits_queue(request: GenerationRequest, max_queue: int) -> None:
+    """Even an empty queue would refuse it, so a 429 would have its client try again for ever."""
+    places = -(-max_queue // 2) if request.background else max_queue
+    if (choices := len(request.prompts) * request.n) > places:
+        whose = "background requests have" if request.background else "the queue has"
+        raise InvalidRequest(
+            f"the prompts times n make {choices} choices, and {whose} {places} places (--max-queue)", "n"
+        )
+
+
 def check_chat(chat: Chat) -> None:
     if not chat.messages:
         raise InvalidRequest("messages must not be empty", "messages")

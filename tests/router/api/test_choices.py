@@ -9,7 +9,7 @@ from cluster.errors import Unavailable
 from cluster.requests import Sampling, Steering
 from protos.inference_pb2 import GenerateRequest, Usage
 from router.intake.request import GenerationRequest
-from tests.router.api.harness import PATIENCE_S, WAYS, Refused
+from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
 from tests.router.fake_backend import HANG, FakeBackend
 from tests.router.text import models
 from tests.router.text.models import EOS, tokens
@@ -89,6 +89,16 @@ async def test_if_one_choice_is_refused_or_fails_the_others_stop(server):
         await server.post("/v1/completions", prompt=["a"] * 9, n=128)
 
 
+async def test_a_request_that_no_queue_could_hold_is_not_told_to_try_again():
+    async with serving(max_queue=5) as server:
+        server.backend.play([EOS])
+        for tier, places in (("auto", 5), ("flex", 3)):
+            await server.post("/v1/completions", prompt="a", n=places, service_tier=tier)
+            with pytest.raises(Refused, match=f"{places} places") as refusal:
+                await server.post("/v1/completions", prompt="a", n=places + 1, service_tier=tier)
+            assert refusal.value.status == 400
+
+
 async def test_a_client_that_leaves_stops_every_choice_and_task(server):
     server.backend.play([OK], HANG)
     await (call := server.stub.Generate(BOTH)).read()
@@ -108,6 +118,14 @@ async def test_steering_reaches_the_workers_and_a_plain_request_has_none(server)
         await server.ask(way, presence_penalty=0, repetition_penalty=1)
         ask = server.backend.last_request
         assert (ask.steering, ask.top_logprobs, ask.prompt_top_logprobs, ask.deadline_s) == (None,) * 4
+
+
+async def test_each_steering_field_counts_alone(server):
+    server.backend.play([EOS])
+    fields = {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2, "min_tokens": 1}
+    for name, value in {**fields, "logit_bias": {7: 1}}.items():
+        await server.ask("http", **{name: value})
+        assert server.backend.last_request.steering == Steering(**{name: value})
 
 
 async def test_salt_priority_and_deadline_reach_the_workers(server):

@@ -134,7 +134,7 @@ def byte_tokens(kind, data):
     return [_ids_by_spelling(kind)[bytes([byte])] for byte in data]
 
 
-def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, chat_template=None):
+def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, **settings):
     with patch("router.service.Tokenizer", load_tokenizer):  # only to load each kind once
         return Service(
             backend,
@@ -144,5 +144,5 @@ def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, 
             eos_ids=frozenset({EOS, SECOND_EOS}),
             max_model_len=max_model_len,
             api_key=api_key,
-            chat_template=chat_template,
+            **settings,
         )
