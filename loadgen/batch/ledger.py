@@ -18,6 +18,7 @@ from loadgen.batch.source import BadRow, Row, Source
 from loadgen.errors import LoadError
 
 FORMAT_VERSION = 1
+_NOTE_START = b'{"format_version":'
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +40,7 @@ class Ledger:
             self._check_same_job(job)
             self._read_rows()
         else:
-            with self._note.open("wb") as note:
-                note.write(orjson.dumps(job, option=orjson.OPT_APPEND_NEWLINE))
-                note.flush()
-                os.fsync(note.fileno())
+            self._write_note(job)
 
     def has(self, line: int) -> bool:
         return bool(self._done[line // 8] >> line % 8 & 1)
@@ -73,6 +71,16 @@ class Ledger:
         self._done[line // 8] |= 1 << line % 8
         self.count += 1
         self.failed += failed
+
+    def _write_note(self, job: dict[str, object]) -> None:
+        with self._note.open("a+b") as note:
+            note.seek(0)
+            if not _NOTE_START.startswith(note.read(len(_NOTE_START))):  # An earlier one may be torn.
+                raise LoadError(f"{self._note} exists and is not a job's: move it, or choose another output")
+            note.truncate(0)
+            note.write(orjson.dumps(job, option=orjson.OPT_APPEND_NEWLINE))
+            note.flush()
+            os.fsync(note.fileno())
 
     def _check_same_job(self, job: dict[str, object]) -> None:
         afresh = f"choose another output, or delete {self.path} to start again"

@@ -134,6 +134,14 @@ def test_only_the_same_job_may_resume(three, tmp_path):
     refused("exists, and no out.jsonl.progress", three, out)
 
 
+def test_a_file_that_has_the_notes_name_is_not_overwritten(three, tmp_path):
+    path = three.rename(tmp_path / "out.progress")
+    before = path.read_bytes()
+    with pytest.raises(LoadError, match="is not a job's"):
+        complete(path, tmp_path / "out")
+    assert path.read_bytes() == before
+
+
 def test_rows_are_grouped_by_prefix_then_length_within_a_window():
     short, long = "a system prompt " * 10, "the other, longer system prompt " * 10
     prompts = ["x", "y" * 40, f"{short}1", f"{short}2", f"{long}1", f"{long}2"]
