@@ -74,6 +74,7 @@ class Job:
         self._suspects: list[Result] = []  # failed for good, but not written until the server proves itself
         self._began = self._heard_at = monotonic()
         self._trouble: str | None = None
+        self._answered = False  # Refusals come at once, so alone they say nothing of the time left.
         self._size_before = self._size_now = self._tokens = 0
 
     async def run(self, show: Callable[[Progress], None]) -> None:
@@ -102,7 +103,7 @@ class Job:
             total=self._source.count,
             share=done / self._source.size,
             tokens_per_s=self._tokens / seconds,
-            seconds_left=seconds * (self._source.size - done) / self._size_now if self._tokens else None,
+            seconds_left=seconds * (self._source.size - done) / self._size_now if self._answered else None,
             trouble=self._trouble,
         )
 
@@ -134,7 +135,7 @@ class Job:
         del self._open[row.line]
         if attempt.final:
             if not result.error:
-                self._heard_at = monotonic()
+                self._heard_at, self._answered = monotonic(), True
                 self._pace.answered()
                 self._write_suspects()
             self._write(result)

@@ -40,7 +40,8 @@ class Echo:
         if fault:
             return web.json_response({"error": {"message": "it went wrong"}}, status=fault)
         choice = {"text": str(body.get("prompt") or body["messages"]).upper()}
-        return web.json_response({"id": "cmpl-1", "choices": [choice], "usage": {"completion_tokens": 2}})
+        usage = {"completion_tokens": body.get("max_tokens", 2)}
+        return web.json_response({"id": "cmpl-1", "choices": [choice], "usage": usage})
 
     async def models(self, _):
         return web.json_response({"data": [{"id": "mock"}]})

@@ -95,6 +95,16 @@ async def test_it_backs_off_when_refused(run, echo):
     assert any(0 < now.share < 1 and now.seconds_left > 0 and now.tokens_per_s > 0 for now in shown)
 
 
+async def test_a_job_that_only_scores_prompts_has_an_estimate(run, echo):
+    echo.fault, shown = lambda body: echo.gate.clear() if body["prompt"] == "row 0" else None, []
+    lines = [request(number, echo=True, max_tokens=0) for number in range(2)]
+    job = asyncio.create_task(run(lines, shown.append, concurrency=1))
+    await eventually(lambda: shown and shown[-1].rows == 1)
+    assert shown[-1].seconds_left > 0
+    echo.gate.set()
+    assert_answered(await job, 2)
+
+
 async def test_it_outlasts_an_outage(run, echo):
     echo.healthy, echo.fault = False, lambda _: None if echo.healthy else 503
     job = asyncio.create_task(run(4))
