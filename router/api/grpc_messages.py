@@ -110,6 +110,7 @@ def _read_prompts(request: pb.GenerateRequest) -> list[Prompt]:
 
 
 def _read_message(message: pb.ChatMessage) -> Message:
+    refuse_unknown_fields(*message.tool_calls)
     calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
     return Message(message.role, message.content, message.name or None, calls, message.tool_call_id or None)
 

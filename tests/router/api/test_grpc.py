@@ -114,3 +114,10 @@ async def test_the_manuals_example_runs():
         )
         output, _ = await child.communicate()
     assert (child.returncode, output) == (0, b"hello world\n3 tokens\n")
+
+
+async def test_an_unknown_field_of_a_tool_call_is_refused(server):
+    call = inference_pb2.ToolCall.FromString(b"\x78\x01")
+    chat = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+    with pytest.raises(grpc.RpcError, match="field number 15 of ToolCall"):
+        await server.stub.Tokenize(inference_pb2.TokenizeRequest(chat=chat))
