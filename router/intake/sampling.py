@@ -7,8 +7,6 @@ from cluster.model_spec import SamplingDefaults
 from cluster.requests import Sampling, Steering
 from router.intake.request import GenerationRequest
 
-_NO_STEERING = Steering()
-
 
 def samplings_for(request: GenerationRequest, defaults: SamplingDefaults, vocab_size: int) -> list[Sampling]:
     """One for each of a prompt's `n` answers. A prompt draws the same in a list as it does alone."""
@@ -27,16 +25,19 @@ def samplings_for(request: GenerationRequest, defaults: SamplingDefaults, vocab_
 
 
 def steering_for(request: GenerationRequest, defaults: SamplingDefaults, grammar: str) -> Steering | None:
-    repetition = request.repetition_penalty
-    steering = Steering(
+    asked = request.repetition_penalty
+    repetition = defaults.repetition_penalty if asked is None else asked
+    penalised = repetition != 1 or request.presence_penalty or request.frequency_penalty
+    if not (penalised or request.logit_bias or request.min_tokens or grammar):
+        return None
+    return Steering(
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
-        repetition_penalty=defaults.repetition_penalty if repetition is None else repetition,
+        repetition_penalty=repetition,
         logit_bias=dict(request.logit_bias),
         min_tokens=request.min_tokens,
         grammar=grammar,
     )
-    return None if steering == _NO_STEERING else steering
 
 
 def _derived(seed: int, answer: int) -> int:
