@@ -311,6 +311,17 @@ def test_background_work_gives_up_its_seat_and_its_pages(scarce):
     worker.assert_clean()
 
 
+@pytest.mark.parametrize(("length", "reserved"), [(11, 2), (27, 1)])
+def test_background_reservations_that_get_no_kv_leave_a_stream_its_pages(length, reserved):
+    worker = FakeWorker(page_count=24)
+    worker.submit(1, prompt(3), 40, awaits_kv=True, computes_up_to=3)
+    for ticket in range(2, 12):
+        worker.submit(ticket, prompt(length, ticket), 5, awaits_kv=True, background=True)
+    worker.run()
+    assert worker.tokens[1] == answer(prompt(3), 40)
+    assert worker.engine.load().reserved == reserved
+
+
 def test_load_tells_reservations_from_the_workers_own_work():
     worker = FakeWorker(max_batch_size=2, max_step_tokens=10)
     worker.submit(1, prompt(3), 9)

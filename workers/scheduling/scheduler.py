@@ -25,6 +25,10 @@ from workers.scheduling.policies import BatchingPolicy, Room, batching_policy
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.staging import SendWindow
 
+# A reservation cannot be preempted, and a background one may wait without end for its KV. Beyond the first,
+# they get only this much of the pool.
+BACKGROUND_RESERVED_SHARE = 0.25
+
 _priority = attrgetter("background")
 
 
@@ -296,7 +300,8 @@ class Scheduler:
         """Reserves beyond the seats, so that a prompt is ready when a seat comes free."""
         reserved = []
         while lane.reserving and self._ahead(lane) + len(lane.reserved) < 2 * self.limits.max_batch_size:
-            if not self._claim(sequence := next(iter(lane.reserving))):
+            sequence = next(iter(lane.reserving))
+            if self._over_share(lane, sequence) or not self._claim(sequence):
                 break
             del lane.reserving[sequence]
             lane.reserved.add(sequence)
@@ -304,6 +309,12 @@ class Scheduler:
             if sequence.uncomputed <= sequence.computes_up_to:
                 self._run_reserved(sequence)
         return reserved
+
+    def _over_share(self, lane: Lane, sequence: Sequence) -> bool:
+        if not (lane.background and lane.reserved):
+            return False
+        pages = self.pool.pages_for(sequence.known + 1) + sum(len(other.pages) for other in lane.reserved)
+        return pages > BACKGROUND_RESERVED_SHARE * self.pool.total
 
     def _reservation(self, ticket: int) -> Sequence | None:
         sequence = self.sequences.get(ticket)
