@@ -10,6 +10,8 @@ from router.dispatch.request import Request
 ASSIST_SLOWDOWN = 2
 # Sending a token's KV to another node counts as this share of computing it.
 REMOTE_SHARE = 0.125
+# After this many failed attempts the links may be to blame, so a request does without them if it may.
+HAND_OFF_TRIES = 2
 
 
 class Placer:
@@ -63,7 +65,8 @@ class Placer:
 
     def _prefiller(self, request: Request, decoder: Worker, suffix: int) -> Worker | None:
         """None if there is none, or if `decoder`, which lacks `suffix` tokens, had better compute them."""
-        if not self._ready["prefill"] or (self._assists and suffix <= decoder.member.profile.assist_tokens):
+        short, unlucky = suffix <= decoder.member.profile.assist_tokens, request.failures >= HAND_OFF_TRIES
+        if not self._ready["prefill"] or (self._assists and (short or unlucky)):
             return None
         prefiller, lane = _choose(self._ready["prefill"], request), request.ask.background
         # One step's worth is work in hand, not a queue.

@@ -266,3 +266,12 @@ async def test_a_worker_that_joins_takes_its_share_of_what_has_not_started(role)
     assert {request.attempts for request in requests} == {1}
     assert simulation.count("baton_request_migrations_total") == 0
     simulation.assert_clean()
+
+
+async def test_auto_does_without_a_link_that_keeps_failing():
+    simulation = Simulation(["prefill", "decode"], settings=AUTO)
+    request = simulation.dispatcher.open(TokenRequest(text(30), 9))
+    while not request.ended:
+        simulation.move()
+        simulation.carry(simulation.workers["prefill-1"], fail=True)
+    assert (await read(request), request.failures) == (answer(text(30), 9), 2)
