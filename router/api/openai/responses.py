@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from protos.inference_pb2 import Usage
+from protos.inference_pb2 import StageTimings, Usage
 from router.api.openai.errors import Json
 from router.api.openai.logprobs import chat_columns, completion_columns
 from router.api.openai.requests import Call
-from router.api.proto_json import as_json
 from router.choice import Delta
 from router.generation import Generation, Totals
 from router.text.answer import Finish
 from router.tools.parser import CallPiece, whole_calls
 
 DONE = b"data: [DONE]\n\n"
+_STAGES = tuple(stage.name for stage in StageTimings.DESCRIPTOR.fields)
 
 
 def event(body: Json) -> bytes:
@@ -195,4 +195,5 @@ def _usage(usage: Usage) -> Json:
 
 
 def _totals(totals: Totals) -> Json:
-    return {"usage": _usage(totals.usage), "timings": as_json(totals.timings)}
+    timings = {stage: getattr(totals.timings, stage) for stage in _STAGES}
+    return {"usage": _usage(totals.usage), "timings": timings}
