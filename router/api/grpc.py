@@ -96,7 +96,7 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
 
     async def admit(data: bytes, kind: type[M], context: ServicerContext) -> M:
         authenticate(service, context.invocation_metadata())
-        await check_field_count(data, kind.DESCRIPTOR)
+        await check_field_count(data, kind.DESCRIPTOR)  # type: ignore[arg-type]
         try:
             return kind.FromString(data)
         except DecodeError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from router.api.openai.chat import read_conversation
 from router.api.openai.fields import Fields, all_are
@@ -151,7 +152,7 @@ def _read_prompts(fields: Fields) -> list[Prompt]:
     check_count("prompt", len(prompts), MAX_CHOICES)
     check_tokens_in_all("prompt", sum(len(prompt) for prompt in prompts if isinstance(prompt, list)))
     if all(isinstance(p, str) or (isinstance(p, list) and all_are(int, p)) for p in prompts):
-        return prompts
+        return cast(list[Prompt], prompts)
     raise fields.error("prompt", "must be a string, an array of token ids, or an array of either")
 
 
