@@ -61,9 +61,11 @@ class RayNodes(Network):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-            "RAY_raylet_start_wait_time_s": "60",  # for a busy machine, as are the next two
+            "RAY_raylet_start_wait_time_s": "60",  # for a busy machine, as are the next four
             "RAY_agent_register_timeout_ms": "240000",
             "RAY_worker_register_timeout_seconds": "240",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "240",
+            "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
             "HF_HUB_OFFLINE": "1",
             "RES_OPTIONS": "attempts:0",  # There is no name server to ask.
         }

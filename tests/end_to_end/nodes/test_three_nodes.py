@@ -2,6 +2,8 @@
 
 import json
 import random
+import time
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -35,7 +37,12 @@ def assert_whole(streams, model):
 
 
 def ready_workers(client):
-    return [worker for worker in client.workers() if worker["state"] == "ready"] if client.healthy() else []
+    try:
+        client.get("/health")
+        return [worker for worker in client.workers() if worker["state"] == "ready"]
+    except OSError:
+        time.sleep(1)  # Nothing answers yet.
+        return []
 
 
 def test_streams_survive_a_cut_link_and_the_loss_of_a_node(nodes, tiny_model):
@@ -86,11 +93,12 @@ def test_streams_survive_a_cut_link_and_the_loss_of_a_node(nodes, tiny_model):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1500)
 def test_serve_deploy_with_two_routers_and_workers_of_two_gpus(nodes, tiny_model):
     nodes.start(dashboard=True)
     config = yaml.safe_load((ROOT / "deploy/configs/serve-70b.yaml").read_text())
     (application,) = config["applications"]
-    application["import_path"] = "declared_gpus:build"
+    application |= {"name": "resident", "import_path": "declared_gpus:build"}
     application["args"] |= {"model": str(tiny_model), "dtype": "float32", "prefill": 1, "decode": 2}
     application["args"] |= {"max_model_len": 2048, "kv_tokens": 16_384, "disaggregate": "always"}
     del application["args"]["device"]
@@ -111,7 +119,7 @@ def test_serve_deploy_with_two_routers_and_workers_of_two_gpus(nodes, tiny_model
         client.assert_matches(cases)
     assert list(clients[1].grpc.Complete(greedy(cases[0][0], len(cases[0][1]))).token_ids) == cases[0][1]
     assert clients[1].grpc.Complete.future(greedy([1], 8, temperature=-1)).code().name == "INVALID_ARGUMENT"
-    status = nodes.serve_status()["baton"]
+    status = nodes.serve_status()["resident"]
     assert status["deployments"]["router"]["replica_states"] == {"RUNNING": 2}
 
     # Two GPUs are free, but on different nodes.
@@ -126,39 +134,28 @@ def test_serve_deploy_with_two_routers_and_workers_of_two_gpus(nodes, tiny_model
     assert [w["id"] for w in clients[0].workers()] == [w["id"] for w in workers]
     assert clients[0].metric("baton_request_migrations_total") == 0
 
-    assert_a_guest_leaves_the_cluster_as_it_was(nodes, tiny_model, config, clients[0])
+    assert_a_guest_leaves_the_cluster_as_it_was(nodes, tiny_model)
+    clients[0].assert_matches(cases)
 
 
-def assert_a_guest_leaves_the_cluster_as_it_was(nodes, model, config, resident):
-    arguments = [model, "--device", "cpu", "--dtype", "float32", "--colocated", 1, "--routers", 2]
-    arguments += ["--host", "0.0.0.0", "--http-port", 8100, "--grpc-port", 9100]
-    for environment, complaint in [
-        ({"RAY_AUTH_TOKEN": "wrong"}, "token"),
-        ({}, "already has an application"),
-    ]:
-        refused = nodes.baton_serve(nodes.machines[1], *arguments, **environment)
-        assert refused.wait() == 1
-        assert complaint in refused.output.splitlines()[-1]
-    outsider = nodes.baton_serve(nodes.add_machine(), *arguments)
-    assert outsider.wait() == 1
-    assert "this machine is not one of its nodes" in outsider.output.splitlines()[-1]
-
-    config["applications"][0] |= {
-        "name": "resident",
-        "args": {"model": str(model), "device": "cpu", "colocated": 1},
-    }
-    del config["applications"][0]["deployments"]
-    nodes.serve_deploy(config)
-    eventually(
-        lambda: {name: a["status"] for name, a in nodes.serve_status().items()} == {"resident": "RUNNING"},
-        PATIENCE_S,
-    )
+def assert_a_guest_leaves_the_cluster_as_it_was(nodes, model):
+    shape = [model, "--device", "cpu", "--dtype", "float32", "--colocated", 1, "--routers", 2]
+    arguments = [*shape, "--host", "0.0.0.0", "--http-port", 8100, "--grpc-port", 9100]
     guest = nodes.baton_serve(nodes.machines[1], *arguments)
     urls = guest.wait_for("OpenAI API").split()[2:]
-    cases = tiny_cases(model, count=3)
     assert urls
     for url in urls:
-        nodes.client(url.removeprefix("http://").removesuffix(":8100/v1"), 8100, 9100).assert_matches(cases)
+        nodes.client(urlsplit(url).hostname, 8100, 9100).assert_matches(tiny_cases(model, count=3))
+
+    arguments = [*shape, "--http-port", 8200, "--grpc-port", 9200]
+    refusals = {
+        "already has an application named baton": nodes.baton_serve(nodes.head, *arguments),
+        "token": nodes.baton_serve(nodes.machines[2], *arguments, RAY_AUTH_TOKEN="wrong"),
+        "this machine is not one of its nodes": nodes.baton_serve(nodes.add_machine(), *arguments),
+    }
+    for complaint, refused in refusals.items():
+        assert refused.wait() == 1, refused.output
+        assert complaint in refused.output.splitlines()[-1], refused.output
+
     assert guest.interrupt() == 0, guest.output
     assert list(nodes.serve_status()) == ["resident"]
-    assert len(resident.over_http([1, 2, 3], 4)) == 4
