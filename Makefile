@@ -11,6 +11,7 @@ run: .venv/.run
 	@exec $(BIN)/baton serve $(ARGS)
 
 test: .venv/.test
+	@$(BIN)/python -m compileall -q cluster deploy loadgen protos router workers  # for a hundred processes
 	$(BIN)/pytest $(ARGS)
 
 test-long: .venv/.test

@@ -44,7 +44,7 @@ def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
 
 def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
     for name in ("http_port", "grpc_port"):
-        _claim_port(settings.host, getattr(settings, name), flag(name))
+        claim_port(settings.host, getattr(settings, name), flag(name))
     if settings.interface:
         address_on(settings.interface)
     settings = _with_checked_files(settings)
@@ -87,7 +87,7 @@ def _check_reachable(ray_address: str) -> None:
         raise SetupError(f"cannot reach Ray at {ray_address}: {cause}; is its head running there?") from None
 
 
-def _claim_port(host: str, port: int, option: str) -> None:
+def claim_port(host: str, port: int, option: str) -> None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from deploy.embedded_ray import embedded_ray
+from deploy.preflight import claim_port
 from loadgen.bench.local_cluster import free_ports
 from tests.end_to_end.live import Client
 
@@ -18,6 +19,8 @@ GPUS = 4
 class Declared(Client):
     def __init__(self, **arguments):
         http_port, grpc_port = free_ports(2)
+        for port in (http_port, grpc_port):  # Or Ray, which opens dozens first, might take one.
+            claim_port("127.0.0.1", port, "free_ports")
         self.http_url, self.grpc_url = f"http://127.0.0.1:{http_port}", f"grpc://127.0.0.1:{grpc_port}"
         self._arguments = {"device": "cpu", "http_port": http_port, "grpc_port": grpc_port, **arguments}
 

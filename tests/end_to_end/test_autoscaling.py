@@ -154,6 +154,7 @@ def test_pools_wake_grow_until_gpus_run_out_and_go_back_to_nothing(cluster, mode
     assert [(p["target_workers"], p["demand"]) for p in status(cluster)["pools"]] == [(0, 0), (0, 0)]
 
 
+@pytest.mark.long
 def test_lowering_the_bounds_cuts_nothing_and_outlives_the_control_plane(cluster, model):
     cases = [case for case in tiny_cases(model) if len(case[0]) > 128][:3]
     cluster.deploy(prefill=2, decode=2)

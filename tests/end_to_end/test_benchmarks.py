@@ -23,6 +23,7 @@ def bench(name, folder, *arguments):
     return json.loads((folder / f"{name}.json").read_text())
 
 
+@pytest.mark.long
 def test_bench_peers(tiny_model, tmp_path):
     sizes = "--pairs", 2, "--requests", 4, "--single-requests", 1, "--concurrency", 2, "--length-scale", 0.25
     rows = "--row", "colocated", "--row", "single"
@@ -68,6 +69,7 @@ def test_the_batching_policies_are_accounted_for(tiny_model):
     assert batching_page(setup, trials).html().count("<svg") == 2 * (2 + len(batching.POLICIES))
 
 
+@pytest.mark.long
 def test_bench_scale(tiny_model, tmp_path):
     results = bench("scale", tmp_path, tiny_model, "--size", 0.02)
     assert [(row["API"], row["Streams"]) for row in results["streams"]] == [("HTTP", 20), ("gRPC", 20)]

@@ -57,7 +57,10 @@ def test_the_prompt_is_computed_once_and_its_kv_counted_once(shaped):
     assert min(timings.queue_seconds, timings.prefill_seconds, timings.decode_seconds) > 0
 
 
-@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 2), (2, 1)])
+@pytest.mark.parametrize(
+    ("prefill_tp", "decode_tp"),
+    [pytest.param(1, 2, marks=pytest.mark.long), (2, 2), pytest.param(2, 1, marks=pytest.mark.long)],
+)
 def test_tensor_parallel_workers(shaped, real_cases, prefill_tp, decode_tp):
     cluster = shaped(prefill=[prefill_tp], decode=[decode_tp])
     recomputed = cluster.rise("baton_prefill_tokens_total", role="decode")

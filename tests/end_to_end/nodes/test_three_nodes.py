@@ -45,6 +45,7 @@ def ready_workers(client):
         return []
 
 
+@pytest.mark.long
 def test_streams_survive_a_cut_link_and_the_loss_of_a_node(nodes, tiny_model):
     nodes.start(dashboard=False)
     shape = [
