@@ -8,6 +8,8 @@ from router.dispatch.request import Request
 
 # A decode worker reads a prompt between its streams' tokens, and slows them while it does.
 ASSIST_SLOWDOWN = 2
+# That is a guess, far out where a small step takes as long as a full one. This bounds what it can cost.
+MOST_ASSIST_STEPS = 32
 # Sending a token's KV to another node counts as this share of computing it.
 REMOTE_SHARE = 0.125
 # After this many failed attempts the links may be to blame, so a request does without them if it may.
@@ -71,9 +73,10 @@ class Placer:
         prefiller, lane = _choose(self._ready["prefill"], request), request.ask.background
         # One step's worth is work in hand, not a queue.
         behind = max(0, prefiller.prompt_backlog[lane] - prefiller.member.profile.max_step_tokens)
-        own_queue = decoder.prompt_backlog[lane] + suffix
-        assist = self._assists and behind + request.uncached(prefiller) > ASSIST_SLOWDOWN * own_queue
-        return None if assist else prefiller
+        own_queue = decoder.prompt_backlog[lane]
+        has_room = own_queue <= MOST_ASSIST_STEPS * decoder.member.profile.assist_tokens
+        quicker = behind + request.uncached(prefiller) > ASSIST_SLOWDOWN * (own_queue + suffix)
+        return None if self._assists and has_room and quicker else prefiller
 
 
 def _choose(pool: list[Worker], request: Request) -> Worker:

@@ -8,8 +8,9 @@ from cluster.errors import InvalidRequest, Overloaded, Unavailable
 from cluster.requests import Steering, TokenRequest
 from cluster.settings import Settings
 from router.dispatch.dispatcher import MAX_ATTEMPTS, MOVE_AFTER_S
+from router.dispatch.placement import MOST_ASSIST_STEPS
 from tests.fake_model import answer
-from tests.router.simulation import Simulation, read
+from tests.router.simulation import ASSIST_TOKENS, Simulation, read
 
 WORKER_WAIT_S = Settings().worker_wait
 AUTO = Settings()
@@ -275,3 +276,9 @@ async def test_auto_does_without_a_link_that_keeps_failing():
         simulation.move()
         simulation.carry(simulation.workers["prefill-1"], fail=True)
     assert (await read(request), request.failures) == (answer(text(30), 9), 2)
+
+
+def test_a_burst_leaves_a_decode_worker_only_a_short_queue_of_prompts():
+    simulation = Simulation(["prefill", "decode"], settings=AUTO, page_count=2000, max_batch_size=100)
+    simulation.serve(*[TokenRequest(text(20, topic), 2) for topic in range(90)])
+    assert 0 < simulation.totals("prefill_tokens")[1] <= MOST_ASSIST_STEPS * ASSIST_TOKENS + 20
