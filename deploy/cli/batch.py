@@ -12,7 +12,7 @@ import typer
 
 from cluster.errors import BatonError
 from cluster.settings import DEFAULT_MODEL
-from deploy.cli.bench_paired import split_flags
+from deploy.cli.bench.paired import split_flags
 from deploy.cli.load import INTERRUPTED, one_line_errors
 from loadgen.config import DEFAULT_URL
 from loadgen.errors import LoadError

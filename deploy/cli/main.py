@@ -5,19 +5,8 @@ import sys
 import typer
 
 from cluster.errors import BatonError
-from deploy.cli import (
-    admin,
-    batch,
-    bench_engine,
-    bench_paired,
-    bench_scale,
-    bench_serving,
-    client,
-    fit,
-    load,
-    serve,
-    soak,
-)
+from deploy.cli import admin, batch, client, fit, load, serve, soak
+from deploy.cli.bench import engine, paired, scale, serving
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",
@@ -38,13 +27,13 @@ app.command()(load.report)
 app.command()(soak.soak)
 bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
-bench.command()(bench_paired.peers)
-bench.command()(bench_paired.prefix)
-bench.command()(bench_paired.goodput)
-bench.command()(bench_scale.scale)
-bench.command()(bench_serving.chat)
-bench.command()(bench_serving.batching)
-bench.command()(bench_engine.engine)
+bench.command()(paired.peers)
+bench.command()(paired.prefix)
+bench.command()(paired.goodput)
+bench.command()(scale.scale)
+bench.command()(serving.chat)
+bench.command()(serving.batching)
+bench.command()(engine.engine)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cluster.settings import DEFAULT_MODEL
-from deploy.cli.bench_paired import Out, chosen, recording
+from deploy.cli.bench.paired import Out, chosen, recording
 
 
 def scale(

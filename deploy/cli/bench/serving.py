@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster.settings import DEFAULT_MODEL
-from deploy.cli.bench_paired import LengthScale, Model, Out, Pairs, ServeFlags, split_flags
+from deploy.cli.bench.paired import LengthScale, Model, Out, Pairs, ServeFlags, split_flags
 from deploy.cli.load import one_line_errors
 
 
