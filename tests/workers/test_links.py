@@ -1,10 +1,12 @@
 """Links between ranks in one process, over real gRPC streams and gloo groups."""
 
+import gc
 import itertools
 import queue
 import threading
 
 import grpc
+import psutil
 import pytest
 import torch
 
@@ -15,6 +17,7 @@ from protos import worker_pb2_grpc
 from protos.rank_pb2 import Send
 from protos.worker_pb2 import Destination, LinkOffer, LinkReply, LinkRequest, LinkTerms, Piece
 from tests.checkpoints import TINY_CONFIG, config_folder
+from tests.end_to_end.live import eventually
 from workers.groups import host_store, join_store
 from workers.links.inbound import Inbound
 from workers.links.outbound import Outbound
@@ -192,3 +195,27 @@ def test_a_bad_header_is_refused_before_any_allocation(bench, piece, cause):
         wire.close()
     send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
     assert bench.failure() == ""
+
+
+@pytest.mark.parametrize("leaver", ["sender", "receiver"])
+def test_a_link_that_ends_closes_its_files_without_the_garbage_collector(bench, leaver, request):
+    """A rank makes so little garbage that a full collection may be hours away."""
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    (inbound,), destination = bench.decode()
+
+    def link_and_leave():
+        if leaver == "receiver":
+            destination.rank_addresses[0] = bench.serve(inbound)
+        send(outbound := bench.prefill(), destination, bench.kv(4))
+        assert bench.failure() == ""
+        inbound.take(bench.arrival().buffer_id)
+        if leaver == "receiver":
+            bench.servers.pop().stop(None).wait()
+        outbound.close()
+
+    link_and_leave()
+    files = psutil.Process().num_fds()
+    for _ in range(6):
+        link_and_leave()
+    eventually(lambda: psutil.Process().num_fds() <= files + 6, seconds=10)

@@ -57,7 +57,8 @@ class Inbound(worker_pb2_grpc.LinkServicer):
                     for number, request in enumerate(requests):
                         self._check(request.piece, number)
                         yield from self._receive(wire, request.piece, broken)
-        except grpc.RpcError:
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # gRPC keeps the error, and through this frame the store's sockets.
             log.info("a prefill worker closed its link")
         except RuntimeError as error:
             cause = first_line(error)

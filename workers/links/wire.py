@@ -124,4 +124,6 @@ class Wire:
                 raise LinkError("the peer stopped in the middle of a transfer")
 
     def close(self) -> None:
+        """Lets go of the group too, whose sockets would last as long as any traceback that mentions this."""
         self._group.abort()
+        del self._group
