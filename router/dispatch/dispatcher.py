@@ -210,7 +210,7 @@ class Dispatcher:
 
     def _token(self, request: Request, worker: Worker, position: int, token_id: int, now: float) -> None:
         if not request.decoding and worker is request.decoder:
-            if request.awaits_scores:
+            if request.awaits_prefiller:
                 request.early_tokens.append((position, token_id))
                 return
             self._decoding(request, now)

@@ -49,7 +49,7 @@ class Request:
         self.held_tokens = 0  # in the decode worker's cache
         self.reserved = False  # the decode worker has given it pages
         self.decoding = False  # the decoder has all of the prompt's KV
-        self.early_tokens: list[tuple[int, int]] = []  # the decoder's, that overtook the prefiller's scores
+        self.early_tokens: list[tuple[int, int]] = []  # the decoder's, that overtook the prefiller's
         self._early_scores: dict[int, Score] = {}
 
         self.accepted_at = now
@@ -67,10 +67,9 @@ class Request:
         return self.ask.max_tokens - len(self.tokens)
 
     @property
-    def awaits_scores(self) -> bool:
-        """Whether the prefill worker has yet to say something that the decode worker cannot."""
-        scored = self.ask.top_logprobs is not None or self.ask.prompt_top_logprobs is not None
-        return scored and self.prefiller is not None and self.length == self.submitted_length
+    def awaits_prefiller(self) -> bool:
+        """Whether the prefill worker has yet to report its token, and with it its scores and cache hits."""
+        return self.prefiller is not None and self.length == self.submitted_length
 
     def new_attempt(self, page_size: int) -> None:
         """A `page_size` of 0 says that workers keep no cache."""

@@ -282,3 +282,17 @@ def test_a_burst_leaves_a_decode_worker_only_a_short_queue_of_prompts():
     simulation = Simulation(["prefill", "decode"], settings=AUTO, page_count=2000, max_batch_size=100)
     simulation.serve(*[TokenRequest(text(20, topic), 2) for topic in range(90)])
     assert 0 < simulation.totals("prefill_tokens")[1] <= MOST_ASSIST_STEPS * ASSIST_TOKENS + 20
+
+
+async def test_cached_tokens_are_counted_even_if_the_decode_worker_reports_first():
+    simulation = Simulation(["prefill", "decode"])
+    simulation.serve(TokenRequest(text(42), 2))
+    request = simulation.dispatcher.open(TokenRequest(text(42), 3))
+    for _ in range(20):
+        for name, worker in simulation.workers.items():
+            simulation.lines[name].deliver_commands()
+            worker.engine.step()
+            simulation.carry(worker)
+        simulation.lines["decode-2"].deliver_report()
+    simulation.settle([request])
+    assert (await read(request), request.cached_tokens) == (answer(text(42), 3), 40)
