@@ -3,7 +3,7 @@
 import random
 
 from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import fresh_salt, greedy
+from tests.end_to_end.live import eventually, fresh_salt, greedy
 
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 TEXT = random.Random(0).choices(range(256), k=400)
@@ -19,6 +19,8 @@ def test_only_what_a_worker_lacks_is_computed_and_sent(tiny_cluster, tiny_model)
         tiny_cluster.assert_clean()
         assert list(response.token_ids) == reference_tokens(tiny_model, prompt, 5)
         lacking = len(prompt) - cached
+        # A worker that is slow to answer a scrape is shown as of its last heartbeat.
+        eventually(computed), eventually(moved)
         assert (response.usage.cached_tokens, computed(), moved()) == (
             cached,
             lacking,

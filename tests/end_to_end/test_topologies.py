@@ -51,6 +51,7 @@ def test_the_prompt_is_computed_once_and_its_kv_counted_once(shaped):
     computed = [cluster.rise("baton_prefill_tokens_total", role=role) for role in ("prefill", "decode")]
     moved = cluster.rise("baton_kv_transfer_bytes_total")
     response = cluster.grpc.Complete(greedy(list(range(100, 400)), 4, fresh_salt()))
+    eventually(computed[0]), eventually(moved)
     assert [rise() for rise in (*computed, moved)] == [300, 0, 300 * KV_BYTES_PER_TOKEN]
     assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (300, 4)
     timings = response.timings
