@@ -157,6 +157,11 @@ class Settings:
         return page_count if on_gpu or self.kv_tokens else min(page_count, HOST_CACHE_BYTES // page_bytes)
 
 
+def queue_places(max_queue: int, background: bool) -> int:
+    """Background requests may fill only half of the queue, so they never get another refused."""
+    return -(-max_queue // 2) if background else max_queue
+
+
 def parse_bounds(name: str, size: object) -> Bounds:
     """Reads `N` or `MIN:MAX`."""
     count = r"(0|[1-9][0-9]{0,3})"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
 from cluster.requests import Held, TokenRequest
 from cluster.rpc import LEASE_S
-from cluster.settings import Role, Settings
+from cluster.settings import Role, Settings, queue_places
 from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
@@ -76,8 +76,7 @@ class Dispatcher:
         return held
 
     def check_room(self, background: bool) -> None:
-        """Background requests may fill only half of the queue, so they never get another refused."""
-        limit = -(-self._settings.max_queue // 2) if background else self._settings.max_queue
+        limit = queue_places(self._settings.max_queue, background)
         if len(self._unstarted) + self.unstarted_elsewhere >= limit:
             self._metrics.requests.labels("refused").inc()
             raise Overloaded(f"{limit} requests are already waiting (--max-queue); try again shortly")

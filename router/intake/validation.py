@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.errors import InvalidRequest
+from cluster.settings import queue_places
 from router.intake.request import GenerationRequest, Prompt
 from router.text.chat import Chat, ToolMode
 
@@ -91,7 +92,7 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
 
 def check_fits_queue(request: GenerationRequest, max_queue: int) -> None:
     """Even an empty queue would refuse it, so a 429 would have its client try again for ever."""
-    places = -(-max_queue // 2) if request.background else max_queue
+    places = queue_places(max_queue, request.background)
     if (choices := len(request.prompts) * request.n) > places:
         whose = "background requests have" if request.background else "the queue has"
         raise InvalidRequest(
