@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE_SOURCES := $(wildcard workers/kernels/native/*)
+NATIVE_SOURCES := $(wildcard workers/kernels/cpu/native/*)
 PROTO_OUT ?= .
 # The oldest generator whose stubs load on the protobuf and grpcio floors in pyproject.toml.
 GRPCIO_TOOLS := grpcio-tools==1.71.0

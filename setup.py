@@ -4,12 +4,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("workers/kernels/native")
+NATIVE = Path("workers/kernels/cpu/native")
 
 setup(
     ext_modules=[
         Extension(
-            "workers.kernels._native",
+            "workers.kernels.cpu._native",
             sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
             depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
             libraries=["m"],

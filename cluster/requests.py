@@ -16,7 +16,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Steering:
+class LogitsProcessing:
     """What changes the logits before a draw. It follows from the tokens so far, so a retry rebuilds it."""
 
     presence_penalty: float = 0.0  # these two count the answer's tokens only
@@ -33,7 +33,7 @@ class TokenRequest:
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()  # end-of-sequence ids included, unless they are ignored
     sampling: Sampling = Sampling()
-    steering: Steering | None = None
+    logits_processing: LogitsProcessing | None = None
     top_logprobs: int | None = None  # score each new token, with this many alternatives
     prompt_top_logprobs: int | None = None  # likewise the prompt's tokens, from the second on
     cache_salt: str = ""  # only requests with the same salt share cached pages

@@ -10,9 +10,9 @@ from functools import partial
 
 import grpc
 
-PROTOCOL_VERSION = 1
-# A router renews what it has submitted several times within a lease.
-LEASE_S = 30.0
+from cluster.timeouts import CONNECT_TIMEOUT_S, PING_EVERY_S, PING_TIMEOUT_S
+
+PROTOCOL_VERSION = 2
 TOKEN_VARIABLE = "BATON_CLUSTER_TOKEN"
 
 _TOKEN_HEADER = "baton-cluster-token"
@@ -20,19 +20,22 @@ _REFUSAL = f"this call lacks the cluster's token; every part of a cluster needs 
 
 _SHARED = [
     ("grpc.max_receive_message_length", 64 << 20),
-    # gRPC answers pings without the interpreter, so only a frozen or unreachable peer misses them.
-    ("grpc.keepalive_time_ms", 1_500),
-    ("grpc.keepalive_timeout_ms", 4_500),
-    ("grpc.http2.ping_timeout_ms", 4_500),
+    ("grpc.keepalive_time_ms", round(1000 * PING_EVERY_S)),
+    ("grpc.keepalive_timeout_ms", round(1000 * PING_TIMEOUT_S)),
+    ("grpc.http2.ping_timeout_ms", round(1000 * PING_TIMEOUT_S)),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_SERVER_OPTIONS = [*_SHARED, ("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 500)]
+_SERVER_OPTIONS = [
+    *_SHARED,
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", round(1000 * PING_EVERY_S / 3)),
+]
 _CHANNEL_OPTIONS = [
     *_SHARED,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     # Despite its name, how long a connection may take. A frozen peer's kernel accepts, and nothing follows.
-    ("grpc.min_reconnect_backoff_ms", 5_000),
+    ("grpc.min_reconnect_backoff_ms", round(1000 * CONNECT_TIMEOUT_S)),
 ]
 
 

@@ -14,7 +14,7 @@ ARG RAY_VERSION=2.61.0
 COPY . /src
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir -c /src/constraints.txt /src "ray[serve]==${RAY_VERSION}" \
-    && python -P -c "import workers.kernels._native" \
+    && python -P -c "import workers.kernels.cpu._native" \
     && rm -rf /src
 
 # Without the bootstrap file Ray calls cloud metadata addresses, and without the empty URL its makers.

@@ -8,15 +8,15 @@ import ray
 from ray import serve
 from ray._private.state import state as cluster_state
 
+from cluster.config.settings import Role, Settings, canonical_keys
 from cluster.errors import SetupError
-from cluster.settings import Role, Settings, canonical_keys
-from deploy import scaling
-from deploy.devices import Devices, choose_devices, local_gpu_count
-from deploy.interfaces import EVERY_INTERFACE
-from deploy.replicas.control_plane import ControlPlaneReplica
-from deploy.replicas.node import SHUTDOWN_GRACE_S
-from deploy.replicas.router import RouterReplica
-from deploy.replicas.worker import WorkerReplica
+from cluster.timeouts import SHUTDOWN_GRACE_S
+from deploy.ray import scaling
+from deploy.ray.devices import Devices, choose_devices, local_gpu_count
+from deploy.ray.interfaces import EVERY_INTERFACE
+from deploy.ray.replicas.control_plane import ControlPlaneReplica
+from deploy.ray.replicas.router import RouterReplica
+from deploy.ray.replicas.worker import WorkerReplica
 
 CONTROL_PLANE = "control-plane"
 ROUTER = "router"

@@ -26,22 +26,22 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "assist_tokens")
+    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens")
     COMPATIBILITY_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    ASSIST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     compatibility: Compatibility
     kv_pages_total: int
     device: str
     kernels: str
     max_batch_size: int
     max_step_tokens: int
-    assist_tokens: int
-    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., assist_tokens: _Optional[int] = ...) -> None: ...
+    local_prefill_tokens: int
+    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ...) -> None: ...
 
 class Compatibility(_message.Message):
     __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights")
@@ -59,7 +59,7 @@ class Compatibility(_message.Message):
     weights: str
     def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
 
-class Pulse(_message.Message):
+class HeartbeatRequest(_message.Message):
     __slots__ = ("id", "load")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -67,13 +67,13 @@ class Pulse(_message.Message):
     load: _worker_pb2.Load
     def __init__(self, id: _Optional[str] = ..., load: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
 
-class Standing(_message.Message):
+class HeartbeatResponse(_message.Message):
     __slots__ = ("state",)
     STATE_FIELD_NUMBER: _ClassVar[int]
     state: str
     def __init__(self, state: _Optional[str] = ...) -> None: ...
 
-class Farewell(_message.Message):
+class DeregisterRequest(_message.Message):
     __slots__ = ("id", "failure")
     ID_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -96,10 +96,10 @@ class Membership(_message.Message):
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    failures: _containers.RepeatedCompositeFieldContainer[Farewell]
+    failures: _containers.RepeatedCompositeFieldContainer[DeregisterRequest]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("members", "loads", "failures", "pools", "decisions")
@@ -117,10 +117,10 @@ class Snapshot(_message.Message):
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     loads: _containers.MessageMap[str, _worker_pb2.Load]
-    failures: _containers.RepeatedCompositeFieldContainer[Farewell]
+    failures: _containers.RepeatedCompositeFieldContainer[DeregisterRequest]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[Farewell, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
 
 class ScalingRecord(_message.Message):
     __slots__ = ("pools", "decisions", "configured")

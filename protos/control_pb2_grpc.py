@@ -38,16 +38,16 @@ class ControlPlaneStub(object):
         self.Register = channel.unary_unary(
                 '/baton.internal.ControlPlane/Register',
                 request_serializer=protos_dot_control__pb2.Member.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.Standing.FromString,
+                response_deserializer=protos_dot_control__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/baton.internal.ControlPlane/Heartbeat',
-                request_serializer=protos_dot_control__pb2.Pulse.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.Standing.FromString,
+                request_serializer=protos_dot_control__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=protos_dot_control__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
-        self.Leave = channel.unary_unary(
-                '/baton.internal.ControlPlane/Leave',
-                request_serializer=protos_dot_control__pb2.Farewell.SerializeToString,
+        self.Deregister = channel.unary_unary(
+                '/baton.internal.ControlPlane/Deregister',
+                request_serializer=protos_dot_control__pb2.DeregisterRequest.SerializeToString,
                 response_deserializer=protos_dot_control__pb2.Acknowledgement.FromString,
                 _registered_method=True)
         self.Watch = channel.unary_stream(
@@ -89,7 +89,7 @@ class ControlPlaneServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Leave(self, request, context):
+    def Deregister(self, request, context):
         """Removes a member at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -130,16 +130,16 @@ def add_ControlPlaneServicer_to_server(servicer, server):
             'Register': grpc.unary_unary_rpc_method_handler(
                     servicer.Register,
                     request_deserializer=protos_dot_control__pb2.Member.FromString,
-                    response_serializer=protos_dot_control__pb2.Standing.SerializeToString,
+                    response_serializer=protos_dot_control__pb2.HeartbeatResponse.SerializeToString,
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
-                    request_deserializer=protos_dot_control__pb2.Pulse.FromString,
-                    response_serializer=protos_dot_control__pb2.Standing.SerializeToString,
+                    request_deserializer=protos_dot_control__pb2.HeartbeatRequest.FromString,
+                    response_serializer=protos_dot_control__pb2.HeartbeatResponse.SerializeToString,
             ),
-            'Leave': grpc.unary_unary_rpc_method_handler(
-                    servicer.Leave,
-                    request_deserializer=protos_dot_control__pb2.Farewell.FromString,
+            'Deregister': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deregister,
+                    request_deserializer=protos_dot_control__pb2.DeregisterRequest.FromString,
                     response_serializer=protos_dot_control__pb2.Acknowledgement.SerializeToString,
             ),
             'Watch': grpc.unary_stream_rpc_method_handler(
@@ -189,7 +189,7 @@ class ControlPlane(object):
             target,
             '/baton.internal.ControlPlane/Register',
             protos_dot_control__pb2.Member.SerializeToString,
-            protos_dot_control__pb2.Standing.FromString,
+            protos_dot_control__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -215,8 +215,8 @@ class ControlPlane(object):
             request,
             target,
             '/baton.internal.ControlPlane/Heartbeat',
-            protos_dot_control__pb2.Pulse.SerializeToString,
-            protos_dot_control__pb2.Standing.FromString,
+            protos_dot_control__pb2.HeartbeatRequest.SerializeToString,
+            protos_dot_control__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -228,7 +228,7 @@ class ControlPlane(object):
             _registered_method=True)
 
     @staticmethod
-    def Leave(request,
+    def Deregister(request,
             target,
             options=(),
             channel_credentials=None,
@@ -241,8 +241,8 @@ class ControlPlane(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/baton.internal.ControlPlane/Leave',
-            protos_dot_control__pb2.Farewell.SerializeToString,
+            '/baton.internal.ControlPlane/Deregister',
+            protos_dot_control__pb2.DeregisterRequest.SerializeToString,
             protos_dot_control__pb2.Acknowledgement.FromString,
             options,
             channel_credentials,

@@ -58,40 +58,40 @@ class Store(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., buffer_id: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Send(_message.Message):
-    __slots__ = ("send_id", "ticket", "start", "slots", "destination", "next_token")
+    __slots__ = ("send_id", "attempt_id", "start", "slots", "destination", "next_token")
     SEND_ID_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     send_id: int
-    ticket: int
+    attempt_id: int
     start: int
     slots: _containers.RepeatedScalarFieldContainer[int]
     destination: _worker_pb2.Destination
     next_token: int
-    def __init__(self, send_id: _Optional[int] = ..., ticket: _Optional[int] = ..., start: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., destination: _Optional[_Union[_worker_pb2.Destination, _Mapping]] = ..., next_token: _Optional[int] = ...) -> None: ...
+    def __init__(self, send_id: _Optional[int] = ..., attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., destination: _Optional[_Union[_worker_pb2.Destination, _Mapping]] = ..., next_token: _Optional[int] = ...) -> None: ...
 
-class Notice(_message.Message):
-    __slots__ = ("arrival", "departure")
-    ARRIVAL_FIELD_NUMBER: _ClassVar[int]
-    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
-    arrival: Arrival
-    departure: Departure
-    def __init__(self, arrival: _Optional[_Union[Arrival, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ...) -> None: ...
+class TransferEvent(_message.Message):
+    __slots__ = ("received", "sent")
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    received: ChunkReceived
+    sent: ChunkSent
+    def __init__(self, received: _Optional[_Union[ChunkReceived, _Mapping]] = ..., sent: _Optional[_Union[ChunkSent, _Mapping]] = ...) -> None: ...
 
-class Arrival(_message.Message):
-    __slots__ = ("rank", "buffer_id", "piece")
+class ChunkReceived(_message.Message):
+    __slots__ = ("rank", "buffer_id", "chunk")
     RANK_FIELD_NUMBER: _ClassVar[int]
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
-    PIECE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
     rank: int
     buffer_id: int
-    piece: _worker_pb2.Piece
-    def __init__(self, rank: _Optional[int] = ..., buffer_id: _Optional[int] = ..., piece: _Optional[_Union[_worker_pb2.Piece, _Mapping]] = ...) -> None: ...
+    chunk: _worker_pb2.KvChunk
+    def __init__(self, rank: _Optional[int] = ..., buffer_id: _Optional[int] = ..., chunk: _Optional[_Union[_worker_pb2.KvChunk, _Mapping]] = ...) -> None: ...
 
-class Departure(_message.Message):
+class ChunkSent(_message.Message):
     __slots__ = ("send_id", "failure")
     SEND_ID_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]

@@ -14,7 +14,7 @@ class Held(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("id", "unstarted", "parked", "held", "resident_memory_bytes", "open_files")
+    __slots__ = ("id", "unstarted", "pending", "held", "resident_memory_bytes", "open_files")
     class HeldEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -24,19 +24,19 @@ class RouterState(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     UNSTARTED_FIELD_NUMBER: _ClassVar[int]
-    PARKED_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     OPEN_FILES_FIELD_NUMBER: _ClassVar[int]
     id: str
     unstarted: int
-    parked: int
+    pending: int
     held: _containers.MessageMap[str, Held]
     resident_memory_bytes: int
     open_files: int
-    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., parked: _Optional[int] = ..., held: _Optional[_Mapping[str, Held]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., pending: _Optional[int] = ..., held: _Optional[_Mapping[str, Held]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
 
-class Totals(_message.Message):
+class CounterTotals(_message.Message):
     __slots__ = ("series",)
     class SeriesEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -49,43 +49,43 @@ class Totals(_message.Message):
     series: _containers.ScalarMap[str, float]
     def __init__(self, series: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
-class Books(_message.Message):
+class AggregatedCounters(_message.Message):
     __slots__ = ("sources", "retired", "retirements")
     class SourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Totals
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+        value: CounterTotals
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[CounterTotals, _Mapping]] = ...) -> None: ...
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     RETIREMENTS_FIELD_NUMBER: _ClassVar[int]
-    sources: _containers.MessageMap[str, Totals]
-    retired: Totals
+    sources: _containers.MessageMap[str, CounterTotals]
+    retired: CounterTotals
     retirements: int
-    def __init__(self, sources: _Optional[_Mapping[str, Totals]] = ..., retired: _Optional[_Union[Totals, _Mapping]] = ..., retirements: _Optional[int] = ...) -> None: ...
+    def __init__(self, sources: _Optional[_Mapping[str, CounterTotals]] = ..., retired: _Optional[_Union[CounterTotals, _Mapping]] = ..., retirements: _Optional[int] = ...) -> None: ...
 
 class RouterReport(_message.Message):
-    __slots__ = ("state", "totals", "books", "leaving")
+    __slots__ = ("state", "totals", "counters", "leaving")
     STATE_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
-    BOOKS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     state: RouterState
-    totals: Totals
-    books: Books
+    totals: CounterTotals
+    counters: AggregatedCounters
     leaving: bool
-    def __init__(self, state: _Optional[_Union[RouterState, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., books: _Optional[_Union[Books, _Mapping]] = ..., leaving: bool = ...) -> None: ...
+    def __init__(self, state: _Optional[_Union[RouterState, _Mapping]] = ..., totals: _Optional[_Union[CounterTotals, _Mapping]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., leaving: bool = ...) -> None: ...
 
 class RouterReply(_message.Message):
-    __slots__ = ("board_id", "routers", "books", "settled")
+    __slots__ = ("board_id", "routers", "counters", "settled")
     BOARD_ID_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
-    BOOKS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
     board_id: str
     routers: _containers.RepeatedCompositeFieldContainer[RouterState]
-    books: Books
+    counters: AggregatedCounters
     settled: bool
-    def __init__(self, board_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., books: _Optional[_Union[Books, _Mapping]] = ..., settled: bool = ...) -> None: ...
+    def __init__(self, board_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., settled: bool = ...) -> None: ...

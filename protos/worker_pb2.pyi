@@ -6,50 +6,50 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commands(_message.Message):
-    __slots__ = ("submits", "cancels", "renewals", "computes")
+    __slots__ = ("submits", "cancels", "renewals", "local_prefills")
     SUBMITS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     RENEWALS_FIELD_NUMBER: _ClassVar[int]
-    COMPUTES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_PREFILLS_FIELD_NUMBER: _ClassVar[int]
     submits: _containers.RepeatedCompositeFieldContainer[Submit]
     cancels: _containers.RepeatedScalarFieldContainer[int]
     renewals: _containers.RepeatedScalarFieldContainer[int]
-    computes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., computes: _Optional[_Iterable[int]] = ...) -> None: ...
+    local_prefills: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., local_prefills: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("ticket", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "steering", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "computes_up_to")
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("attempt_id", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "logits_processing", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "local_prefill_up_to")
+    ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
-    STEERING_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_PROCESSING_FIELD_NUMBER: _ClassVar[int]
     ANSWER_START_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
-    COMPUTES_UP_TO_FIELD_NUMBER: _ClassVar[int]
-    ticket: int
+    LOCAL_PREFILL_UP_TO_FIELD_NUMBER: _ClassVar[int]
+    attempt_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     stop_ids: _containers.RepeatedScalarFieldContainer[int]
-    sampling: Sampling
+    sampling: SamplingSpec
     awaits_kv: bool
     destination: Destination
-    steering: Steering
+    logits_processing: LogitsProcessingSpec
     answer_start: int
     top_logprobs: int
     prompt_top_logprobs: int
     cache_salt: bytes
     background: bool
-    computes_up_to: int
-    def __init__(self, ticket: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ..., computes_up_to: _Optional[int] = ...) -> None: ...
+    local_prefill_up_to: int
+    def __init__(self, attempt_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., logits_processing: _Optional[_Union[LogitsProcessingSpec, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ..., local_prefill_up_to: _Optional[int] = ...) -> None: ...
 
-class Steering(_message.Message):
+class LogitsProcessingSpec(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "grammar")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -72,7 +72,7 @@ class Steering(_message.Message):
     grammar: str
     def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
-class Sampling(_message.Message):
+class SamplingSpec(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -97,7 +97,7 @@ class Destination(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("admitted", "tickets", "positions", "token_ids", "failures", "scores", "cached_tokens")
+    __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received")
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,44 +106,46 @@ class Report(_message.Message):
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
-    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     admitted: _containers.RepeatedScalarFieldContainer[int]
-    tickets: _containers.RepeatedScalarFieldContainer[int]
+    attempt_ids: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    scores: _containers.RepeatedCompositeFieldContainer[Score]
+    logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     cached_tokens: _containers.ScalarMap[int, int]
-    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., tickets: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    kv_received: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., attempt_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., kv_received: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Score(_message.Message):
-    __slots__ = ("ticket", "position", "logprob", "top_ids", "top_logprobs")
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+class Logprobs(_message.Message):
+    __slots__ = ("attempt_id", "position", "logprob", "top_ids", "top_logprobs")
+    ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    ticket: int
+    attempt_id: int
     position: int
     logprob: float
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, ticket: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, attempt_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("ticket", "reason", "invalid")
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("attempt_id", "reason", "invalid")
+    ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     INVALID_FIELD_NUMBER: _ClassVar[int]
-    ticket: int
+    attempt_id: int
     reason: str
     invalid: bool
-    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ..., invalid: bool = ...) -> None: ...
+    def __init__(self, attempt_id: _Optional[int] = ..., reason: _Optional[str] = ..., invalid: bool = ...) -> None: ...
 
 class InspectRequest(_message.Message):
     __slots__ = ()
@@ -190,15 +192,15 @@ class Load(_message.Message):
     turns: int
     def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ...) -> None: ...
 
-class LinkRequest(_message.Message):
-    __slots__ = ("offer", "piece")
+class ChannelRequest(_message.Message):
+    __slots__ = ("offer", "chunk")
     OFFER_FIELD_NUMBER: _ClassVar[int]
-    PIECE_FIELD_NUMBER: _ClassVar[int]
-    offer: LinkOffer
-    piece: Piece
-    def __init__(self, offer: _Optional[_Union[LinkOffer, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    offer: ChannelOffer
+    chunk: KvChunk
+    def __init__(self, offer: _Optional[_Union[ChannelOffer, _Mapping]] = ..., chunk: _Optional[_Union[KvChunk, _Mapping]] = ...) -> None: ...
 
-class LinkOffer(_message.Message):
+class ChannelOffer(_message.Message):
     __slots__ = ("worker_id", "gpu_uuid")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     GPU_UUID_FIELD_NUMBER: _ClassVar[int]
@@ -206,35 +208,35 @@ class LinkOffer(_message.Message):
     gpu_uuid: str
     def __init__(self, worker_id: _Optional[str] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
 
-class Piece(_message.Message):
-    __slots__ = ("sequence_number", "ticket", "start", "token_count", "first_head", "head_count", "next_token")
+class KvChunk(_message.Message):
+    __slots__ = ("sequence_number", "attempt_id", "start", "token_count", "first_head", "head_count", "next_token")
     SEQUENCE_NUMBER_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
     FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
     HEAD_COUNT_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     sequence_number: int
-    ticket: int
+    attempt_id: int
     start: int
     token_count: int
     first_head: int
     head_count: int
     next_token: int
-    def __init__(self, sequence_number: _Optional[int] = ..., ticket: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...
+    def __init__(self, sequence_number: _Optional[int] = ..., attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...
 
-class LinkReply(_message.Message):
+class ChannelReply(_message.Message):
     __slots__ = ("terms", "ready", "received")
     TERMS_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
-    terms: LinkTerms
+    terms: ChannelTerms
     ready: int
     received: int
-    def __init__(self, terms: _Optional[_Union[LinkTerms, _Mapping]] = ..., ready: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+    def __init__(self, terms: _Optional[_Union[ChannelTerms, _Mapping]] = ..., ready: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
-class LinkTerms(_message.Message):
+class ChannelTerms(_message.Message):
     __slots__ = ("store_port", "nccl")
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     NCCL_FIELD_NUMBER: _ClassVar[int]

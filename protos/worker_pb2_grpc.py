@@ -146,7 +146,7 @@ class Worker(object):
             _registered_method=True)
 
 
-class LinkStub(object):
+class KvTransferStub(object):
     """Served by every rank of a decode worker.
     """
 
@@ -156,46 +156,46 @@ class LinkStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Carry = channel.stream_stream(
-                '/baton.internal.Link/Carry',
-                request_serializer=protos_dot_worker__pb2.LinkRequest.SerializeToString,
-                response_deserializer=protos_dot_worker__pb2.LinkReply.FromString,
+        self.OpenChannel = channel.stream_stream(
+                '/baton.internal.KvTransfer/OpenChannel',
+                request_serializer=protos_dot_worker__pb2.ChannelRequest.SerializeToString,
+                response_deserializer=protos_dot_worker__pb2.ChannelReply.FromString,
                 _registered_method=True)
 
 
-class LinkServicer(object):
+class KvTransferServicer(object):
     """Served by every rank of a decode worker.
     """
 
-    def Carry(self, request_iterator, context):
-        """The headers and acknowledgements of one link, which lives exactly as long as this stream.
+    def OpenChannel(self, request_iterator, context):
+        """The headers and acknowledgements of one channel, which lives exactly as long as this stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
 
-def add_LinkServicer_to_server(servicer, server):
+def add_KvTransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Carry': grpc.stream_stream_rpc_method_handler(
-                    servicer.Carry,
-                    request_deserializer=protos_dot_worker__pb2.LinkRequest.FromString,
-                    response_serializer=protos_dot_worker__pb2.LinkReply.SerializeToString,
+            'OpenChannel': grpc.stream_stream_rpc_method_handler(
+                    servicer.OpenChannel,
+                    request_deserializer=protos_dot_worker__pb2.ChannelRequest.FromString,
+                    response_serializer=protos_dot_worker__pb2.ChannelReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'baton.internal.Link', rpc_method_handlers)
+            'baton.internal.KvTransfer', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('baton.internal.Link', rpc_method_handlers)
+    server.add_registered_method_handlers('baton.internal.KvTransfer', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Link(object):
+class KvTransfer(object):
     """Served by every rank of a decode worker.
     """
 
     @staticmethod
-    def Carry(request_iterator,
+    def OpenChannel(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -208,9 +208,9 @@ class Link(object):
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/baton.internal.Link/Carry',
-            protos_dot_worker__pb2.LinkRequest.SerializeToString,
-            protos_dot_worker__pb2.LinkReply.FromString,
+            '/baton.internal.KvTransfer/OpenChannel',
+            protos_dot_worker__pb2.ChannelRequest.SerializeToString,
+            protos_dot_worker__pb2.ChannelReply.FromString,
             options,
             channel_credentials,
             insecure,

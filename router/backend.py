@@ -6,15 +6,17 @@ from typing import Protocol
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus, PoolStatus
 from protos.inference_pb2 import StageTimings
-from protos.worker_pb2 import Score
+from protos.worker_pb2 import Logprobs
 
 
 class TokenStream(Protocol):
     """One request's tokens. Whoever opens it must close it."""
 
     id: str
-    scores: list[Score]  # if asked for: one for each token, here before that token is read
-    prompt_scores: list[Score]  # likewise from the prompt's second token, all here before any token is read
+    scores: list[Logprobs]  # if asked for: one for each token, here before that token is read
+    prompt_logprobs: list[
+        Logprobs
+    ]  # likewise from the prompt's second token, all here before any token is read
     cached_tokens: int  # of the prompt, that were not computed for this request
 
     def __aiter__(self) -> AsyncIterator[list[int]]:

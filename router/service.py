@@ -1,6 +1,6 @@
 """The one path from a request to its answer, behind both APIs.
 
-Everything runs on the event loop, except work on long texts (`router.intake.lanes`) and compiling grammars.
+Everything runs on the event loop, except work on long texts (`router.inputs.tokenizer_pool`) and compiling grammars.
 """
 
 import hashlib
@@ -10,29 +10,29 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from cluster.config.settings import Settings, is_valid_api_key
 from cluster.errors import NotFound, Overloaded, SetupError, Unauthenticated, Unavailable
-from cluster.hub import fetch_model
-from cluster.model_spec import read_model_spec, read_sampling_defaults
+from cluster.model.hub import fetch_model
+from cluster.model.spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
-from cluster.settings import Settings, is_valid_api_key
 from protos.admin_pb2 import ClusterStatus
 from router.backend import Backend, TokenStream
-from router.choice import Choice
-from router.generation import Generation
-from router.intake import prompts, validation
-from router.intake.lanes import Lanes
-from router.intake.prompts import Encoded
-from router.intake.request import GenerationRequest
-from router.intake.sampling import samplings_for, steering_for
-from router.intake.validation import LengthLimit
-from router.structure.checker import GrammarChecker
-from router.structure.grammar import grammar_for
-from router.text.answer import Answer
-from router.text.chat import Chat
-from router.text.detokenizer import Detokenizer
-from router.text.template import read_template
-from router.text.tokenizer import Tokenizer
-from router.tools.parser import CallParser
+from router.inputs import prompts, validation
+from router.inputs.chat import Chat
+from router.inputs.prompts import Encoded
+from router.inputs.request import GenerationRequest
+from router.inputs.sampling import logits_processing_for, samplings_for
+from router.inputs.schemas.checker import GrammarChecker
+from router.inputs.schemas.grammar import grammar_for
+from router.inputs.template import read_template
+from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer_pool import TokenizerPool
+from router.inputs.validation import LengthLimit
+from router.outputs.answer import Answer
+from router.outputs.choice import Choice
+from router.outputs.detokenizer import Detokenizer
+from router.outputs.generation import Generation
+from router.outputs.tool_parser import CallParser
 
 
 class Service:
@@ -61,7 +61,7 @@ class Service:
         self._key_digest = None if api_key is None else _digest(api_key)
         self._defaults = read_sampling_defaults(folder)
         self._tokenizer = Tokenizer(folder, read_template(chat_template) if chat_template else None)
-        self._lanes = Lanes()
+        self._lanes = TokenizerPool()
         self._grammars = GrammarChecker()
         self.token_bytes = self._tokenizer.full_spellings
 
@@ -141,7 +141,10 @@ class Service:
     ) -> Generation:
         """Opens every choice's stream, or none."""
         stop_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._eos_ids)
-        steering, time_left = steering_for(request, self._defaults, grammar), _time_left(request)
+        logits_processing, time_left = (
+            logits_processing_for(request, self._defaults, grammar),
+            _time_left(request),
+        )
         choices: list[Choice] = []
         with ExitStack() as undo:
             for prompt, length in zip(encoded, lengths, strict=True):
@@ -152,7 +155,7 @@ class Service:
                         max(length, 1),  # A worker always draws a token, which a bare echo drops.
                         stop_ids,
                         sampling,
-                        steering,
+                        logits_processing,
                         top_logprobs=request.logprobs,
                         prompt_top_logprobs=request.logprobs if request.echo and not leader else None,
                         cache_salt=request.cache_salt,
@@ -181,7 +184,7 @@ class Service:
         spellings, parser, answer = self._tokenizer.spellings, None, None
         if (chat := request.chat) and chat.offered_tools:
             spellings = self._tokenizer.spellings_with_tool_tags
-            parser = CallParser(self._tokenizer.tool_dialect, {tool.name for tool in chat.tools})
+            parser = CallParser(self._tokenizer.tool_format, {tool.name for tool in chat.tools})
         if length:
             detokenizer = Detokenizer(spellings, continues=prompt.continues)
             answer = Answer(detokenizer, stop=request.stop, stop_ids=stop_ids, max_tokens=length)

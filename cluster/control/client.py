@@ -46,11 +46,13 @@ class ControlClient:
     async def heartbeat(self, member_id: str, load: Load | None) -> str:
         """Returns the state in which the member is listed."""
         async with self._connection() as stub:
-            return (await stub.Heartbeat(pb.Pulse(id=member_id, load=load), timeout=CALL_TIMEOUT_S)).state
+            return (
+                await stub.Heartbeat(pb.HeartbeatRequest(id=member_id, load=load), timeout=CALL_TIMEOUT_S)
+            ).state
 
     async def leave(self, member_id: str, failure: str) -> None:
         async with self._connection() as stub:
-            await stub.Leave(pb.Farewell(id=member_id, failure=failure), timeout=CALL_TIMEOUT_S)
+            await stub.Deregister(pb.DeregisterRequest(id=member_id, failure=failure), timeout=CALL_TIMEOUT_S)
 
     async def drain(self, member_id: str) -> None:
         async with self._connection() as stub:

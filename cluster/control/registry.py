@@ -3,13 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from cluster.autoscaling.policy import Reading
 from cluster.errors import NotFound, SetupError
-from cluster.scaling import Reading
-from protos.control_pb2 import Compatibility, Farewell, Member, Membership, Snapshot
+from cluster.timeouts import SILENCE_LIMIT_S
+from protos.control_pb2 import Compatibility, DeregisterRequest, Member, Membership, Snapshot
 from protos.worker_pb2 import Load
 
-HEARTBEAT_S = 0.5
-SILENCE_LIMIT_S = 15.0
 FAILURES_KEPT = 16
 
 
@@ -23,7 +22,7 @@ class _Entry:
 class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._failures: deque[Farewell] = deque(maxlen=FAILURES_KEPT)
+        self._failures: deque[DeregisterRequest] = deque(maxlen=FAILURES_KEPT)
 
     def register(self, member: Member, now: float) -> str:
         """Returns the member's state. A drain that was asked for outlasts a later registration."""
@@ -54,7 +53,7 @@ class Registry:
     def drain(self, member_id: str) -> None:
         self._entry(member_id).member.state = "draining"
 
-    def leave(self, farewell: Farewell) -> None:
+    def leave(self, farewell: DeregisterRequest) -> None:
         if farewell.failure:
             self._failures.append(farewell)
         self._entries.pop(farewell.id, None)
@@ -62,7 +61,9 @@ class Registry:
     def expire(self, now: float) -> None:
         for member_id, entry in list(self._entries.items()):
             if now - entry.heard_at > SILENCE_LIMIT_S:
-                self.leave(Farewell(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s"))
+                self.leave(
+                    DeregisterRequest(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s")
+                )
 
     def silent(self, seconds: float, now: float) -> list[Member]:
         return [entry.member for entry in self._entries.values() if now - entry.heard_at > seconds]

@@ -8,13 +8,11 @@ from collections.abc import Callable, Mapping
 import grpc
 from grpc.aio import ServicerContext as Context
 
-from cluster.control.ledger import Ledger, series_key
+from cluster.control.aggregation import CounterAggregator, series_key
+from cluster.timeouts import ROUTER_SILENCE_S, SETTLING_S
 from protos.routers_pb2 import Held, RouterReply, RouterReport, RouterState
 from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_server
 
-# An idle router reports every second.
-ROUTER_SILENCE_S = 5.0
-SETTLING_S = 2.0
 RETIRE_AFTER_S = 3600.0
 SCALING_DECISIONS = "baton_scaling_decisions_total"
 
@@ -26,7 +24,7 @@ class RouterBoard(RoutersServicer):
         self._settled_at = time.monotonic() + SETTLING_S
         self._routers: dict[str, RouterState] = {}
         self._heard_at: dict[str, float] = {}
-        self._ledger = Ledger()
+        self._aggregator = CounterAggregator()
         self._decisions: Counter[str] = Counter()
 
     def attach(self, server: grpc.aio.Server) -> None:
@@ -43,7 +41,7 @@ class RouterBoard(RoutersServicer):
 
     def count_worker(self, worker_id: str, role: str, counters: Mapping[str, float]) -> None:
         self._heard_at[worker_id] = self._clock()
-        self._ledger.record_worker(worker_id, role, counters)
+        self._aggregator.record_worker(worker_id, role, counters)
 
     def count_scaling(self, role: str, direction: str) -> None:
         """`direction` is "up" or "down"."""
@@ -58,14 +56,14 @@ class RouterBoard(RoutersServicer):
         self._heard_at[state.id] = self._clock()
         if not report.leaving:
             self._routers[state.id] = state
-        self._ledger.merge(report.books)
-        self._ledger.record(state.id, report.totals.series)
+        self._aggregator.merge(report.counters)
+        self._aggregator.record(state.id, report.totals.series)
         reply = RouterReply(board_id=self._id, routers=self._live_routers())
         reply.settled = time.monotonic() >= self._settled_at
         if report.HasField("books"):
-            self._ledger.record(self._id, self._decisions)
+            self._aggregator.record(self._id, self._decisions)
             self._retire_silent_sources()
-            reply.books.CopyFrom(self._ledger.books)
+            reply.counters.CopyFrom(self._aggregator.counters)
         return reply
 
     def _live_routers(self) -> list[RouterState]:
@@ -78,10 +76,10 @@ class RouterBoard(RoutersServicer):
         # A source that came in another's copy has been silent, as far as we know, since then.
         silent = [
             source
-            for source in self._ledger.books.sources
+            for source in self._aggregator.counters.sources
             if now - self._heard_at.setdefault(source, now) > RETIRE_AFTER_S
         ]
         if silent:
-            self._ledger.retire(silent)
+            self._aggregator.retire(silent)
             for source in silent:
                 del self._heard_at[source]

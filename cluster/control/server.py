@@ -16,10 +16,11 @@ import grpc
 from grpc.aio import ServicerContext as Context
 
 from cluster import rpc
-from cluster.control.autoscaler import Autoscaler
-from cluster.control.registry import HEARTBEAT_S, Registry
+from cluster.autoscaling.autoscaler import Autoscaler
+from cluster.control.registry import Registry
 from cluster.control.routers import RouterBoard
 from cluster.errors import InvalidRequest, NotFound, SetupError
+from cluster.timeouts import HEARTBEAT_S, PLACING_S, SETTLING_S, SWEEP_S
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
 from protos.admin_pb2 import (
@@ -35,14 +36,9 @@ from protos.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
-# After a restart the registry is empty, which must not look as if every worker and its load had left.
-SETTLING_S = 4 * HEARTBEAT_S
 INSPECT_TIMEOUT_S = 0.5
-SWEEP_S = 0.5
 # After this much silence, a member whose port is closed is known to be dead.
 SUSPECT_AFTER_S = 3 * HEARTBEAT_S
-# How long a worker may take to appear before anyone asks why, and how often they ask again.
-PLACING_S = 4.0
 
 
 class Orchestrator(Protocol):
@@ -107,23 +103,23 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             self._scaling.autoscaler.configure(sizes)
             await self._apply(self._scaling)
 
-    async def Register(self, member: pb.Member, context: Context) -> pb.Standing:
+    async def Register(self, member: pb.Member, context: Context) -> pb.HeartbeatResponse:
         try:
             state = self._registry.register(member, self._awake_s)
         except SetupError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         self._publish()
-        return pb.Standing(state=state)
+        return pb.HeartbeatResponse(state=state)
 
-    async def Heartbeat(self, pulse: pb.Pulse, context: Context) -> pb.Standing:
+    async def Heartbeat(self, pulse: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
         try:
             state = self._registry.heartbeat(pulse.id, pulse.load, self._awake_s)
         except NotFound as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
         self.routers.count_worker(pulse.id, self._registry.role_of(pulse.id), pulse.load.counters)
-        return pb.Standing(state=state)
+        return pb.HeartbeatResponse(state=state)
 
-    async def Leave(self, farewell: pb.Farewell, context: Context) -> pb.Acknowledgement:
+    async def Deregister(self, farewell: pb.DeregisterRequest, context: Context) -> pb.Acknowledgement:
         self._registry.leave(farewell)
         self._publish()
         return pb.Acknowledgement()
@@ -200,7 +196,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             writer.close()
         except ConnectionRefusedError:
             if member in self._registry.silent(SUSPECT_AFTER_S, self._awake_s):
-                self._registry.leave(pb.Farewell(id=member.id, failure="its processes have gone"))
+                self._registry.leave(pb.DeregisterRequest(id=member.id, failure="its processes have gone"))
         except OSError:
             pass
 

@@ -10,16 +10,15 @@ from urllib.parse import urlsplit
 
 import typer
 
+from cluster.config.settings import DEFAULT_MODEL
 from cluster.errors import BatonError
-from cluster.settings import DEFAULT_MODEL
-from deploy.cli.bench.paired import split_flags
 from deploy.cli.load import INTERRUPTED, one_line_errors
-from loadgen.config import DEFAULT_URL
+from loadgen.bench.cli.paired import split_flags
 from loadgen.errors import LoadError
+from loadgen.load.config import DEFAULT_URL
 
 if TYPE_CHECKING:
     from loadgen.batch.job import Options, Progress
-    from loadgen.batch.ledger import Ledger
     from loadgen.batch.source import Source
 
 RESUME = "The same command resumes."
@@ -51,7 +50,7 @@ def batch(
     import asyncio
 
     from loadgen.batch.job import Options
-    from loadgen.batch.ledger import open_ledger
+    from loadgen.batch.journal import open_journal
     from loadgen.batch.source import open_source
     from loadgen.report.terminal import say
 
@@ -60,38 +59,42 @@ def batch(
     if url and not url.startswith(("http://", "https://")):
         raise BatonError(f"--url must be http://HOST:PORT or https://HOST:PORT, not {url!r}")
     flags = split_flags(serve_flags or "")
-    with one_line_errors(), open_source(requests) as source, open_ledger(answers, source, model) as ledger:
-        if ledger.count < source.count:
-            if ledger.count:
-                say(f"Resuming after {ledger.count:,} of {source.count:,} rows")
+    with (
+        one_line_errors(),
+        open_source(requests) as source,
+        open_journal(answers, source, model) as aggregator,
+    ):
+        if aggregator.count < source.count:
+            if aggregator.count:
+                say(f"Resuming after {aggregator.count:,} of {source.count:,} rows")
             with ExitStack() as stack:
                 if not url and (serve_flags is not None or not _is_listening(DEFAULT_URL)):
                     served = model or next(iter(source.models), DEFAULT_MODEL)
                     say(f"Starting a cluster of {served:.200} for this job")
                     url = stack.enter_context(_own_cluster([*flags, "--", served]))
                 options = Options(model, concurrency, patience)
-                asyncio.run(_run(source, ledger, url or DEFAULT_URL, api_key, options))
-        if ledger.count < source.count:
-            say(f"Interrupted after {ledger.count:,} of {source.count:,} rows. {RESUME}")
+                asyncio.run(_run(source, aggregator, url or DEFAULT_URL, api_key, options))
+        if aggregator.count < source.count:
+            say(f"Interrupted after {aggregator.count:,} of {source.count:,} rows. {RESUME}")
             raise typer.Exit(INTERRUPTED)
-        say(f"Done: {answers} has {ledger.count:,} rows, {ledger.failed:,} with an error")
+        say(f"Done: {answers} has {aggregator.count:,} rows, {aggregator.failed:,} with an error")
 
 
-async def _run(source: "Source", ledger: "Ledger", url: str, key: str | None, options: "Options") -> None:
+async def _run(source: "Source", aggregator: "OutputJournal", url: str, key: str | None, options: "Options") -> None:
     from loadgen.batch.job import Job
     from loadgen.clients import OpenAIClient, connect
-    from loadgen.driver import until
+    from loadgen.load.driver import until
     from loadgen.report.terminal import progress_bar, stop_on_signal
 
     async with connect(url, model=options.model, api_key=key) as client:
         assert isinstance(client, OpenAIClient)
-        job = Job(source, ledger, client, options)
+        job = Job(source, aggregator, client, options)
         try:
             with progress_bar() as update:
                 await until(stop_on_signal(), job.run(lambda now: update(now.share, _describe(now))))
         except LoadError as error:
             raise LoadError(
-                f"{error}. {ledger.count:,} of {source.count:,} rows are done. {RESUME}"
+                f"{error}. {aggregator.count:,} of {source.count:,} rows are done. {RESUME}"
             ) from None
 
 
@@ -113,8 +116,8 @@ def _is_listening(url: str) -> bool:
 
 @contextmanager
 def _own_cluster(arguments: list[str]) -> Iterator[str]:
-    from loadgen.bench.local_cluster import READY_LINE, LocalCluster
-    from loadgen.bench.process_tree import ProcessTree
+    from loadgen.clients.local_cluster import READY_LINE, LocalCluster
+    from loadgen.clients.process_tree import ProcessTree
 
     cluster = LocalCluster(arguments)
     tree = ProcessTree(cluster.process.pid)  # Even a kill of this process then leaves no cluster behind.

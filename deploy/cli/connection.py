@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import grpc
 
 from cluster import rpc
+from cluster.config.settings import is_valid_api_key
 from cluster.errors import BatonError, InvalidRequest
-from cluster.settings import is_valid_api_key
 from protos.admin_pb2 import DrainRequest, ScaleRequest, StatusRequest
 from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, GenerateResponse

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from cluster import memory
+from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
-from cluster.memory import GIB, Footprint, Limits, size_text
-from cluster.model_spec import ModelSpec, read_model_spec
-from cluster.settings import PAGE_SIZE, Settings
-from cluster.sharding import shards_of
+from cluster.model import memory
+from cluster.model.memory import GIB, Footprint, Limits, size_text
+from cluster.model.sharding import shards_of
+from cluster.model.spec import ModelSpec, read_model_spec
 
 FORMAT_VERSION = 1
 # Roughly what CUDA can address on each card, which is less than its name says. Smallest first.
@@ -71,7 +71,7 @@ def fit(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say whether a model fits on a kind of GPU, and how many KV tokens remain."""
-    from cluster.hub import fetch_model
+    from cluster.model.hub import fetch_model
 
     sizes = {
         "max_model_len": max_model_len,

@@ -9,8 +9,8 @@ import typer
 from typer.models import OptionInfo
 
 from cluster.errors import BatonError
-from loadgen.config import DEFAULT_URL, LoadConfig, load_config
 from loadgen.errors import LoadError
+from loadgen.load.config import DEFAULT_URL, LoadConfig, load_config
 
 INTERRUPTED = 130
 DEFAULT = LoadConfig()
@@ -114,7 +114,7 @@ def load(
 
 
 def _describe(config: LoadConfig) -> None:
-    from loadgen.experiment import outline, plan, workload_notes
+    from loadgen.load.experiment import outline, plan, workload_notes
     from loadgen.report.load import outline_rows
     from loadgen.report.page import Table
     from loadgen.report.terminal import say, show_table
@@ -130,10 +130,10 @@ def _describe(config: LoadConfig) -> None:
 
 
 async def _measure(config: LoadConfig, api_key: str | None, out: Path | None) -> None:
-    from loadgen import results
     from loadgen.clients import connect
-    from loadgen.driver import Run
-    from loadgen.experiment import plan, run_experiment
+    from loadgen.load import results
+    from loadgen.load.driver import Run
+    from loadgen.load.experiment import plan, run_experiment
     from loadgen.report.load import load_page
     from loadgen.report.terminal import progress_bar, say, show_page, stop_on_signal
     from loadgen.workload.tokens import TokenCounter, choose_tokenizer
@@ -171,7 +171,7 @@ def report(
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("comparison.html"),
 ) -> None:
     """Put load tests side by side in one HTML page."""
-    from loadgen import results
+    from loadgen.load import results
     from loadgen.report.load import load_page
     from loadgen.report.terminal import say, show_page
 

@@ -6,7 +6,7 @@ import typer
 
 from cluster.errors import BatonError
 from deploy.cli import admin, batch, client, fit, load, serve, soak
-from deploy.cli.bench import engine, paired, scale, serving
+from loadgen.bench.cli import engine, paired, scale, serving
 
 app = typer.Typer(
     help="A disaggregated LLM serving cluster.",

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cluster.settings import DEFAULT_MODEL, Settings, read_config
-from deploy.signals import on_stop_signals
+from cluster.config.settings import DEFAULT_MODEL, Settings, read_config
+from deploy.local.signals import on_stop_signals
 
 if TYPE_CHECKING:
-    from deploy.announcer import Announcer
+    from deploy.local.announcer import Announcer
 
 
 def _option(panel: str, meaning: str, metavar: str = "N", envvar: str | None = None) -> object:
@@ -49,7 +49,7 @@ def serve(
         str | None,
         _option("Pools", "auto lets a decode worker prefill when that is quicker; or always.", "MODE"),
     ] = None,
-    assist_tokens: Annotated[
+    local_prefill_tokens: Annotated[
         int | None, _option("Pools", "Prompt tokens in a decode worker's step (CPU 32, GPU 256).")
     ] = None,
     ray_address: Annotated[
@@ -106,7 +106,7 @@ def serve(
     flags = {name: value for name, value in context.params.items() if name != "config" and value is not None}
     settings = Settings.from_mapping({**(read_config(config) if config else {}), **flags})
 
-    from deploy.announcer import Announcer
+    from deploy.local.announcer import Announcer
 
     announcer = Announcer(settings)
     # Nothing needs cleaning up yet, and an orderly exit would wait for a download's threads.
@@ -120,8 +120,8 @@ def serve(
 
 
 def _start_ray(settings: Settings, announcer: "Announcer") -> None:
-    from deploy.embedded_ray import embedded_ray
-    from deploy.preflight import prepare
+    from deploy.local.preflight import prepare
+    from deploy.ray.start import embedded_ray
 
     announcer.say(f"Fetching {settings.model}")
     settings, devices, gpus = prepare(settings)
@@ -130,19 +130,19 @@ def _start_ray(settings: Settings, announcer: "Announcer") -> None:
     announcer.say("Starting Ray")
     workers = sum(bounds.least for bounds in settings.bounds.values())
     with embedded_ray(processes=workers + settings.routers + 2, gpus=gpus) as logs:
-        from deploy.foreground import serve_on_own_ray
+        from deploy.local.foreground import serve_on_own_ray
 
         serve_on_own_ray(settings, devices, announcer, logs)
 
 
 def _join_ray(settings: Settings, address: str, announcer: "Announcer") -> None:
-    from deploy.embedded_ray import joined_ray
-    from deploy.preflight import prepare_to_join
+    from deploy.local.preflight import prepare_to_join
+    from deploy.ray.start import joined_ray
 
     settings = prepare_to_join(settings, address)
     on_stop_signals(signal.default_int_handler)
     announcer.say(f"Joining Ray at {address}")
     with joined_ray(address) as logs:
-        from deploy.foreground import serve_on_shared_ray
+        from deploy.local.foreground import serve_on_shared_ray
 
         serve_on_shared_ray(settings, announcer, logs)

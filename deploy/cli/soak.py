@@ -11,8 +11,8 @@ import typer
 
 from deploy.cli import load
 from deploy.cli.load import SERVER, WHEN, option
-from loadgen.config import DEFAULT_URL, SoakConfig, check_positive, flag
 from loadgen.errors import LoadError
+from loadgen.load.config import DEFAULT_URL, SoakConfig, check_positive, flag
 
 if TYPE_CHECKING:
     from loadgen.soak.chaos import Chaos
@@ -70,8 +70,8 @@ def soak(
     import asyncio
 
     from loadgen.clients import connect
+    from loadgen.load.results import make_folder
     from loadgen.report.terminal import progress_bar, say, show_page, stop_on_signal
-    from loadgen.results import make_folder
     from loadgen.soak.runner import Soak
     from loadgen.soak.verdict import write_report
     from loadgen.workload.tokens import choose_tokenizer
@@ -163,8 +163,8 @@ async def _own_cluster(
     """Yields its URL, and what is to befall it."""
     import asyncio
 
-    from loadgen.bench.local_cluster import READY_LINE, LocalCluster
-    from loadgen.bench.process_tree import ProcessTree
+    from loadgen.clients.local_cluster import READY_LINE, LocalCluster
+    from loadgen.clients.process_tree import ProcessTree
     from loadgen.soak.chaos import Chaos
 
     cluster = LocalCluster(arguments)

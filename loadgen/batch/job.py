@@ -15,7 +15,7 @@ import aiohttp
 import orjson
 
 from loadgen.batch.grouping import grouped
-from loadgen.batch.ledger import Ledger, Result
+from loadgen.batch.journal import OutputJournal, Result
 from loadgen.batch.pace import Pace
 from loadgen.batch.source import BadRow, Row, Source
 from loadgen.clients.openai import OpenAIClient, error_message
@@ -55,7 +55,9 @@ class _Attempt:
 
 
 class Job:
-    def __init__(self, source: Source, ledger: Ledger, client: OpenAIClient, options: Options) -> None:
+    def __init__(
+        self, source: Source, journal: OutputJournal, client: OpenAIClient, options: Options
+    ) -> None:
         if options.model:
             wanted, remedy = [options.model], "name one of those"
         else:
@@ -64,7 +66,7 @@ class Job:
             raise LoadError(f"{client.url}/v1/models lists no model: is that the cluster's HTTP port?")
         if wanted and set(wanted).isdisjoint(client.models):
             raise LoadError(f"{client.url} serves {', '.join(client.models)}, not {wanted[0]:.200}: {remedy}")
-        self._source, self._ledger, self._client, self._options = source, ledger, client, options
+        self._source, self._journal, self._client, self._options = source, journal, client, options
         self._pace = Pace(options.concurrency)
         self._fresh = grouped(self._unanswered())
         self._again: deque[Row] = deque()
@@ -98,8 +100,8 @@ class Job:
     def progress(self) -> Progress:
         seconds, done = monotonic() - self._began, self._size_before + self._size_now
         return Progress(
-            rows=self._ledger.count,
-            failed=self._ledger.failed,
+            rows=self._journal.count,
+            failed=self._journal.failed,
             total=self._source.count,
             share=done / self._source.size,
             tokens_per_s=self._tokens / seconds,
@@ -109,11 +111,11 @@ class Job:
 
     def _unanswered(self) -> Iterator[Row]:
         for row in self._source.rows():
-            if self._ledger.has(row.line):
+            if self._journal.has(row.line):
                 self._size_before += row.size
             elif isinstance(row, BadRow):
                 self._size_before += row.size
-                self._ledger.add(Result(row, error=(row.code, row.message)))
+                self._journal.add(Result(row, error=(row.code, row.message)))
             else:
                 yield row
 
@@ -160,7 +162,7 @@ class Job:
             self._write(self._suspects.pop())
 
     def _write(self, result: Result) -> None:
-        self._ledger.add(result)
+        self._journal.add(result)
         del self._failures[result.row.line]
         self._size_now += result.row.size
         match result.body:

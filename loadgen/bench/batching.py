@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cluster.hub import fetch_model
-from cluster.settings import flag
+from cluster.config.settings import flag
+from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure_with_metrics, warm_up
 from loadgen.bench.occupancy import slot_rows
-from loadgen.bench.roster import Roster, in_turn
+from loadgen.bench.servers import ServersUnderTest, in_turn
+from loadgen.load.summary import Summary, summarise
 from loadgen.report.svg import Span
-from loadgen.summary import Summary, summarise
 from loadgen.workload.arrivals import arrival_times
 from loadgen.workload.plan import Workload, chat_workload, scaled
 from loadgen.workload.tokens import TokenCounter, load_tokenizer
@@ -51,13 +51,13 @@ def describe(setup: Setup) -> dict[str, str]:
 def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
     folder = str(fetch_model(setup.model, weights=True))
     counter, trials = load_tokenizer(folder), []
-    with Roster(say) as roster:
+    with ServersUnderTest(say) as servers:
         for policy in POLICIES:
             flags = [f"{flag(name)}={value}" for name, value in serve_settings(policy, setup.slots).items()]
-            roster.start_baton(policy, [folder, *flags])
+            servers.start_baton(policy, [folder, *flags])
         for number in range(setup.rounds):
             for policy in in_turn(POLICIES, number):
-                with roster.turn(policy) as url:
+                with servers.turn(policy) as url:
                     trials += take_turn(setup, url, counter, policy, number, say)
     return trials
 

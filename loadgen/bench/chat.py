@@ -9,10 +9,10 @@ from time import perf_counter
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from cluster.hub import fetch_model
+from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
-from loadgen.bench.roster import Roster
-from loadgen.summary import Summary, summarise
+from loadgen.bench.servers import ServersUnderTest
+from loadgen.load.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import load_tokenizer
 from workers.kernels.select import resolve_dtype
@@ -44,11 +44,11 @@ def compare(
     folder = fetch_model(model, weights=True)
     counter, baseline = load_tokenizer(str(folder)), _StaticGenerate(folder, dtype)
     results = []
-    with Roster(say) as roster:
-        roster.start_baton("Baton", [str(folder), "--device", "cpu", "--dtype", dtype, *flags])
+    with ServersUnderTest(say) as servers:
+        servers.start_baton("Baton", [str(folder), "--device", "cpu", "--dtype", dtype, *flags])
         for seed in range(pairs):
             workload = chat_workload(counter, seed, requests)
-            with roster.turn("Baton") as url:
+            with servers.turn("Baton") as url:
                 if not seed:
                     warm_up(url, counter)
                 run = measure(url, workload, streams)

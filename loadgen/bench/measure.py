@@ -8,9 +8,9 @@ from dataclasses import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.clients import connect
-from loadgen.driver import Run, run_workload
 from loadgen.errors import LoadError
-from loadgen.experiment import WARMUP_EDITION
+from loadgen.load.driver import Run, run_workload
+from loadgen.load.experiment import WARMUP_EDITION
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import TokenCounter
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from loadgen.experiment import GOOD_FRACTION, Outline
+from loadgen.load.experiment import GOOD_FRACTION, Outline
+from loadgen.load.results import Charts, Result
+from loadgen.load.summary import Spread, Summary
 from loadgen.report.page import Figure, Page, Section, Table, gauge_lines
 from loadgen.report.svg import PALETTE, Line, line_chart, number, span_chart
-from loadgen.results import Charts, Result
-from loadgen.summary import Spread, Summary
 
 Runs = Sequence[tuple[Result, Charts]]
 

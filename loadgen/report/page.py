@@ -6,8 +6,8 @@ from importlib.resources import files
 
 import jinja2
 
+from loadgen.load.watch import Sample
 from loadgen.report.svg import Line
-from loadgen.watch import Sample
 
 
 @dataclass(frozen=True)

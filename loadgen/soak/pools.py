@@ -6,7 +6,7 @@ So its memory rises exactly when it holds and caches more pages than it ever has
 
 from collections import Counter
 
-from loadgen.watch import Sample
+from loadgen.load.watch import Sample
 from protos.admin_pb2 import ClusterStatus
 
 

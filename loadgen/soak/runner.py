@@ -15,14 +15,14 @@ from itertools import count
 from time import perf_counter
 
 from loadgen.clients import Client
-from loadgen.config import SoakConfig
-from loadgen.driver import until
+from loadgen.load.config import SoakConfig
+from loadgen.load.driver import until
+from loadgen.load.summary import latencies_ms, spread
+from loadgen.load.watch import Sample, Thinned
 from loadgen.records import Record, Request
 from loadgen.soak.canaries import Canaries
 from loadgen.soak.chaos import Chaos
 from loadgen.soak.pools import HostPools
-from loadgen.summary import latencies_ms, spread
-from loadgen.watch import Sample, Thinned
 from loadgen.workload.plan import chat_workload
 from loadgen.workload.tokens import TokenCounter
 

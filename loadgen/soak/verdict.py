@@ -4,14 +4,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from loadgen.load.results import timestamp, write_json
+from loadgen.load.summary import FORMAT_VERSION
 from loadgen.report.page import Figure, Page, Section, Table, gauge_lines
 from loadgen.report.svg import line_chart, number
-from loadgen.results import timestamp, write_json
 from loadgen.soak import chaos_report
 from loadgen.soak.chaos import Chaos
 from loadgen.soak.runner import Soak
 from loadgen.soak.trends import MIN_READINGS, drifts, leaks, thirds
-from loadgen.summary import FORMAT_VERSION
 
 MB = 1e6
 # The latencies that are watched, each with a rise in milliseconds that is too small to matter.

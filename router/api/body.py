@@ -5,8 +5,8 @@ import asyncio
 from starlette.requests import Request
 
 from cluster.errors import InvalidRequest, TooLarge
-from router.intake.budget import Budget
-from router.intake.validation import MAX_BODY_BYTES, MAX_TOKENS_IN_ALL
+from router.inputs.budget import Budget
+from router.inputs.validation import MAX_BODY_BYTES, MAX_TOKENS_IN_ALL
 
 UPLOAD_S = 120
 SMALL_BYTES = 64 * 1024  # A body's first bytes are free, so that large uploads cannot crowd out small ones.

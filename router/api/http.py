@@ -23,8 +23,8 @@ from router.api.openai.errors import Json, describe_error, error_body
 from router.api.openai.requests import Call, read_chat, read_completion, read_detokenize, read_tokenize
 from router.api.openai.responses import BodyWriter, EventWriter, event
 from router.api.proto_json import as_json
-from router.generation import Generation
-from router.intake.validation import quoted
+from router.inputs.validation import quoted
+from router.outputs.generation import Generation
 from router.service import Service
 
 logger = logging.getLogger(__name__)

@@ -2,20 +2,21 @@
 
 import asyncio
 
+from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import Unavailable
 from cluster.requests import TokenRequest
-from cluster.settings import Settings
+from cluster.timeouts import TICK_S
 from protos.admin_pb2 import ClusterStatus, PoolStatus, WorkerStatus
 from protos.control_pb2 import Member
 from protos.routers_pb2 import RouterState
 from protos.worker_pb2 import Load
 from router.backend import TokenStream
-from router.dispatch.dispatcher import TICK_S, Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.session import GrpcSession
-from router.exposition import Exposition
-from router.metrics import RequestMetrics
-from router.peers import Peers
+from router.metrics.exposition import Exposition
+from router.metrics.peers import Peers
+from router.metrics.requests import RequestMetrics
 
 
 class ClusterBackend:
@@ -24,7 +25,7 @@ class ClusterBackend:
         self._metrics = RequestMetrics()
         self._settings = settings
         self._peers = Peers(control.exchange, self._metrics, self._describe, self._hear_of_others)
-        self._dispatcher = Dispatcher(GrpcSession, self._metrics, settings, on_park=self._peers.hurry)
+        self._dispatcher = Dispatcher(GrpcSession, self._metrics, settings, on_pending=self._peers.hurry)
         self._tasks = [
             asyncio.create_task(control.watch(self._dispatcher.update)),
             asyncio.create_task(self._tick()),
@@ -39,11 +40,11 @@ class ClusterBackend:
     async def leave(self) -> None:
         """Closes, and hands in what this router counted since its last report."""
         self.close()
-        await self._peers.report(with_books=True, leaving=True)
+        await self._peers.report(with_counters=True, leaving=True)
 
     def _describe(self) -> RouterState:
         dispatcher = self._dispatcher
-        state = RouterState(unstarted=dispatcher.unstarted, parked=len(dispatcher.parked))
+        state = RouterState(unstarted=dispatcher.unstarted, pending=len(dispatcher.pending))
         for role, held in dispatcher.held().items():
             state.held[role].requests, state.held[role].prompt_tokens = held.requests, held.prompt_tokens
         return state
@@ -78,7 +79,7 @@ class ClusterBackend:
             workers=[_worker_status(member, snapshot.loads[member.id]) for member in members],
             pools=snapshot.pools,
             decisions=snapshot.decisions,
-            waiting_for_worker=sum(router.parked for router in self._peers.routers()),
+            waiting_for_worker=sum(router.pending for router in self._peers.routers()),
         )
 
     async def drain(self, worker_id: str) -> None:
@@ -95,11 +96,11 @@ class ClusterBackend:
             peers.go_on_alone()  # A second call that timed out would outlast a scraper's patience.
         else:
             for member in snapshot.members:
-                peers.ledger.record_worker(member.id, member.role, snapshot.loads[member.id].counters)
-            await peers.report(with_books=True)
+                peers.aggregator.record_worker(member.id, member.role, snapshot.loads[member.id].counters)
+            await peers.report(with_counters=True)
         # Routers that are out of touch would disagree, and to a scraper that reaches now one and now another,
         # a dip is a reset. A gap does no harm.
-        totals = peers.ledger.totals() if peers.in_touch or self._settings.routers == 1 else None
+        totals = peers.aggregator.totals() if peers.in_touch or self._settings.routers == 1 else None
         return Exposition(self._settings, self._metrics, totals, snapshot, peers.routers()).text()
 
 

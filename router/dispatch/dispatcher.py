@@ -8,27 +8,24 @@ import logging
 import time
 from collections.abc import Callable
 
+from cluster.config.settings import Role, Settings, queue_places
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
 from cluster.requests import Held, TokenRequest
-from cluster.rpc import LEASE_S
-from cluster.settings import Role, Settings, queue_places
+from cluster.timeouts import LEASE_S, MOVE_AFTER_S, TICK_S
 from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
-from router.dispatch.accounts import account_for
 from router.dispatch.fleet import Fleet, Worker
 from router.dispatch.placement import Placer
 from router.dispatch.request import Request
 from router.dispatch.session import Connect
-from router.metrics import RequestMetrics
+from router.metrics.request_log import account_for
+from router.metrics.requests import RequestMetrics
 
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 4
-TICK_S = 1.0
 RENEW_EVERY_S = LEASE_S / 6
-# Moving costs a recomputation, so a draining worker first gets most of its grace period to finish.
-MOVE_AFTER_S = 8.0
 
 
 class Dispatcher:
@@ -38,21 +35,21 @@ class Dispatcher:
         metrics: RequestMetrics,
         settings: Settings,
         clock: Callable[[], float] = time.monotonic,
-        on_park: Callable[[], None] | None = None,
+        on_pending: Callable[[], None] | None = None,
     ) -> None:
         self.fleet = Fleet()
         self.kv_token_limit: int | None = None
-        self.parked: dict[Request, float] = {}  # those that no worker can take, and until when they wait
+        self.pending: dict[Request, float] = {}  # those that no worker can take, and until when they wait
         self.unstarted_elsewhere = 0  # at other routers
         self._connect = connect
         self._metrics = metrics
         self._settings = settings
         self._clock = clock
-        self._on_park = on_park
+        self._on_pending = on_pending
         self._placer = Placer(self.fleet, settings)
         self._sleepers: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
-        self._by_ticket: dict[int, Request] = {}
+        self._by_attempt_id: dict[int, Request] = {}
         self._unstarted: dict[Request, None] = {}  # oldest first
         self._renewed_at = clock()
 
@@ -68,7 +65,7 @@ class Dispatcher:
         """The parked requests, by the pool that they wait for."""
         held: dict[Role, Held] = {}
         missing = self._placer.missing()
-        for request in self.parked:
+        for request in self.pending:
             waits_for: list[Role] = ["prefill"] if request.decoder else missing
             for role in waits_for:
                 requests, tokens = held.get(role, (0, 0))
@@ -112,7 +109,7 @@ class Dispatcher:
         """Call every `TICK_S`."""
         now = self._clock()
         self._connect_members()
-        for request in [request for request, until in self.parked.items() if now > until]:
+        for request in [request for request, until in self.pending.items() if now > until]:
             limit = f"{self._settings.worker_wait:g} s" if request.ask.deadline_s is None else "the deadline"
             self._end(request, "failed", Unavailable(f"no worker became ready within {limit}"))
         for worker in self.fleet.workers.values():
@@ -121,11 +118,11 @@ class Dispatcher:
         if now - self._renewed_at >= RENEW_EVERY_S:
             self._renewed_at = now
             for worker in self.fleet.workers.values():
-                if worker.tickets:
-                    worker.transport.commands().renewals.extend(worker.tickets)
+                if worker.attempt_ids:
+                    worker.transport.commands().renewals.extend(worker.attempt_ids)
 
     def close(self) -> None:
-        requests = {*self._by_ticket.values(), *self.parked, *self._unstarted}
+        requests = {*self._by_attempt_id.values(), *self.pending, *self._unstarted}
         for request in requests:
             request.followers.clear()
         for request in requests:
@@ -139,11 +136,11 @@ class Dispatcher:
                 self.fleet.workers[member.id].member = member
             else:
                 self._add_worker(member)
-        self._unpark()
+        self._place_pending()
 
-    def _unpark(self) -> None:
+    def _place_pending(self) -> None:
         self.fleet.refresh()
-        for request in list(self.parked):
+        for request in list(self.pending):
             self._advance(request)
 
     def _add_worker(self, member: Member) -> None:
@@ -155,44 +152,51 @@ class Dispatcher:
     def _advance(self, request: Request) -> None:
         """Gives a request the next worker that it needs, or parks it."""
         if self._placer.place_prompt(request) if request.decoder else self._placer.begin_attempt(request):
-            self._by_ticket[request.ticket] = request
-            self.parked.pop(request, None)
+            self._by_attempt_id[request.attempt_id] = request
+            self.pending.pop(request, None)
             if request.reserved and not request.prefiller:
                 self._start(request, self._clock())
-        elif request not in self.parked:
+        elif request not in self.pending:
             deadline_s = request.ask.deadline_s
-            self.parked[request] = (
+            self.pending[request] = (
                 self._clock() + self._settings.worker_wait
                 if deadline_s is None
                 else request.accepted_at + deadline_s - TICK_S  # while the client can still be told why
             )
-            if self._on_park:
-                self._on_park()
+            if self._on_pending:
+                self._on_pending()
 
     def _on_report(self, worker: Worker, report: Report) -> None:
         now = self._clock()
         if not worker.answered:
             worker.answered = True
             self.fleet.refresh()
-            self._requeue([request for request in self._unstarted if request.ticket])  # It takes its share.
-            self._unpark()
-        for ticket, tokens in report.cached_tokens.items():
-            if request := self._by_ticket.get(ticket):
+            self._requeue(
+                [request for request in self._unstarted if request.attempt_id]
+            )  # It takes its share.
+            self._place_pending()
+        for attempt_id, tokens in report.cached_tokens.items():
+            if request := self._by_attempt_id.get(attempt_id):
                 request.take_cache_hit(worker, tokens)
-        for ticket in report.admitted:
-            if request := self._by_ticket.get(ticket):
+        for attempt_id in report.admitted:
+            if request := self._by_attempt_id.get(attempt_id):
                 self._admitted(request, worker, now)
-        for score in report.scores:
-            if request := self._by_ticket.get(score.ticket):
-                request.take_score(score)
-        for ticket, position, token_id in zip(
-            report.tickets, report.positions, report.token_ids, strict=True
+        for score in report.logprobs:
+            if request := self._by_attempt_id.get(score.attempt_id):
+                request.take_logprobs(score)
+        for attempt_id in report.kv_received:
+            if (request := self._by_attempt_id.get(attempt_id)) and not request.decoding:
+                request.kv_received = True
+                if not request.awaits_prefiller:
+                    self._decoding(request, now)
+        for attempt_id, position, token_id in zip(
+            report.attempt_ids, report.positions, report.token_ids, strict=True
         ):
-            if request := self._by_ticket.get(ticket):
+            if request := self._by_attempt_id.get(attempt_id):
                 self._token(request, worker, position, token_id, now)
         for failure in report.failures:
-            if failure.ticket in worker.tickets:
-                self._given_up(self._by_ticket[failure.ticket], worker, failure)
+            if failure.attempt_id in worker.attempt_ids:
+                self._given_up(self._by_attempt_id[failure.attempt_id], worker, failure)
 
     def _admitted(self, request: Request, worker: Worker, now: float) -> None:
         if worker.member.role != "decode":
@@ -214,7 +218,7 @@ class Dispatcher:
                 return
             self._decoding(request, now)
         if position != request.length or request.ended:
-            return  # Both workers report the token that they share.
+            return
         if request.tokens:
             self._metrics.inter_token.observe(now - request.last_token_at)
         else:
@@ -223,7 +227,8 @@ class Dispatcher:
             self._metrics.first_token.observe(now - request.accepted_at)
         if request.append(token_id, now):
             self._end(request, "finished")
-        elif request.early_tokens and request.decoder:
+        elif request.kv_received and not request.decoding and request.decoder:
+            self._decoding(request, now)
             early, request.early_tokens, decoder = request.early_tokens, [], request.decoder
             for position, token_id in early:
                 self._token(request, decoder, position, token_id, now)
@@ -232,7 +237,7 @@ class Dispatcher:
         """The decode worker has all of the KV, so a prefill worker's fate no longer matters."""
         request.decoding = True
         if request.prefiller:
-            request.prefiller.withdraw(request.ticket)
+            request.prefiller.withdraw(request.attempt_id)
             request.prefiller = None
             if request.submitted_length == len(request.ask.prompt_ids):
                 request.handed_off_at = now
@@ -255,22 +260,22 @@ class Dispatcher:
         if self.fleet.workers.get(worker.member.id) is worker:
             del self.fleet.workers[worker.member.id]
             self.fleet.refresh()
-            for ticket in list(worker.tickets):
-                self._retry(self._by_ticket[ticket], f"{worker.member.id} was lost")
+            for attempt_id in list(worker.attempt_ids):
+                self._retry(self._by_attempt_id[attempt_id], f"{worker.member.id} was lost")
 
     def _relieve(self, worker: Worker, now: float) -> None:
         worker.draining_since = worker.draining_since or now
-        self._requeue([request for request in self._unstarted if request.ticket in worker.tickets])
+        self._requeue([request for request in self._unstarted if request.attempt_id in worker.attempt_ids])
         if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing():
-            for ticket in list(worker.tickets):
-                self._move(self._by_ticket[ticket])
+            for attempt_id in list(worker.attempt_ids):
+                self._move(self._by_attempt_id[attempt_id])
 
     def _requeue(self, requests: list[Request]) -> None:
         """Places afresh requests on which no work is lost, if they have somewhere to go."""
         if self._placer.missing():
             return
         for request in requests:
-            request.attempts -= request.ticket in self._by_ticket
+            request.attempts -= request.attempt_id in self._by_attempt_id
             self._withdraw(request)
         for request in requests:
             self._advance(request)
@@ -281,7 +286,7 @@ class Dispatcher:
         if request.failures >= MAX_ATTEMPTS:
             self._end(request, "failed", Unavailable(f"gave up after {MAX_ATTEMPTS} attempts; last, {cause}"))
         else:
-            request.shunned = (request.prefiller, request.decoder)
+            request.excluded = (request.prefiller, request.decoder)
             self._move(request)
 
     def _move(self, request: Request) -> None:
@@ -290,10 +295,10 @@ class Dispatcher:
         self._advance(request)
 
     def _withdraw(self, request: Request) -> None:
-        self._by_ticket.pop(request.ticket, None)
+        self._by_attempt_id.pop(request.attempt_id, None)
         for worker in (request.prefiller, request.decoder):
             if worker:
-                worker.withdraw(request.ticket)
+                worker.withdraw(request.attempt_id)
         request.prefiller = request.decoder = None
 
     def _end(self, request: Request, outcome: str, error: BatonError | None = None) -> None:
@@ -301,7 +306,7 @@ class Dispatcher:
             return
         self._withdraw(request)
         self._unstarted.pop(request, None)
-        self.parked.pop(request, None)
+        self.pending.pop(request, None)
         request.end(error)
         account_for(request, outcome, self._metrics)
         self._release_followers(request, None)

@@ -12,7 +12,7 @@ from router.dispatch.session import Transport
 MAX_REMEMBERED_PAGES = 65_536
 
 
-class Charge(NamedTuple):
+class LoadEstimate(NamedTuple):
     """What a request still has to get from one worker, in tokens."""
 
     prompt: int
@@ -20,14 +20,14 @@ class Charge(NamedTuple):
     background: bool
 
 
-NO_CHARGE = Charge(0, 0, False)
+NO_CHARGE = LoadEstimate(0, 0, False)
 
 
 @dataclass(eq=False)
 class Worker:
     member: Member
     transport: Transport = field(init=False)
-    tickets: dict[int, Charge] = field(default_factory=dict)  # what this router has there
+    attempt_ids: dict[int, LoadEstimate] = field(default_factory=dict)  # what this router has there
     # Sums of those charges, indexed by `background`: only a background request waits for background work.
     backlog: list[int] = field(default_factory=lambda: [0, 0])
     prompt_backlog: list[int] = field(default_factory=lambda: [0, 0])
@@ -41,17 +41,17 @@ class Worker:
     def ready(self) -> bool:
         return self.answered and self.member.state == "ready"
 
-    def charge(self, ticket: int, charge: Charge) -> None:
-        """Replaces the ticket's charge."""
-        self._count(self.tickets.get(ticket, NO_CHARGE), -1)
+    def charge(self, attempt_id: int, charge: LoadEstimate) -> None:
+        """Replaces the attempt id's charge."""
+        self._count(self.attempt_ids.get(attempt_id, NO_CHARGE), -1)
         self._count(charge, 1)
-        self.tickets[ticket] = charge
+        self.attempt_ids[attempt_id] = charge
 
-    def withdraw(self, ticket: int) -> None:
-        """Idempotent. A worker remembers a ticket until it is withdrawn, even a finished one."""
-        if ticket in self.tickets:
-            self._count(self.tickets.pop(ticket), -1)
-            self.transport.commands().cancels.append(ticket)
+    def withdraw(self, attempt_id: int) -> None:
+        """Idempotent. A worker remembers an attempt id until it is withdrawn, even a finished one."""
+        if attempt_id in self.attempt_ids:
+            self._count(self.attempt_ids.pop(attempt_id), -1)
+            self.transport.commands().cancels.append(attempt_id)
 
     def pages_held(self, keys: list[bytes]) -> int:
         """How many of a prompt's leading pages it should have."""
@@ -66,7 +66,7 @@ class Worker:
         for _ in range(len(self.pages) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
             self.pages.popitem(last=False)
 
-    def _count(self, charge: Charge, sign: int) -> None:
+    def _count(self, charge: LoadEstimate, sign: int) -> None:
         for lane in range(charge.background, 2):
             self.backlog[lane] += sign * (charge.prompt + charge.answer)
             self.prompt_backlog[lane] += sign * charge.prompt

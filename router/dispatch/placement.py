@@ -2,8 +2,8 @@
 
 import math
 
-from cluster.settings import Role, Settings
-from router.dispatch.fleet import Charge, Fleet, Worker
+from cluster.config.settings import Role, Settings
+from router.dispatch.fleet import Fleet, LoadEstimate, Worker
 from router.dispatch.request import Request
 
 # A decode worker reads a prompt between its streams' tokens, and slows them while it does.
@@ -41,12 +41,12 @@ class Placer:
         if worker.member.role == "colocated":
             _send_to_decode(request, worker, suffix)
         elif request.tokens_left > 1 and not home:
-            request.computes_up_to = worker.member.profile.assist_tokens if self._assists else 0
-            _send_to_decode(request, worker, suffix if suffix <= request.computes_up_to else 0)
+            request.local_prefill_up_to = worker.member.profile.local_prefill_tokens if self._assists else 0
+            _send_to_decode(request, worker, suffix if suffix <= request.local_prefill_up_to else 0)
         elif not home and (prefiller := self._prefiller(request, worker, suffix)):
             _send_to_prefill(request, prefiller)  # One token needs no decode worker.
         else:
-            request.computes_up_to = suffix
+            request.local_prefill_up_to = suffix
             _send_to_decode(request, worker, suffix)
         return True
 
@@ -54,27 +54,30 @@ class Placer:
         """Chooses who computes what the decode worker lacks, once it has reserved and said how much."""
         decoder, suffix = request.decoder, request.length - request.held_tokens
         assert decoder
-        if suffix > request.computes_up_to:
+        if suffix > request.local_prefill_up_to:
             if prefiller := self._prefiller(request, decoder, suffix):
                 _send_to_prefill(request, prefiller)
                 return True
             if not self._assists:
                 return False
-            decoder.transport.commands().computes.append(request.ticket)
+            decoder.transport.commands().local_prefills.append(request.attempt_id)
         request.charge_decoder(suffix)
         request.take_cache_hit(decoder, request.held_tokens)
         return True
 
     def _prefiller(self, request: Request, decoder: Worker, suffix: int) -> Worker | None:
         """None if there is none, or if `decoder`, which lacks `suffix` tokens, had better compute them."""
-        short, unlucky = suffix <= decoder.member.profile.assist_tokens, request.failures >= HAND_OFF_TRIES
+        short, unlucky = (
+            suffix <= decoder.member.profile.local_prefill_tokens,
+            request.failures >= HAND_OFF_TRIES,
+        )
         if not self._ready["prefill"] or (self._assists and (short or unlucky)):
             return None
         prefiller, lane = _choose(self._ready["prefill"], request), request.ask.background
         # One step's worth is work in hand, not a queue.
         behind = max(0, prefiller.prompt_backlog[lane] - prefiller.member.profile.max_step_tokens)
         own_queue = decoder.prompt_backlog[lane]
-        has_room = own_queue <= MOST_ASSIST_STEPS * decoder.member.profile.assist_tokens
+        has_room = own_queue <= MOST_ASSIST_STEPS * decoder.member.profile.local_prefill_tokens
         quicker = behind + request.uncached(prefiller) > ASSIST_SLOWDOWN * (own_queue + suffix)
         return None if self._assists and has_room and quicker else prefiller
 
@@ -87,7 +90,7 @@ def _choose(pool: list[Worker], request: Request) -> Worker:
     """
     lane, decoder = request.ask.background, request.decoder
     chosen, least = pool[0], math.inf
-    for worker in [worker for worker in pool if worker not in request.shunned] or pool:
+    for worker in [worker for worker in pool if worker not in request.excluded] or pool:
         if (cost := worker.backlog[lane]) < least:
             cost += request.uncached(worker)
             if cost < least and decoder and worker.member.node != decoder.member.node:
@@ -102,7 +105,7 @@ def _send_to_decode(request: Request, worker: Worker, prompt_tokens: int) -> Non
     """Even a prompt that a decode worker will compute queues for a reservation, so none overtakes another."""
     submit = request.submission()
     if worker.member.role == "decode":
-        submit.awaits_kv, submit.computes_up_to = True, request.computes_up_to
+        submit.awaits_kv, submit.local_prefill_up_to = True, request.local_prefill_up_to
     request.decoder = worker
     request.charge_decoder(prompt_tokens)
     worker.remember(request.keys)
@@ -117,6 +120,6 @@ def _send_to_prefill(request: Request, worker: Worker) -> None:
         submit.destination.held_tokens = request.held_tokens
         request.charge_decoder(0)
     request.prefiller = worker
-    worker.charge(request.ticket, Charge(request.uncached(worker), 0, request.ask.background))
+    worker.charge(request.attempt_id, LoadEstimate(request.uncached(worker), 0, request.ask.background))
     worker.remember(request.keys)
     worker.transport.commands().submits.append(submit)

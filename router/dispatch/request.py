@@ -10,8 +10,8 @@ from cluster.errors import BatonError
 from cluster.prefixes import extend_keys
 from cluster.requests import TokenRequest
 from protos.inference_pb2 import StageTimings
-from protos.worker_pb2 import Sampling, Score, Submit
-from router.dispatch.fleet import Charge, Worker
+from protos.worker_pb2 import Logprobs, SamplingSpec, Submit
+from router.dispatch.fleet import LoadEstimate, Worker
 
 # An answer is charged as max_tokens up to this, since a generous limit says little about its length.
 ANSWER_CHARGE = 256
@@ -24,8 +24,8 @@ class Request:
         self.id = secrets.token_hex(12)
         self.ask = ask
         self.tokens: list[int] = []
-        self.scores: list[Score] = []
-        self.prompt_scores: list[Score] = []
+        self.scores: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.ended = False
         self._error: BatonError | None = None
@@ -36,21 +36,22 @@ class Request:
         self.page_size = 0
         self.followers: list[Request] = []  # they have the same prompt, and wait until it is cached
         self.home: Worker | None = None  # where a follower's prompt is cached
-        self.shunned: tuple[Worker | None, ...] = ()  # those of a failed attempt, which may be dying
+        self.excluded: tuple[Worker | None, ...] = ()  # those of a failed attempt, which may be dying
         self.attempts = 0
         self.failures = 0
 
         # Of this attempt:
-        self.ticket = 0
+        self.attempt_id = 0
         self.prefiller: Worker | None = None
         self.decoder: Worker | None = None  # or a colocated worker
         self.submitted_length = 0
-        self.computes_up_to = 0
+        self.local_prefill_up_to = 0
         self.held_tokens = 0  # in the decode worker's cache
         self.reserved = False  # the decode worker has given it pages
+        self.kv_received = False
         self.decoding = False  # the decoder has all of the prompt's KV
         self.early_tokens: list[tuple[int, int]] = []  # the decoder's, that overtook the prefiller's
-        self._early_scores: dict[int, Score] = {}
+        self._early_logprobs: dict[int, Logprobs] = {}
 
         self.accepted_at = now
         self.started_at: float | None = None
@@ -74,12 +75,12 @@ class Request:
     def new_attempt(self, page_size: int) -> None:
         """A `page_size` of 0 says that workers keep no cache."""
         self.attempts += 1
-        self.ticket = secrets.randbits(64)
+        self.attempt_id = secrets.randbits(64)
         self.submitted_length = self.length
-        self.computes_up_to = self.held_tokens = 0
-        self.reserved = self.decoding = False
+        self.local_prefill_up_to = self.held_tokens = 0
+        self.reserved = self.decoding = self.kv_received = False
         self.early_tokens.clear()
-        self._early_scores.clear()
+        self._early_logprobs.clear()
         if page_size and not self.page_size:
             self.page_size = page_size
             extend_keys(self.keys, self.ask.prompt_ids[:-1], self._salt(), page_size)
@@ -87,14 +88,14 @@ class Request:
     def submission(self) -> Submit:
         ask, how = self.ask, self.ask.sampling
         return Submit(
-            ticket=self.ticket,
+            attempt_id=self.attempt_id,
             token_ids=ask.prompt_ids + self.tokens,
             max_tokens=self.tokens_left,
             stop_ids=ask.stop_ids,
-            sampling=Sampling(
+            sampling=SamplingSpec(
                 temperature=how.temperature, top_k=how.top_k, top_p=how.top_p, min_p=how.min_p, seed=how.seed
             ),
-            steering=asdict(ask.steering) if ask.steering else None,
+            logits_processing=asdict(ask.logits_processing) if ask.logits_processing else None,
             answer_start=len(ask.prompt_ids),
             top_logprobs=ask.top_logprobs,
             prompt_top_logprobs=None if self.tokens else ask.prompt_top_logprobs,
@@ -109,7 +110,7 @@ class Request:
     def charge_decoder(self, prompt_tokens: int) -> None:
         assert self.decoder
         answer = min(self.tokens_left, ANSWER_CHARGE)
-        self.decoder.charge(self.ticket, Charge(prompt_tokens, answer, self.ask.background))
+        self.decoder.charge(self.attempt_id, LoadEstimate(prompt_tokens, answer, self.ask.background))
 
     def take_cache_hit(self, worker: Worker, tokens: int) -> None:
         """Usage tells of the first attempt's, at the worker that computes the prompt."""
@@ -118,17 +119,17 @@ class Request:
         elif worker is (self.prefiller or self.decoder) and self.attempts == 1:
             self.cached_tokens = min(tokens, len(self.ask.prompt_ids) - 1)
 
-    def take_score(self, score: Score) -> None:
+    def take_logprobs(self, score: Logprobs) -> None:
         """Copies it, or it would keep its whole report alive."""
         if score.position >= self.length:
-            self._early_scores[score.position] = copy(score)
-        elif score.position == len(self.prompt_scores) + 1 < len(self.ask.prompt_ids):
-            self.prompt_scores.append(copy(score))
+            self._early_logprobs[score.position] = copy(score)
+        elif score.position == len(self.prompt_logprobs) + 1 < len(self.ask.prompt_ids):
+            self.prompt_logprobs.append(copy(score))
 
     def append(self, token_id: int, now: float) -> bool:
         """True if the token is the answer's last."""
         if self.ask.top_logprobs is not None:
-            self.scores.append(self._early_scores.pop(self.length))
+            self.scores.append(self._early_logprobs.pop(self.length))
         self.tokens.append(token_id)
         self.last_token_at = now
         self._news.set()

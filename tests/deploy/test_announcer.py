@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from cluster.settings import Settings
-from deploy.announcer import Announcer
-from deploy.devices import Devices
+from cluster.config.settings import Settings
+from deploy.local.announcer import Announcer
+from deploy.ray.devices import Devices
 from protos.admin_pb2 import PoolStatus, ScalingDecision
 from protos.control_pb2 import Member, Membership
 

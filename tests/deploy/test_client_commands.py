@@ -16,8 +16,8 @@ from cluster.errors import BatonError, Unavailable
 from cluster.requests import Sampling
 from deploy.cli.connection import Endpoint
 from tests.router.api.harness import PATIENCE_S, serving
-from tests.router.fake_backend import HANG
-from tests.router.text.models import EOS, byte_tokens, folder, load_tokenizer, tokens
+from tests.support.fake_backend import HANG
+from tests.support.tokenizers import EOS, byte_tokens, folder, load_tokenizer, tokens
 
 KIND = "byte_level"
 

@@ -1,8 +1,8 @@
 import pytest
 
+from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from cluster.settings import Settings
-from deploy.devices import NOMINAL_CPUS, Devices, choose_devices
+from deploy.ray.devices import NOMINAL_CPUS, Devices, choose_devices
 
 
 @pytest.mark.parametrize(

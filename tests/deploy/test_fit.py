@@ -6,10 +6,10 @@ import transformers
 from typer.testing import CliRunner
 
 from cluster.errors import SetupError
-from cluster.model_spec import read_model_spec
+from cluster.model.spec import read_model_spec
 from deploy.cli.main import app
-from tests.checkpoints import LLAMA_70B, QWEN_72B, config_folder
-from tests.workers.model.driver import meta_decoder
+from tests.support.checkpoints import LLAMA_70B, QWEN_72B, config_folder
+from tests.support.runner_driver import meta_decoder
 
 
 def fit(folder, *flags):

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 import trustme
 
+from cluster.config.settings import DEFAULT_MODEL, Settings
 from cluster.errors import SetupError
-from cluster.settings import DEFAULT_MODEL, Settings
-from deploy.interfaces import address_on
-from deploy.preflight import prepare_to_join
-from loadgen.bench.local_cluster import free_ports
+from deploy.local.preflight import prepare_to_join
+from deploy.ray.interfaces import address_on
+from loadgen.clients.local_cluster import free_ports
 
 
 @pytest.fixture

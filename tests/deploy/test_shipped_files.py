@@ -19,13 +19,13 @@ from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
 import deploy
-from cluster import memory
+from cluster.config.settings import Settings, read_config
 from cluster.errors import SetupError
-from cluster.model_spec import read_model_spec
-from cluster.settings import Settings, read_config
+from cluster.model import memory
+from cluster.model.spec import read_model_spec
 from deploy import app
 from deploy.cli.fit import GPU_GIB, Plan
-from tests.checkpoints import LLAMA_70B, config_folder
+from tests.support.checkpoints import LLAMA_70B, config_folder
 
 DEPLOY = Path(deploy.__file__).parent
 KUBERNETES = "1.34"

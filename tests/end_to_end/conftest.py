@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from transformers import AutoTokenizer
 
-from cluster.hub import fetch_model
-from cluster.settings import DEFAULT_MODEL
-from tests.checkpoints import reference_tokens, tiny_checkpoint
-from tests.end_to_end.bare import Bare
-from tests.end_to_end.live import Live, eventually, survivors
+from cluster.config.settings import DEFAULT_MODEL
+from cluster.model.hub import fetch_model
+from tests.support.bare import Bare
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.live import Live, eventually, survivors
 
 STORY = (
     "The night ferry left the harbour at ten, carrying four lorries, a brass band and a crate of bees. "

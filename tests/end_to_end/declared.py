@@ -8,10 +8,10 @@ import json
 import subprocess
 import sys
 
-from deploy.embedded_ray import embedded_ray
-from deploy.preflight import claim_port
-from loadgen.bench.local_cluster import free_ports
-from tests.end_to_end.live import Client
+from deploy.local.preflight import claim_port
+from deploy.ray.start import embedded_ray
+from loadgen.clients.local_cluster import free_ports
+from tests.support.live import Client
 
 GPUS = 4
 

@@ -14,10 +14,10 @@ import grpc
 import psutil
 import pytest
 
-from tests.checkpoints import reference_tokens, tiny_checkpoint
 from tests.end_to_end.conftest import tiny_cases
 from tests.end_to_end.declared import GPUS, Declared
-from tests.end_to_end.live import Live, concurrently, eventually, greedy, survivors
+from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.live import Live, concurrently, eventually, greedy, survivors
 
 ENDLESS = 200_000
 PATIENCE_S = 180

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.end_to_end.live import eventually, survivors
 from tests.loadgen.batch.jobs import read_rows, request, text_of, write_lines
+from tests.support.live import eventually, survivors
 
 
 def start(*arguments):

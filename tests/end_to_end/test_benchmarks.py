@@ -12,9 +12,9 @@ from loadgen.bench.batching_report import batching_page
 from loadgen.bench.occupancy import GENERATING, HELD
 from loadgen.bench.paired import prefix
 from loadgen.workload.tokens import load_tokenizer
-from tests.end_to_end.bare import Bare
+from tests.support.bare import Bare
 
-MOCK_PEER = "mock: " + shlex.join([sys.executable, "-m", "tests.loadgen.mock_server", "{port}"])
+MOCK_PEER = "mock: " + shlex.join([sys.executable, "-m", "tests.support.mock_server", "{port}"])
 
 
 def bench(name, folder, *arguments):

@@ -11,10 +11,10 @@ import openai
 import psutil
 import pytest
 
-from cluster.hub import fetch_model
-from cluster.settings import DEFAULT_MODEL
-from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import WAYS_TO_ASK, concurrently, eventually, greedy
+from cluster.config.settings import DEFAULT_MODEL
+from cluster.model.hub import fetch_model
+from tests.support.checkpoints import reference_tokens
+from tests.support.live import WAYS_TO_ASK, concurrently, eventually, greedy
 
 
 @pytest.fixture

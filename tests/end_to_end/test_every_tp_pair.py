@@ -7,14 +7,14 @@ import asyncio
 import itertools
 from dataclasses import replace
 
+from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.requests import TokenRequest
-from cluster.settings import Settings
 from protos.control_pb2 import Membership
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.session import GrpcSession
-from router.metrics import RequestMetrics
+from router.metrics.requests import RequestMetrics
 from tests.end_to_end.conftest import tiny_cases
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor

@@ -15,7 +15,7 @@ from cluster import rpc
 from cluster.errors import SetupError
 from protos.worker_pb2 import InspectRequest
 from protos.worker_pb2_grpc import WorkerStub
-from tests.end_to_end.live import concurrently, eventually, greedy, survivors
+from tests.support.live import concurrently, eventually, greedy, survivors
 
 SEEDED = {"temperature": 1.0, "top_p": 0.9, "seed": 11}
 KILL, FREEZE = signal.SIGKILL, signal.SIGSTOP

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from loadgen.workload.tokens import load_tokenizer
-from tests.end_to_end.bare import Bare
 from tests.loadgen.test_soak import outcomes, soak
+from tests.support.bare import Bare
 
 CONTEXT = 1024
 # Seconds, prompt tokens, output tokens and Mooncake's blocks. The last row is over the context.

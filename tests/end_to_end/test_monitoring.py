@@ -15,8 +15,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.bench.local_cluster import free_ports
-from tests.end_to_end.live import concurrently, eventually
+from loadgen.clients.local_cluster import free_ports
+from tests.support.live import concurrently, eventually
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy" / "monitoring"

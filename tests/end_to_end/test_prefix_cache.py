@@ -2,8 +2,8 @@
 
 import random
 
-from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import eventually, fresh_salt, greedy
+from tests.support.checkpoints import reference_tokens
+from tests.support.live import eventually, fresh_salt, greedy
 
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 TEXT = random.Random(0).choices(range(256), k=400)

@@ -3,8 +3,8 @@
 import grpc
 import pytest
 
-from tests.end_to_end.live import eventually, greedy
 from tests.end_to_end.test_failures import SEEDED, ids_of, tokens_of
+from tests.support.live import eventually, greedy
 
 
 def replica(cluster, deployment):

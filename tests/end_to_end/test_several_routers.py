@@ -7,8 +7,8 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.end_to_end.bare import Bare
-from tests.end_to_end.live import eventually, fresh_salt, greedy
+from tests.support.bare import Bare
+from tests.support.live import eventually, fresh_salt, greedy
 
 MAX_QUEUE = 4
 PROMPT, ANSWER = 20, 3

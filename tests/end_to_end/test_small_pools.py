@@ -8,8 +8,8 @@ import pytest
 
 from protos.admin_pb2 import DrainRequest
 from protos.admin_pb2_grpc import AdminStub
-from tests.checkpoints import reference_tokens
-from tests.end_to_end.live import (
+from tests.support.checkpoints import reference_tokens
+from tests.support.live import (
     WAYS_TO_ASK,
     Live,
     concurrently,

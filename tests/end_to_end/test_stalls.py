@@ -7,9 +7,9 @@ import pytest
 
 from protos.admin_pb2 import DrainRequest
 from protos.admin_pb2_grpc import AdminStub
-from tests.end_to_end.bare import Bare
-from tests.end_to_end.live import concurrently, eventually, greedy, survivors
 from tests.end_to_end.test_failures import SEEDED, begin, ids_of, ranks_of, tokens_of, was_retried_from
+from tests.support.bare import Bare
+from tests.support.live import concurrently, eventually, greedy, survivors
 
 DEADLOCK, TOIL = signal.SIGUSR1, signal.SIGUSR2
 # Python runs a signal's handler on the main thread, which in a rank is the engine's.

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.checkpoints import LLAMA_70B, config_folder, reference_tokens
-from tests.end_to_end.live import Live, eventually, greedy, survivors
+from tests.support.checkpoints import LLAMA_70B, config_folder, reference_tokens
+from tests.support.live import Live, eventually, greedy, survivors
 
 
 def refusal(*arguments):

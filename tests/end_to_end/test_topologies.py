@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.checkpoints import tiny_checkpoint
-from tests.end_to_end.bare import Bare
 from tests.end_to_end.conftest import tiny_cases
-from tests.end_to_end.live import concurrently, eventually, fresh_salt, greedy
+from tests.support.bare import Bare
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.live import concurrently, eventually, fresh_salt, greedy
 
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
 LLAMA3_ROPE = {

@@ -6,10 +6,10 @@ import sys
 import grpc
 import openai
 
-from deploy.embedded_ray import embedded_ray
-from loadgen.bench.local_cluster import free_ports
+from deploy.ray.start import embedded_ray
+from loadgen.clients.local_cluster import free_ports
 from protos.inference_pb2_grpc import InferenceStub
-from tests.end_to_end.live import greedy
+from tests.support.live import greedy
 
 
 def answers(model):

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from loadgen.workload.tokens import load_tokenizer
-from tests.loadgen.mock_server import Mock
+from tests.support.mock_server import Mock
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from loadgen.clients import connect
-from loadgen.driver import Run
+from loadgen.load.driver import Run
+from loadgen.load.summary import summarise
 from loadgen.records import Record, Request
-from loadgen.summary import summarise
 from tests.router.api.harness import serving
 from tests.router.api.test_tls import tls  # noqa: F401
 

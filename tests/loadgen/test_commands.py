@@ -10,15 +10,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from loadgen.config import LoadConfig
-from loadgen.driver import Run
 from loadgen.errors import LoadError
-from loadgen.experiment import Step, outline, plan
+from loadgen.load.config import LoadConfig
+from loadgen.load.driver import Run
+from loadgen.load.experiment import Step, outline, plan
+from loadgen.load.results import gather, read
+from loadgen.load.summary import summarise
 from loadgen.records import Record
 from loadgen.report.load import load_page
 from loadgen.report.svg import Line, bar_chart, line_chart, span_chart
-from loadgen.results import gather, read
-from loadgen.summary import summarise
 
 HOSTILE = '<script>alert("x")</script>[/bold]\x1b[2J'
 SHORT = ("--prompt-tokens", 10, "--output-tokens", 4)

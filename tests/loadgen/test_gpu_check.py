@@ -23,7 +23,7 @@ from loadgen.bench.gpu.suite import Finding, Part, run_part, run_suite
 CHECKOUT = Path(__file__).parents[2]
 NOT_IN_A_BARE_IMAGE = [
     *("ray", "pydantic", "fastapi", "starlette", "uvicorn", "orjson", "grpc_health", "grpc_reflection"),
-    "workers.kernels._native",
+    "workers.kernels.cpu._native",
 ]
 
 

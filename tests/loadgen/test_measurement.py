@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 
 from loadgen.clients import connect
-from loadgen.config import LoadConfig
-from loadgen.driver import run_workload
 from loadgen.errors import LoadError
-from loadgen.experiment import next_rate, run_experiment
-from loadgen.results import gather
-from loadgen.summary import Targets, summarise
+from loadgen.load.config import LoadConfig
+from loadgen.load.driver import run_workload
+from loadgen.load.experiment import next_rate, run_experiment
+from loadgen.load.results import gather
+from loadgen.load.summary import Targets, summarise
 from loadgen.workload.plan import chat_workload
 from loadgen.workload.tokens import TokenCounter
-from tests.loadgen.mock_server import Mock, event
 from tests.router.api.harness import serving
+from tests.support.mock_server import Mock, event
 
 DONE = b"data: [DONE]\n\n"
 both_apis = pytest.mark.parametrize("api", ["url", "grpc_url"])

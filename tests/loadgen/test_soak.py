@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from loadgen.clients import connect
-from loadgen.config import SoakConfig
+from loadgen.load.config import SoakConfig
+from loadgen.load.watch import Thinned
 from loadgen.records import Record
 from loadgen.soak.pools import HostPools
 from loadgen.soak.runner import Soak
 from loadgen.soak.trends import drifts, leaks, thirds
 from loadgen.soak.verdict import judge, write_report
-from loadgen.watch import Thinned
-from tests.loadgen.mock_server import Mock, copy_answer
+from tests.support.mock_server import Mock, copy_answer
 
 # Latency on a shared machine is no test of anything, so drift is allowed except where it is planted.
 CONFIG = SoakConfig(

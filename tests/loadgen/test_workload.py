@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from loadgen.config import LoadConfig, load_config
 from loadgen.errors import LoadError
-from loadgen.experiment import outline, plan, workload_notes
+from loadgen.load.config import LoadConfig, load_config
+from loadgen.load.experiment import outline, plan, workload_notes
 from loadgen.workload.arrivals import PATTERNS, arrival_times
 from loadgen.workload.files import read_trace
 from loadgen.workload.plan import chat_workload

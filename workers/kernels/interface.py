@@ -16,8 +16,8 @@ Linear = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """Where a ragged batch's tokens sit. Tensors are int32, on the model's device; see `Batch`.
+class AttentionMetadata:
+    """Where a ragged batch's tokens sit. Tensors are int32, on the model's device; see `ForwardBatch`.
 
     A captured graph pads its batch with sequences whose slot is -1 and whose context length is 0. Kernels
     store nothing for those and give them finite output. The integers are known on the host, and a
@@ -57,7 +57,9 @@ class Layer:
 
 
 class Stack(Protocol):
-    def __call__(self, embedded: Tensor, layout: Layout, cache: Tensor, rows: Tensor | None) -> Tensor:
+    def __call__(
+        self, embedded: Tensor, metadata: AttentionMetadata, cache: Tensor, rows: Tensor | None
+    ) -> Tensor:
         """Runs every layer and the final norm on `embedded [T, hidden]`, which it may overwrite.
 
         Writes each token's KV, and returns the hidden states of int32 `rows`, or else of every token.
@@ -84,7 +86,12 @@ class Kernels(Protocol):
         """`[T, 2 * n] -> [T, n]`: SiLU of the first half times the second."""
 
     def rope_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norm: HeadNorm | None,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
@@ -92,7 +99,9 @@ class Kernels(Protocol):
         float32 `[positions, head_dim]`, cosines then sines; element i turns with element i + head_dim / 2.
         """
 
-    def attention(self, queries: Tensor, layer_cache: Tensor, layout: Layout, window: int) -> Tensor:
+    def attention(
+        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+    ) -> Tensor:
         """Causal attention over the pages, scaled by `head_dim ** -0.5`: `-> [T, heads * head_dim]`.
 
         `heads` is a multiple of `kv_heads`. A token sees the last `window` tokens, itself included; 0 is all.

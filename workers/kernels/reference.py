@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.interface import HeadNorm, Layer, Layout, Linear
+from workers.kernels.interface import AttentionMetadata, HeadNorm, Layer, Linear
 
 
 class ReferenceKernels:
@@ -35,7 +35,12 @@ class ReferenceKernels:
         return (F.silu(gate) * up).to(gate_up.dtype)
 
     def rope_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norm: HeadNorm | None,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
     ) -> Tensor:
         _, _, kv_heads, page_size, head_dim = layer_cache.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
@@ -43,25 +48,27 @@ class ReferenceKernels:
         if norm is not None:
             queries = _rms_norm(queries, norm.query_weight, norm.eps)
             keys = _rms_norm(keys, norm.key_weight, norm.eps)
-        cos, sin = cos_sin[layout.positions].unsqueeze(1).chunk(2, dim=2)
-        stored = layout.slots >= 0
-        slots = layout.slots[stored]
+        cos, sin = cos_sin[metadata.positions].unsqueeze(1).chunk(2, dim=2)
+        stored = metadata.slots >= 0
+        slots = metadata.slots[stored]
         pages, offsets = slots // page_size, slots % page_size
         layer_cache[0][pages, :, offsets] = _rotate(keys, cos, sin).to(qkv.dtype)[stored]
         layer_cache[1][pages, :, offsets] = values[stored]
         return _rotate(queries, cos, sin).to(qkv.dtype)
 
-    def attention(self, queries: Tensor, layer_cache: Tensor, layout: Layout, window: int) -> Tensor:
+    def attention(
+        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+    ) -> Tensor:
         page_size = layer_cache.shape[3]
         out = torch.zeros_like(queries)
-        starts = layout.query_starts.tolist()
-        for sequence, length in enumerate(layout.context_lens.tolist()):
+        starts = metadata.query_starts.tolist()
+        for sequence, length in enumerate(metadata.context_lens.tolist()):
             if length == 0:
                 continue
             rows = slice(starts[sequence], starts[sequence + 1])
             count = rows.stop - rows.start
             first = max(0, length - count + 1 - window) if window else 0
-            pages = layout.page_table[sequence, first // page_size : -(-length // page_size)]
+            pages = metadata.page_table[sequence, first // page_size : -(-length // page_size)]
             kv = layer_cache.index_select(1, pages).transpose(1, 2).flatten(2, 3)  # [2, kv_heads, n, dim]
             kv = kv.narrow(2, first % page_size, length - first).float()
             out[rows] = _attend(queries[rows].float(), kv[0], kv[1], window)

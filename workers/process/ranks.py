@@ -16,8 +16,8 @@ import psutil
 
 import workers
 from cluster import rpc
+from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from cluster.settings import Settings
 from protos.rank_pb2 import RankLaunch, RankStarted
 
 # A link to a dead peer is ours to discard, and a hung worker is its supervisor's to end. These override what
@@ -67,7 +67,7 @@ class RankProcesses:
         ours, theirs = Pipe()
         with theirs:
             # -P: a folder named `workers` or `cluster` in the working directory must not shadow ours.
-            command = [sys.executable, "-P", "-m", "workers.process.main", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "workers.engine.main", str(theirs.fileno())]
             self._processes.append(
                 subprocess.Popen(
                     command,

@@ -11,10 +11,10 @@ from contextlib import suppress
 import grpc
 
 from cluster import rpc
+from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
-from cluster.control.registry import HEARTBEAT_S
 from cluster.errors import BatonError, NotFound, SetupError, Unavailable
-from cluster.settings import Settings
+from cluster.timeouts import HEARTBEAT_S, WATCHDOG_SAMPLE_S
 from protos.control_pb2 import Member
 from protos.worker_pb2 import InspectRequest, Load
 from protos.worker_pb2_grpc import WorkerStub
@@ -129,6 +129,6 @@ class Supervisor:
     async def _keep_watch(self) -> None:
         dog = watchdog.Watchdog(len(self.member.pids), self._patience)
         while True:
-            await asyncio.sleep(watchdog.SAMPLE_S)
+            await asyncio.sleep(WATCHDOG_SAMPLE_S)
             vitals = [watchdog.read_vitals(pid, thorough=dog.suspicious) for pid in self.member.pids]
             dog.check((self._load or Load()).turns if self._loaded.is_set() else None, vitals)

@@ -12,10 +12,8 @@ from pathlib import Path
 import psutil
 
 from cluster.errors import Unavailable
+from cluster.timeouts import ENGINE_WAKE_S, FROZEN_LIMIT_S, STUCK_LIMIT_S, WATCHDOG_SAMPLE_S
 
-SAMPLE_S = 0.25
-# Below what a peer's pings take, so that the worker is gone before its requests are placed again.
-FROZEN_LIMIT_S = 3.5
 # Less than this share of a core is what idle gRPC and gloo threads use.
 WORKING_SHARE = 0.1
 
@@ -26,7 +24,7 @@ class Patience:
     step_s: float  # for any step
 
 
-ON_CPU = Patience(resting_s=5, step_s=600)
+ON_CPU = Patience(resting_s=STUCK_LIMIT_S, step_s=600)
 # A rank may sleep while its GPU works, and spins while NCCL waits for a peer that will never come.
 ON_GPU = Patience(resting_s=30, step_s=120)
 
@@ -53,29 +51,29 @@ class Watchdog:
     @property
     def suspicious(self) -> bool:
         """Whether the next sample needs `Vitals.runnable`. An idle engine turns once a second."""
-        return self._step_s > 1
+        return self._step_s > ENGINE_WAKE_S
 
     def check(self, turns: int | None, ranks: Sequence[Vitals]) -> None:
-        """Call every `SAMPLE_S`, with no `turns` during loading. Raises once the worker is to be given up."""
+        """Call every `WATCHDOG_SAMPLE_S`, with no `turns` during loading. Raises once the worker is to be given up."""
         spent = [now.cpu_s - before.cpu_s for now, before in zip(ranks, self._before, strict=True)]
         self._before = list(ranks)
         for rank, vitals in enumerate(ranks):
             frozen = vitals.stopped and not spent[rank]
-            self._frozen_s[rank] = self._frozen_s[rank] + SAMPLE_S if frozen else 0
+            self._frozen_s[rank] = self._frozen_s[rank] + WATCHDOG_SAMPLE_S if frozen else 0
             if self._frozen_s[rank] >= FROZEN_LIMIT_S:
                 raise Unavailable(f"rank {rank} was frozen for {FROZEN_LIMIT_S:g} s")
 
         if turns is None or turns != self._turns:
             self._turns, self._step_s, self._resting_s = turns, 0, 0
             return
-        self._step_s += SAMPLE_S
-        if max(spent) >= WORKING_SHARE * SAMPLE_S:
+        self._step_s += WATCHDOG_SAMPLE_S
+        if max(spent) >= WORKING_SHARE * WATCHDOG_SAMPLE_S:
             self._resting_s = 0
         elif any(vitals.runnable or vitals.stopped for vitals in ranks):
             # Not a fresh start: on a busy machine even an idle thread is often seen waiting for a core.
-            self._resting_s = max(0, self._resting_s - SAMPLE_S)
+            self._resting_s = max(0, self._resting_s - WATCHDOG_SAMPLE_S)
         else:
-            self._resting_s += SAMPLE_S
+            self._resting_s += WATCHDOG_SAMPLE_S
         if self._resting_s >= self._patience.resting_s:
             raise Unavailable(f"its engine was stuck for {self._step_s:.0f} s, doing no work")
         if self._step_s >= self._patience.step_s:

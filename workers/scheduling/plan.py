@@ -7,24 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from protos.rank_pb2 import Send
-from workers.batch import Batch, Draw, Ints
+from workers.runner.batch import Draw, ForwardBatch, Ints
 from workers.scheduling.sequence import Sequence
 
 Run = tuple[Sequence, int]  # and how many of its tokens the step computes
 
 
 class Token(NamedTuple):
-    ticket: int
+    attempt_id: int
     position: int
     id: int
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    admitted: list[int]  # tickets that got pages for the first time
-    cached: dict[int, int]  # for tickets that took tokens from the cache: how many, so far
+class StepPlan:
+    admitted: list[int]  # attempt ids that got pages for the first time
+    cached: dict[int, int]  # for attempt ids that took tokens from the cache: how many, so far
     sends: list[Send]  # to be copied out before the batch runs, which may reuse their pages
-    batch: Batch | None = None
+    batch: ForwardBatch | None = None
     draws: list[Draw] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # whom each draw is for
     scored: list[tuple[Sequence, int]] = field(default_factory=list)  # each score row's sequence and position
@@ -32,22 +32,22 @@ class Plan:
     detailed: bool = False  # the step has `Details`
 
 
-def with_batch(plan: Plan, runs: list[Run], page_size: int) -> Plan:
+def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
     """Packs runs of tokens end to end, and moves each sequence's counts as if the step had run."""
     if not runs:
         return plan
     runs = [run for run in runs if run[1] == 1] + [run for run in runs if run[1] > 1]
     token_ids: list[int] = []
     sample_rows: list[int] = []
-    score_rows: list[int] = []
-    steered = wants_scores = False
+    logprob_rows: list[int] = []
+    steered = wants_logprobs = False
     for sequence, count in runs:
         tokens, start = sequence.tokens, sequence.computed
         sequence.computed = stop = start + count
-        if sequence.unscored:
-            owed = sequence.unscored[: max(0, stop + 1 - sequence.unscored.start)]
-            sequence.unscored = sequence.unscored[len(owed) :]
-            score_rows += [len(token_ids) + position - 1 - start for position in owed]
+        if sequence.logprobs_owed:
+            owed = sequence.logprobs_owed[: max(0, stop + 1 - sequence.logprobs_owed.start)]
+            sequence.logprobs_owed = sequence.logprobs_owed[len(owed) :]
+            logprob_rows += [len(token_ids) + position - 1 - start for position in owed]
             plan.scored.extend((sequence, position) for position in owed)
         token_ids += tokens[start:stop]
         if stop > len(tokens):
@@ -57,14 +57,14 @@ def with_batch(plan: Plan, runs: list[Run], page_size: int) -> Plan:
             sequence.pending_row = len(sample_rows)
             sample_rows.append(len(token_ids) - 1)
             plan.sampled.append(sequence)
-            if sequence.steerer and not sequence.finished:
+            if sequence.processor and not sequence.finished:
                 plan.draws.append(
-                    Draw(sequence.sampling, stop, sequence.top_logprobs, sequence.steerer, tokens)
+                    Draw(sequence.sampling, stop, sequence.top_logprobs, sequence.processor, tokens)
                 )
                 steered = True
             else:
                 plan.draws.append(Draw(sequence.sampling, stop, sequence.top_logprobs))
-            wants_scores |= sequence.top_logprobs is not None
+            wants_logprobs |= sequence.top_logprobs is not None
 
     counts = _ints([count for _, count in runs])
     query_starts = np.concatenate([_ints([0]), counts.cumsum(dtype=np.int32)])
@@ -73,7 +73,7 @@ def with_batch(plan: Plan, runs: list[Run], page_size: int) -> Plan:
     positions = np.arange(len(token_ids), dtype=np.int32) + (context_lens - query_starts[1:])[rows]
     page_table = _page_table([sequence.pages for sequence, _ in runs])
     page_index, offset = np.divmod(positions, page_size)
-    batch = Batch(
+    batch = ForwardBatch(
         token_ids=_ints(token_ids),
         positions=positions,
         slots=page_table[rows, page_index] * page_size + offset,
@@ -81,11 +81,13 @@ def with_batch(plan: Plan, runs: list[Run], page_size: int) -> Plan:
         context_lens=context_lens,
         page_table=page_table,
         sample_rows=_ints(sample_rows),
-        score_rows=_ints(score_rows),
-        score_targets=_ints([sequence.tokens[position] for sequence, position in plan.scored]),
-        score_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.scored]),
+        logprob_rows=_ints(logprob_rows),
+        logprob_targets=_ints([sequence.tokens[position] for sequence, position in plan.scored]),
+        logprob_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.scored]),
     )
-    return replace(plan, batch=batch, steered=steered, detailed=steered or wants_scores or bool(score_rows))
+    return replace(
+        plan, batch=batch, steered=steered, detailed=steered or wants_logprobs or bool(logprob_rows)
+    )
 
 
 def _page_table(rows: list["array[int]"]) -> Ints:

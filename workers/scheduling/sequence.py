@@ -8,26 +8,26 @@ from cluster.requests import Sampling
 from protos.worker_pb2 import Destination, Submit
 
 if TYPE_CHECKING:
-    from workers.steering.steerer import Steerer
+    from workers.sampling.processors import LogitsProcessor
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     """There is no phase, only counts: `computed` chases `known`, and `sent` chases `computed`."""
 
-    ticket: int
+    attempt_id: int
     tokens: list[int]
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
-    steerer: "Steerer | None" = None
+    processor: "LogitsProcessor | None" = None
     top_logprobs: int | None = None
     prompt_top_logprobs: int = 0
-    unscored: range = range(0)  # positions in the prompt whose scores are still owed
+    logprobs_owed: range = range(0)  # positions in the prompt whose scores are still owed
     salt: bytes = b""
     background: bool = False
     awaits_kv: bool = False  # the prompt is computed elsewhere,
-    computes_up_to: int = 0  # unless the cache lacks no more than this
+    local_prefill_up_to: int = 0  # unless the cache lacks no more than this
     destination: Destination | None = None  # the answer is generated there
 
     prompt_len: int = field(init=False)
@@ -41,7 +41,7 @@ class Sequence:
     pending_row: int = 0  # which of its step's samples the latest of those is
     sent: int = 0
     received: int = 0  # in heads times tokens, since each rank gets its heads separately
-    pieces: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
+    chunks: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
     bucket: int = 0
     arrived_at: float = 0.0
     arrived_at_step: float = 0
@@ -58,18 +58,18 @@ class Sequence:
         how, tokens = submit.sampling, list(submit.token_ids)
         scored = min(submit.answer_start, len(tokens)) if submit.HasField("prompt_top_logprobs") else 0
         return cls(
-            ticket=submit.ticket,
+            attempt_id=submit.attempt_id,
             tokens=tokens,
             max_tokens=submit.max_tokens,
             stop_ids=frozenset(submit.stop_ids),
             sampling=Sampling(how.temperature, min(how.top_k, vocab_size), how.top_p, how.min_p, how.seed),
             top_logprobs=min(submit.top_logprobs, vocab_size) if submit.HasField("top_logprobs") else None,
             prompt_top_logprobs=min(submit.prompt_top_logprobs, vocab_size),
-            unscored=range(1, scored),
+            logprobs_owed=range(1, scored),
             salt=submit.cache_salt,
             background=submit.background,
             awaits_kv=submit.awaits_kv,
-            computes_up_to=submit.computes_up_to,
+            local_prefill_up_to=submit.local_prefill_up_to,
             destination=submit.destination if submit.destination.rank_addresses else None,
         )
 
@@ -84,7 +84,7 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """Leading tokens whose logits nobody needs, so that their KV may come from the cache."""
-        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
+        return (self.logprobs_owed.start if self.logprobs_owed else len(self.tokens)) - 1
 
     def ends_with(self, token: int) -> bool:
         """Whether `token`, just appended, is the answer's last."""

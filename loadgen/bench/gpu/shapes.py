@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cluster.model_spec import ModelSpec, spec_from_config
+from cluster.model.spec import ModelSpec, spec_from_config
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cluster.settings import PAGE_SIZE
-from workers.batch import Batch
-from workers.model.runner import RunnerOptions
+from cluster.config.settings import PAGE_SIZE
+from workers.runner.batch import ForwardBatch
+from workers.runner.model_runner import RunnerOptions
 
 
 def runner_options(
@@ -32,13 +32,13 @@ def runner_options(
         max_step_tokens=step_tokens,
         kv_tokens=max(sequences * -(-length // PAGE_SIZE) * PAGE_SIZE, step_tokens),
         staging_tokens=0,
-        link_count=0,
+        channel_count=0,
         sharers=1,
         graphs=graphs,
     )
 
 
-def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> Batch:
+def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> ForwardBatch:
     """From each sequence's (cached count, new ids), single tokens first. Every sequence is sampled."""
     pages = -(-length // PAGE_SIZE)
     table = np.arange(len(chunks) * pages, dtype=np.int32).reshape(-1, pages)
@@ -47,7 +47,7 @@ def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> Batc
     counts = [len(new) for new in ids]
     positions = np.concatenate([np.arange(start, start + n) for start, n in zip(cached, counts, strict=True)])
     starts = np.cumsum([0, *counts], dtype=np.int32)
-    return Batch(
+    return ForwardBatch(
         token_ids=np.concatenate(ids, dtype=np.int32),
         positions=positions.astype(np.int32),
         slots=(positions + np.repeat(order, counts) * pages * PAGE_SIZE).astype(np.int32),
@@ -58,6 +58,6 @@ def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> Batc
     )
 
 
-def next_decode(contexts: Sequence[int], length: int) -> Batch:
+def next_decode(contexts: Sequence[int], length: int) -> ForwardBatch:
     """A step on the tokens that the one before it sampled, which are still on the device."""
     return make_batch([(context, [-1 - index]) for index, context in enumerate(contexts)], length)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from cluster import memory
+from cluster.model import memory
+from cluster.model.sharding import shard_of
 from cluster.requests import Sampling
-from cluster.sharding import shard_of
 from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, SHAPES, Shape
 from loadgen.bench.gpu.steps import make_batch, next_decode, runner_options
 from loadgen.bench.gpu.suite import Finding
-from workers.batch import Batch, Draw
 from workers.kernels.select import resolve_dtype
-from workers.model.lone_rank import LoneRank
-from workers.model.runner import ModelRunner
+from workers.process.lone_rank import LoneRank
+from workers.runner.batch import Draw, ForwardBatch
+from workers.runner.model_runner import ModelRunner
 
 TARGET_BATCH = 8
 DECODE_TARGET = 1.25  # times the memory floor, at most
@@ -72,7 +72,7 @@ def time_engine(device: torch.device, name: str) -> Iterator[Finding]:
     runner.cache.normal_()  # Zeros would draw less power, and so run faster than real data.
     yield _model_finding(name, device, weight_bytes, runner.kernels.name)
 
-    def step_seconds(batch: Batch, sampling: Sampling, steps: int) -> float:
+    def step_seconds(batch: ForwardBatch, sampling: Sampling, steps: int) -> float:
         draws = [Draw(sampling, row) for row in range(len(batch.sample_rows))]
         pending = [runner.launch(batch, draws)]
 

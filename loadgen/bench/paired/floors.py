@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from cluster.model_spec import ModelSpec
+from cluster.model.spec import ModelSpec
 from loadgen.workload.plan import Turn
 from workers.process.ranks import usable_cores
 

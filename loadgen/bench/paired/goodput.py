@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, replace
 from itertools import pairwise, product
 from statistics import median
 
-from cluster.hub import fetch_model
+from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, cache_notes
-from loadgen.bench.roster import Roster, in_turn
-from loadgen.driver import Run
+from loadgen.bench.servers import ServersUnderTest, in_turn
+from loadgen.load.driver import Run
+from loadgen.load.summary import Summary, Targets, summarise
 from loadgen.report.page import Figure, Page, Section, Table
 from loadgen.report.svg import Line, line_chart, number
-from loadgen.summary import Summary, Targets, summarise
 from loadgen.workload.arrivals import arrival_times
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import TokenCounter, load_tokenizer
@@ -61,10 +61,10 @@ class Trial:
 
 def compare(setup: Setup, say: Callable[[str], None], keep: Keep) -> None:
     folder = str(fetch_model(setup.model, weights=True))
-    with Roster(say) as roster:
+    with ServersUnderTest(say) as servers:
         for name, flags in FLAGS.items():
-            roster.start_baton(name, [folder, *setup.serve_flags, *flags])
-        take_turns(setup, roster.turn, load_tokenizer(folder), say, keep)
+            servers.start_baton(name, [folder, *setup.serve_flags, *flags])
+        take_turns(setup, servers.turn, load_tokenizer(folder), say, keep)
 
 
 def take_turns(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from loadgen.load.summary import NOTABLE_CACHED_SHARE, Summary, cached_share
 from loadgen.report.page import Page
-from loadgen.summary import NOTABLE_CACHED_SHARE, Summary, cached_share
 
 FORMAT_VERSION = 1
 

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from cluster.hub import fetch_model
-from cluster.model_spec import read_model_spec
+from cluster.model.hub import fetch_model
+from cluster.model.spec import read_model_spec
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.paired.floors import Allowed, Machine, allowed, measure_machine
 from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, Ratio, cache_notes, shown
-from loadgen.bench.roster import PORT, Roster, in_turn
+from loadgen.bench.servers import PORT, ServersUnderTest, in_turn
 from loadgen.errors import LoadError
+from loadgen.load.summary import Summary, summarise
 from loadgen.report.page import Page, Section, Table
 from loadgen.report.svg import number
-from loadgen.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import TokenCounter, load_tokenizer
 
@@ -97,16 +97,16 @@ def compare(setup: Setup, logs: Path, say: Callable[[str], None], keep: Keep) ->
     order = [clusters[0], *setup.peers, *clusters[1:]]  # so that a peer's turn is next to both of Baton's
     trials: list[Trial] = []
     floors: dict[int, list[Allowed]] = {streams: [] for streams in widths}
-    with Roster(say) as roster:
-        with roster.starting_peers(setup.peers, logs):
+    with ServersUnderTest(say) as servers:
+        with servers.starting_peers(setup.peers, logs):
             for name in clusters:
                 common = [str(folder), "--device", "cpu", "--dtype", setup.dtype, *setup.serve_flags]
-                roster.start_baton(name, common + FLAGS[name])
+                servers.start_baton(name, common + FLAGS[name])
         machine = measure_machine()
         for pair in range(setup.pairs):
             workloads = {streams: _workload(setup, counter, pair, streams) for streams in widths}
             for name in in_turn(order, pair):
-                with roster.turn(name) as url:
+                with servers.turn(name) as url:
                     if not pair:
                         warm_up(url, counter)
                     for streams in loads[name]:

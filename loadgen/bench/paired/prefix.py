@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
 
-from cluster.hub import fetch_model
+from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, Ratio, shown
-from loadgen.bench.roster import Roster
+from loadgen.bench.servers import ServersUnderTest
 from loadgen.report.page import Page, Section, Table
 from loadgen.report.svg import number
 from loadgen.workload.plan import chat_workload
@@ -35,9 +35,9 @@ class Pair:
 
 def compare(setup: Setup, say: Callable[[str], None], keep: Keep) -> None:
     folder = str(fetch_model(setup.model, weights=True))
-    with Roster(say) as roster:
-        roster.start_baton("Baton", [folder, *setup.serve_flags])
-        with roster.turn("Baton") as url:
+    with ServersUnderTest(say) as servers:
+        servers.start_baton("Baton", [folder, *setup.serve_flags])
+        with servers.turn("Baton") as url:
             take_pairs(setup, url, load_tokenizer(folder), say, keep)
 
 

@@ -1,1 +1,1 @@
-"""OpenAI's JSON shapes. Types are checked here, and values by `router.intake.validation`."""
+"""OpenAI's JSON shapes. Types are checked here, and values by `router.inputs.validation`."""

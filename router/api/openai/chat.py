@@ -2,8 +2,8 @@
 
 from cluster.errors import InvalidRequest
 from router.api.openai.fields import Fields
-from router.intake.validation import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS, check_count, quoted
-from router.text.chat import Chat, Message, Tool, ToolCall, ToolMode
+from router.inputs.chat import Chat, Message, Tool, ToolCall, ToolMode
+from router.inputs.validation import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS, check_count, quoted
 
 MAX_CONTENT_PARTS = 16384  # in all of a request's messages together
 

@@ -6,8 +6,8 @@ from typing import TypeVar, overload
 import orjson
 
 from cluster.errors import InvalidRequest
-from router.intake.validation import check_count, quoted
-from router.text.client_json import too_deep
+from router.inputs.client_json import too_deep
+from router.inputs.validation import check_count, quoted
 
 T = TypeVar("T")
 

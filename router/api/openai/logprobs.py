@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from router.choice import Scored
+from router.outputs.choice import Scored
 
 Columns = dict[str, list]
 

@@ -6,8 +6,9 @@ from typing import cast
 
 from router.api.openai.chat import read_conversation
 from router.api.openai.fields import Fields, all_are
-from router.intake.request import GenerationRequest, JsonFormat, Prompt
-from router.intake.validation import (
+from router.inputs.chat import Chat
+from router.inputs.request import GenerationRequest, JsonFormat, Prompt
+from router.inputs.validation import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_STOP_STRINGS,
@@ -15,7 +16,6 @@ from router.intake.validation import (
     check_tokens_in_all,
     quoted,
 )
-from router.text.chat import Chat
 
 DEFAULT_COMPLETION_TOKENS = 16
 

@@ -10,10 +10,10 @@ from protos.inference_pb2 import StageTimings, Usage
 from router.api.openai.errors import Json
 from router.api.openai.logprobs import chat_columns, completion_columns
 from router.api.openai.requests import Call
-from router.choice import Delta
-from router.generation import Generation, Totals
-from router.text.answer import Finish
-from router.tools.parser import CallPiece, whole_calls
+from router.outputs.answer import Finish
+from router.outputs.choice import Delta
+from router.outputs.generation import Generation, Totals
+from router.outputs.tool_parser import CallPiece, whole_calls
 
 DONE = b"data: [DONE]\n\n"
 _STAGES = tuple(stage.name for stage in StageTimings.DESCRIPTOR.fields)

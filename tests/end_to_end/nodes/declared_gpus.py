@@ -8,7 +8,7 @@ from pathlib import Path
 import ray
 
 from deploy import app
-from deploy.devices import Devices, choose_devices
+from deploy.ray.devices import Devices, choose_devices
 
 
 class DeclaredDevices(Devices):

@@ -4,7 +4,7 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from deploy.embedded_ray import isolate
+from deploy.ray.start import isolate
 
 if __name__ == "__main__":
     _, home, address, *sys.argv = sys.argv

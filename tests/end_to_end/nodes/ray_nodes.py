@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import yaml
 
-from deploy.embedded_ray import OBJECT_STORE_BYTES
-from tests.end_to_end.live import Client, concurrently
+from deploy.ray.start import OBJECT_STORE_BYTES
 from tests.end_to_end.nodes.network import Network
+from tests.support.live import Client, concurrently
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]

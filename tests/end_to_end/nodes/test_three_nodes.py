@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from tests.checkpoints import reference_tokens
 from tests.end_to_end.conftest import tiny_cases
-from tests.end_to_end.live import eventually, greedy
 from tests.end_to_end.nodes.ray_nodes import ROOT
+from tests.support.checkpoints import reference_tokens
+from tests.support.live import eventually, greedy
 
 STREAM_TOKENS = 1200
 PATIENCE_S = 240

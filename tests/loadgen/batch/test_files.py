@@ -8,7 +8,7 @@ import pytest
 
 from loadgen.batch import source as source_module
 from loadgen.batch.grouping import grouped
-from loadgen.batch.ledger import Result, open_ledger
+from loadgen.batch.journal import Result, open_journal
 from loadgen.batch.source import BadRow, Row, open_source
 from loadgen.errors import LoadError
 from tests.loadgen.batch.jobs import read_rows, request, write_lines
@@ -20,10 +20,10 @@ def rows_of(path):
 
 
 def complete(path, out, model=None):
-    with open_source(path) as source, open_ledger(out, source, model) as ledger:
+    with open_source(path) as source, open_journal(out, source, model) as journal:
         for row in source.rows():
-            if not ledger.has(row.line):
-                ledger.add(Result(row, 200, {"text": "é\n\u2028"}))
+            if not journal.has(row.line):
+                journal.add(Result(row, 200, {"text": "é\n\u2028"}))
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_only_the_same_job_may_resume(three, tmp_path):
     refused("different input", write_lines(tmp_path / "other.jsonl", map(request, (0, 1, 3))), out)
     refused("begun without --model", three, out, "another")
     refused("other than the input", three, three)
-    with open_source(three) as source, open_ledger(out, source, None):
+    with open_source(three) as source, open_journal(out, source, None):
         refused("another job is writing", three, out)
     out.write_bytes(out.read_bytes() * 2)
     refused("line 4 is damaged or repeated", three, out)

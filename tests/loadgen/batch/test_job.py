@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from loadgen.batch.job import TRIES, Job, Options
-from loadgen.batch.ledger import open_ledger
+from loadgen.batch.journal import open_journal
 from loadgen.batch.pace import LEAST_OPEN
 from loadgen.batch.source import open_source
-from loadgen.bench.local_cluster import free_ports
 from loadgen.clients import connect
+from loadgen.clients.local_cluster import free_ports
 from loadgen.errors import LoadError
 from tests.loadgen.batch.jobs import read_rows, request, text_of, write_lines
 
@@ -27,9 +27,9 @@ def run(echo, tmp_path, out):
         path = write_lines(
             tmp_path / "in.jsonl", map(request, range(lines)) if isinstance(lines, int) else lines
         )
-        with open_source(path) as source, open_ledger(out, source, options.get("model")) as ledger:
+        with open_source(path) as source, open_journal(out, source, options.get("model")) as journal:
             async with connect(echo.url) as client:
-                await Job(source, ledger, client, Options(**options)).run(show)
+                await Job(source, journal, client, Options(**options)).run(show)
         return read_rows(out)
 
     return run

@@ -6,16 +6,16 @@ from contextlib import AsyncExitStack, nullcontext
 
 import pytest
 
-from cluster.model_spec import spec_from_config
+from cluster.model.spec import spec_from_config
 from loadgen.bench.paired import goodput
 from loadgen.bench.paired.floors import Machine, allowed
 from loadgen.bench.paired.outcome import Ratio
 from loadgen.bench.paired.peers import name_peers
-from loadgen.driver import Run
 from loadgen.errors import LoadError
+from loadgen.load.driver import Run
 from loadgen.records import Record
 from loadgen.workload.plan import Turn
-from tests.loadgen.mock_server import Mock
+from tests.support.mock_server import Mock
 
 GOODPUT = goodput.Setup(
     model="mock",

@@ -10,9 +10,9 @@ import openai
 
 from protos.inference_pb2 import Chat, FinishReason, GenerateRequest, SamplingParams, TokenIds
 from protos.inference_pb2_grpc import InferenceStub
-from router.listeners import Listeners
-from tests.router.fake_backend import FakeBackend
-from tests.router.text.models import make_service
+from router.api.listeners import Listeners
+from tests.support.fake_backend import FakeBackend
+from tests.support.tokenizers import make_service
 
 WAYS = ["http", "http-stream", "grpc", "grpc-stream"]
 PATIENCE_S = 20

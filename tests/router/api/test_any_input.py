@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from protos import inference_pb2 as pb
 from tests.router.api.harness import PATIENCE_S, events, serving
-from tests.router.text.models import EOS, encoded
+from tests.support.tokenizers import EOS, encoded
 
 ANSWER = '<tool_call>{"name": "f", "arguments": {}}'
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}

@@ -9,8 +9,8 @@ import pytest
 from cluster.errors import Overloaded, Unavailable
 from cluster.requests import Sampling
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, Reply, serving
-from tests.router.fake_backend import HANG
-from tests.router.text.models import BOS, EOS, KINDS, SECOND_EOS, VOCAB_SIZE, byte_tokens, reference, tokens
+from tests.support.fake_backend import HANG
+from tests.support.tokenizers import BOS, EOS, KINDS, SECOND_EOS, VOCAB_SIZE, byte_tokens, reference, tokens
 
 HELLO = [{"role": "user", "content": "hello"}]
 LETTER = 50

@@ -6,13 +6,13 @@ import json
 import pytest
 
 from cluster.errors import Unavailable
-from cluster.requests import Sampling, Steering
+from cluster.requests import LogitsProcessing, Sampling
 from protos.inference_pb2 import GenerateRequest, Usage
-from router.intake.request import GenerationRequest
+from router.inputs.request import GenerationRequest
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
-from tests.router.fake_backend import HANG, FakeBackend
-from tests.router.text import models
-from tests.router.text.models import EOS, tokens
+from tests.support import tokenizers as models
+from tests.support.fake_backend import HANG, FakeBackend
+from tests.support.tokenizers import EOS, tokens
 
 OK, HELLO, WORLD = tokens("byte_level", "ok", "hello", " world")
 TEXTS = ["ok", "hello world", "", "okok"]
@@ -114,10 +114,12 @@ async def test_steering_reaches_the_workers_and_a_plain_request_has_none(server)
     fields["logit_bias"] = {7: -100}
     for way in WAYS:
         await server.ask(way, **fields)
-        assert server.backend.last_request.steering == Steering(**fields)
+        assert server.backend.last_request.logits_processing == LogitsProcessing(**fields)
         await server.ask(way, presence_penalty=0, repetition_penalty=1)
         ask = server.backend.last_request
-        assert (ask.steering, ask.top_logprobs, ask.prompt_top_logprobs, ask.deadline_s) == (None,) * 4
+        assert (ask.logits_processing, ask.top_logprobs, ask.prompt_top_logprobs, ask.deadline_s) == (
+            None,
+        ) * 4
 
 
 async def test_each_steering_field_counts_alone(server):
@@ -125,7 +127,7 @@ async def test_each_steering_field_counts_alone(server):
     fields = {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2, "min_tokens": 1}
     for name, value in {**fields, "logit_bias": {7: 1}}.items():
         await server.ask("http", **{name: value})
-        assert server.backend.last_request.steering == Steering(**{name: value})
+        assert server.backend.last_request.logits_processing == LogitsProcessing(**{name: value})
 
 
 async def test_salt_priority_and_deadline_reach_the_workers(server):
@@ -153,9 +155,12 @@ async def test_the_models_defaults_fill_in_only_what_is_unset(tmp_path, monkeypa
     monkeypatch.setattr(models, "folder", lambda _: tmp_path)
     service = models.make_service(backend := FakeBackend())
     neutral = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
-    for fields, sampling, steering in [
-        ({}, Sampling(**defaults), Steering(repetition_penalty=1.5)),
+    for fields, sampling, logits_processing in [
+        ({}, Sampling(**defaults), LogitsProcessing(repetition_penalty=1.5)),
         (neutral, Sampling(), None),
     ]:
         with await service.start(GenerationRequest(prompts=["a"], seed=0, **fields)):
-            assert (backend.last_request.sampling, backend.last_request.steering) == (sampling, steering)
+            assert (backend.last_request.sampling, backend.last_request.logits_processing) == (
+                sampling,
+                logits_processing,
+            )

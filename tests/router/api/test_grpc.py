@@ -16,8 +16,8 @@ from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, StageTimings, Usage
 from protos.inference_pb2_grpc import InferenceStub
 from tests.router.api.harness import PATIENCE_S, serving
-from tests.router.fake_backend import HANG, TIMINGS
-from tests.router.text.models import EOS, tokens
+from tests.support.fake_backend import HANG, TIMINGS
+from tests.support.tokenizers import EOS, tokens
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 

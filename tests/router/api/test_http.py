@@ -6,10 +6,10 @@ import pytest
 from cluster.errors import Overloaded, Unavailable
 from router.api.openai.chat import MAX_CONTENT_PARTS
 from router.api.openai.requests import read_completion
-from router.intake.validation import MAX_BODY_BYTES
+from router.inputs.validation import MAX_BODY_BYTES
 from tests.router.api.harness import PATIENCE_S, events, serving
-from tests.router.fake_backend import TIMINGS
-from tests.router.text.models import EOS, byte_tokens, reference, tokens
+from tests.support.fake_backend import TIMINGS
+from tests.support.tokenizers import EOS, byte_tokens, reference, tokens
 
 KIND = "byte_level"
 HELLO = [{"role": "user", "content": "hello"}]

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from cluster.errors import SetupError
-from router.listeners import Listeners
+from router.api.listeners import Listeners
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
-from tests.router.fake_backend import HANG, FakeBackend
-from tests.router.text.models import EOS, make_service
+from tests.support.fake_backend import HANG, FakeBackend
+from tests.support.tokenizers import EOS, make_service
 
 
 def listening():

@@ -4,13 +4,13 @@ import math
 import pytest
 
 from protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest
-from protos.worker_pb2 import Score
+from protos.worker_pb2 import Logprobs
 from router.api.openai.logprobs import completion_columns
-from router.choice import SCORED_SLICE_TOKENS, Scored
-from router.intake.request import GenerationRequest
+from router.inputs.request import GenerationRequest
+from router.outputs.choice import SCORED_SLICE_TOKENS, Scored
 from tests.router.api.harness import Refused, serving
-from tests.router.fake_backend import HANG, FakeBackend
-from tests.router.text.models import BOS, EOS, byte_tokens, make_service, one_shot, tokens
+from tests.support.fake_backend import HANG, FakeBackend
+from tests.support.tokenizers import BOS, EOS, byte_tokens, make_service, one_shot, tokens
 
 KIND = "byte_level"
 OK, HELLO, WORLD = tokens(KIND, "ok", "hello", " world")
@@ -97,7 +97,7 @@ async def test_chat_scores_have_bytes_and_end_with_a_stop_string(server):
 
 
 def test_of_two_tokens_with_one_name_the_likelier_is_listed_and_infinity_is_a_number():
-    score = Score(logprob=-math.inf, top_ids=[1, 2], top_logprobs=[-1, -2])
+    score = Logprobs(logprob=-math.inf, top_ids=[1, 2], top_logprobs=[-1, -2])
     columns = completion_columns([Scored(3, 0, score)], {1: b"a", 2: b"a", 3: b"b"})
     assert (columns["top_logprobs"], columns["token_logprobs"]) == ([{"a": -1, "b": -9999}], [-9999])
 

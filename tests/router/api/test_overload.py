@@ -14,12 +14,12 @@ from cluster.errors import TooLarge, Unavailable
 from protos.inference_pb2 import GenerateRequest
 from protos.inference_pb2_grpc import InferenceStub
 from router.api import body
-from router.api.grpc_size import check_field_count
-from router.intake.request import GenerationRequest
-from router.text.tokenizer import Tokenizer
+from router.api.grpc.size import check_field_count
+from router.inputs.request import GenerationRequest
+from router.inputs.tokenizer import Tokenizer
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
-from tests.router.fake_backend import HANG, FakeBackend
-from tests.router.text.models import EOS, make_service
+from tests.support.fake_backend import HANG, FakeBackend
+from tests.support.tokenizers import EOS, make_service
 
 FLOOD_TOKENS = 10**6
 FLOOD = [[50] * 1000] * (FLOOD_TOKENS // 1000)
@@ -136,7 +136,7 @@ async def flood_is_held_back_and_delays_nobody(server):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux times out a closed TCP window")
 async def test_an_http_client_that_does_not_read_is_held_back_then_cut_off(monkeypatch):
-    monkeypatch.setattr("router.listeners.UNREAD_S", 0.5)
+    monkeypatch.setattr("router.api.listeners.UNREAD_S", 0.5)
     async with serving(max_model_len=10**7) as server:
         server.backend.script = [*FLOOD, HANG]
         ask = {"prompt": "a", "stream": True, "max_tokens": 2 * FLOOD_TOKENS, "logprobs": 20}
@@ -147,7 +147,7 @@ async def test_an_http_client_that_does_not_read_is_held_back_then_cut_off(monke
 
 
 async def test_a_grpc_client_that_does_not_read_is_held_back_then_cut_off(monkeypatch):
-    monkeypatch.setattr("router.api.grpc.UNREAD_S", 0.5)
+    monkeypatch.setattr("router.api.grpc.servicer.UNREAD_S", 0.5)
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
     async with (
         serving(max_model_len=10**7) as server,

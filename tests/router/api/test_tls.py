@@ -9,7 +9,7 @@ import trustme
 
 from cluster.errors import BatonError, SetupError
 from deploy.cli.connection import Endpoint, fetch_status
-from router.listeners import Tls
+from router.api.listeners import Tls
 from tests.router.api.harness import Refused, serving
 
 # A process of its own, since gRPC reads its roots once.

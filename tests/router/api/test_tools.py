@@ -11,9 +11,9 @@ import pytest
 from cluster.errors import SetupError
 from protos import inference_pb2 as pb
 from tests.router.api.harness import Refused, serving
-from tests.router.fake_backend import FakeBackend
-from tests.router.text.models import BOS, EOS, VOCAB_SIZE, encoded, make_service, reference
-from tests.router.tools import templates
+from tests.support import templates
+from tests.support.fake_backend import FakeBackend
+from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, encoded, make_service, reference
 
 KIND = "byte_level"
 QUESTION = [{"role": "user", "content": "Rain?"}]
@@ -73,7 +73,7 @@ async def test_likewise_over_grpc(qwen):
     assert [(c.index, c.name, c.arguments) for c in whole.tool_calls] == [
         (i, "Weather", ARGUMENTS) for i in (0, 1)
     ]
-    assert qwen.backend.last_request.steering is None
+    assert qwen.backend.last_request.logits_processing is None
 
     request.chat.messages.add(role="assistant", tool_calls=whole.tool_calls)
     request.chat.messages.add(role="tool", content="drizzle", tool_call_id=whole.tool_calls[0].id)
@@ -82,7 +82,7 @@ async def test_likewise_over_grpc(qwen):
     assert "".join(piece.arguments for piece in pieces if piece.index == 1) == ARGUMENTS
     assert [piece.name for piece in pieces if piece.id] == ["Weather"] * 2
     assert f"{TAGGED}[tool]drizzle" in last_prompt(qwen)
-    assert "Weather" in qwen.backend.last_request.steering.grammar
+    assert "Weather" in qwen.backend.last_request.logits_processing.grammar
 
 
 async def test_a_call_that_is_cut_ends_with_length_and_without_tools_it_is_text(qwen):
@@ -92,7 +92,10 @@ async def test_a_call_that_is_cut_ends_with_length_and_without_tools_it_is_text(
     assert choice["finish_reason"] == "length"
     assert ARGUMENTS.startswith(choice["message"]["tool_calls"][0]["function"]["arguments"])
     whole = await qwen.post("/v1/chat/completions", messages=QUESTION, tools=[TOOL], tool_choice="none")
-    assert (whole["choices"][0]["finish_reason"], qwen.backend.last_request.steering) == ("stop", None)
+    assert (whole["choices"][0]["finish_reason"], qwen.backend.last_request.logits_processing) == (
+        "stop",
+        None,
+    )
     assert "Weather" not in last_prompt(qwen)
 
 
@@ -134,7 +137,7 @@ async def test_both_apis_send_the_same_grammar_for_what_the_sdk_parses(qwen):
     )
     await qwen.post("/v1/completions", prompt="a", response_format={"type": "json_object"})
     await qwen.stub.Complete(pb.GenerateRequest(prompt="a", json_object=True))
-    grammars = [stream.request.steering.grammar for stream in qwen.backend.streams]
+    grammars = [stream.request.logits_processing.grammar for stream in qwen.backend.streams]
     assert grammars[0] == grammars[1] != grammars[2] == grammars[3]
 
 

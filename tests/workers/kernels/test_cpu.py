@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from cluster.errors import SetupError
 from workers.kernels import cpu
 from workers.kernels.cpu.arena import HUGE_PAGE, REGION_BYTES, Arena
-from workers.kernels.interface import HeadNorm, Layout
+from workers.kernels.interface import AttentionMetadata, HeadNorm
 from workers.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.usefixtures("seeded_on_one_thread")
@@ -49,7 +49,9 @@ def layout_of(sequences):
         slots += slots_of(pages, range(first, end)) if end else [-1]
         starts.append(len(slots))
     lengths = [end for _, _, end in sequences]
-    return Layout(ints(positions), ints(slots), ints(starts), ints(lengths), table[:, :-1], 0, len(slots))
+    return AttentionMetadata(
+        ints(positions), ints(slots), ints(starts), ints(lengths), table[:, :-1], 0, len(slots)
+    )
 
 
 def filled_cache(kernels, slots, wire, pages):
@@ -209,26 +211,26 @@ def test_a_ragged_batch_is_stored_and_attended_to(kernels, dtype, heads, kv_head
         (19, rng.randrange(150)),
     ]:
         sequences.append(([free.pop() for _ in range(-(-(cached + new) // PAGE))], cached, cached + new))
-    layout = layout_of(sequences)
+    metadata = layout_of(sequences)
     old = [slot for pages, first, _ in sequences for slot in slots_of(pages, range(first))]
-    written = old + layout.slots[1:].tolist()
+    written = old + metadata.slots[1:].tolist()
     history = torch.randn(kv_heads, 2, 2, len(old), dim).to(dtype)
-    qkv = (2 * torch.randn(len(layout.slots), (heads + 2 * kv_heads) * dim)).to(dtype)
+    qkv = (2 * torch.randn(len(metadata.slots), (heads + 2 * kv_heads) * dim)).to(dtype)
     angles = 6 * torch.rand(256, dim // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     for norm in (None, HeadNorm(torch.randn(dim).to(dtype), torch.randn(dim).to(dtype), 1e-2)):
         cache, expected_cache = (filled_cache(each, old, history, 70) for each in (kernels, ORACLE))
-        queries = kernels.rope_and_store(qkv, cos_sin, norm, cache[1], layout)
-        assert_close(queries, ORACLE.rope_and_store(qkv, cos_sin, norm, expected_cache[1], layout))
+        queries = kernels.rope_and_store(qkv, cos_sin, norm, cache[1], metadata)
+        assert_close(queries, ORACLE.rope_and_store(qkv, cos_sin, norm, expected_cache[1], metadata))
         wire = gathered(kernels, cache, written)
         assert_close(wire[:, 1], gathered(ORACLE, expected_cache, written)[:, 1])
         assert torch.equal(cache.isnan().sum((1, 2, 3, 4, 5)), expected_cache.isnan().sum((1, 2, 3, 4, 5)))
 
     same_cache = filled_cache(ORACLE, written, wire, 70)
     for window in (0, 1, rng.randrange(2, 100)):
-        actual = kernels.attention(queries, cache[1], layout, window)
-        assert_close(actual, ORACLE.attention(queries, same_cache[1], layout, window))
+        actual = kernels.attention(queries, cache[1], metadata, window)
+        assert_close(actual, ORACLE.attention(queries, same_cache[1], metadata, window))
 
 
 @pytest.mark.parametrize("window", [0, 70])
@@ -295,10 +297,10 @@ def test_a_wrong_tensor_is_refused(x):
 )
 def test_a_wrong_layout_is_refused(field, value, message):
     kernels, cache = cpu.CpuKernels(), torch.zeros(2, 2, 1, PAGE, 8)
-    layout = dataclasses.replace(layout_of([([0], 0, 2)]), **{field: value})
+    metadata = dataclasses.replace(layout_of([([0], 0, 2)]), **{field: value})
     with pytest.raises(ValueError, match=message):
-        queries = kernels.rope_and_store(torch.ones(2, 24), torch.ones(40, 8), None, cache, layout)
-        kernels.attention(queries, cache, layout, 0)
+        queries = kernels.rope_and_store(torch.ones(2, 24), torch.ones(40, 8), None, cache, metadata)
+        kernels.attention(queries, cache, metadata, 0)
 
 
 def test_a_wrong_transfer_is_refused():

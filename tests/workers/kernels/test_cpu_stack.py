@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 import torch
 
-from cluster.model_spec import spec_from_config
-from cluster.sharding import shard_of
+from cluster.model.sharding import shard_of
+from cluster.model.spec import spec_from_config
 from tests.workers.kernels.test_cpu import PAGE, ints, layout_of
 from workers.kernels import cpu
-from workers.model.decoder import Decoder
-from workers.model.weights import RandomWeights
+from workers.layers.weights import RandomWeights
+from workers.models.llama import Decoder
 
 pytestmark = pytest.mark.usefixtures("seeded_on_one_thread")
 SMALL = {"vocab_size": 50, "num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 38}
@@ -43,8 +43,8 @@ def decoder_of(kernels, model, dtype=torch.float32):
     return Decoder(*parts, dtype=dtype, device=torch.device("cpu"), positions=256)
 
 
-def embed(decoder, layout):
-    return decoder.embedding[layout.positions * 7 % 50]
+def embed(decoder, metadata):
+    return decoder.embedding[metadata.positions * 7 % 50]
 
 
 def two_steps(decoder, stack):
@@ -93,10 +93,10 @@ def test_only_the_wanted_rows_come_back_but_all_kv_is_written(kernels, rows):
 @pytest.mark.parametrize("threads", [2, 3, 17])
 def test_any_number_of_threads_gives_the_same(threads):
     """More threads than cores also makes them lose their cores, and sleep while they wait."""
-    decoder, layout = decoder_of(cpu.CpuKernels(), "deep-mlp"), layout_of([(list(range(13)), 0, 200)])
+    decoder, metadata = decoder_of(cpu.CpuKernels(), "deep-mlp"), layout_of([(list(range(13)), 0, 200)])
 
     def step():
-        return decoder.fused(embed(decoder, layout), layout, decoder.empty_cache(13, PAGE), None)
+        return decoder.fused(embed(decoder, metadata), metadata, decoder.empty_cache(13, PAGE), None)
 
     alone = step()
     torch.set_num_threads(threads)
@@ -106,7 +106,7 @@ def test_any_number_of_threads_gives_the_same(threads):
 def test_a_wrong_step_is_refused():
     decoder = decoder_of(cpu.CpuKernels(), "biased")
     cache, embedded = decoder.empty_cache(4, PAGE), embed(decoder, NEXT)
-    for layout, wrong_cache, rows, message in [
+    for metadata, wrong_cache, rows, message in [
         (NEXT, cache, ints([4]), "row is outside"),
         (NEXT, cache, ints([-1]), "row is outside"),
         (NEXT, cache, torch.tensor([0]), "rows must be"),
@@ -117,7 +117,7 @@ def test_a_wrong_step_is_refused():
         (dataclasses.replace(NEXT, page_table=ints([[3, 0], [2, 4]])), cache, None, "page is outside"),
     ]:
         with pytest.raises(ValueError, match=message):
-            decoder.fused(embedded, layout, wrong_cache, rows)
+            decoder.fused(embedded, metadata, wrong_cache, rows)
 
 
 def test_layers_that_do_not_chain_are_refused():

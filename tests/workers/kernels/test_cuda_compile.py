@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from workers.kernels.interface import HeadNorm, Layout
+from workers.kernels.interface import AttentionMetadata, HeadNorm
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
@@ -52,13 +52,17 @@ def launch_all(decodes, chunks, hidden, mlp, heads, kv_heads, window=0, head_nor
 
     kernels, tokens, sequences = CudaKernels(), decodes + sum(chunks), decodes + len(chunks)
     table = ints(sequences, tokens)
-    layout = Layout(ints(tokens), ints(tokens), ints(sequences + 1), ints(sequences), table, decodes, tokens)
+    metadata = AttentionMetadata(
+        ints(tokens), ints(tokens), ints(sequences + 1), ints(sequences), table, decodes, tokens
+    )
     cache = empty(32, 2, 20_000, kv_heads, 16, dim)
     norm = HeadNorm(empty(dim), empty(dim), 1e-6) if head_norm else None
     qkv, cos_sin = empty(tokens, (heads + 2 * kv_heads) * dim), empty(8192, dim, dtype=torch.float32)
     kernels.add_rms_norm(empty(tokens, hidden), None, empty(hidden), 1e-5)
     kernels.add_rms_norm(empty(tokens, hidden), empty(tokens, hidden), empty(hidden), 1e-5)
-    kernels.attention(kernels.rope_and_store(qkv, cos_sin, norm, cache[1], layout), cache[1], layout, window)
+    kernels.attention(
+        kernels.rope_and_store(qkv, cos_sin, norm, cache[1], metadata), cache[1], metadata, window
+    )
     kernels.silu_mul(empty(tokens, 2 * mlp))
     kernels.gather(cache, ints(tokens), empty(kv_heads, 32, 2, tokens, dim))
     kernels.scatter(cache, ints(tokens), len(chunks) % kv_heads, empty(1, 32, 2, tokens, dim))

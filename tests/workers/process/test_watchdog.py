@@ -7,11 +7,12 @@ import sys
 import psutil
 import pytest
 
+from cluster.config.settings import Settings
 from cluster.errors import Unavailable
-from cluster.settings import Settings
-from tests.end_to_end.live import eventually, survivors
+from cluster.timeouts import WATCHDOG_SAMPLE_S
+from tests.support.live import eventually, survivors
 from workers.process.ranks import Placement, rank_environment
-from workers.process.watchdog import ON_CPU, ON_GPU, SAMPLE_S, Vitals, Watchdog, read_vitals
+from workers.process.watchdog import ON_CPU, ON_GPU, Vitals, Watchdog, read_vitals
 
 # What a rank did during one sample: the share of a core that it used, and how it was found.
 WORKING, IDLE = (1, {"runnable": True}), (0, {})
@@ -21,13 +22,17 @@ STARVED, STOPPED, TICKING = (0, {"runnable": True}), (0, {"stopped": True}), (0.
 def verdict(*ranks, turning=False, loading=False, patience=ON_CPU):
     """Repeats each rank's samples for up to 500 s. Returns when and why the worker was given up, or None."""
     dog, cpu_s = Watchdog(len(ranks), patience), [0.0] * len(ranks)
-    for number, samples in zip(range(int(500 / SAMPLE_S)), zip(*map(itertools.cycle, ranks), strict=True)):  # noqa: B905
-        cpu_s = [before + share * SAMPLE_S for before, (share, _) in zip(cpu_s, samples, strict=True)]
+    for number, samples in zip(
+        range(int(500 / WATCHDOG_SAMPLE_S)), zip(*map(itertools.cycle, ranks), strict=True)
+    ):  # noqa: B905
+        cpu_s = [
+            before + share * WATCHDOG_SAMPLE_S for before, (share, _) in zip(cpu_s, samples, strict=True)
+        ]
         vitals = [Vitals(cpu, **found) for cpu, (_, found) in zip(cpu_s, samples, strict=True)]
         try:
-            dog.check(None if loading else 1 + turning * int(number * SAMPLE_S), vitals)
+            dog.check(None if loading else 1 + turning * int(number * WATCHDOG_SAMPLE_S), vitals)
         except Unavailable as error:
-            return number * SAMPLE_S, str(error)
+            return number * WATCHDOG_SAMPLE_S, str(error)
     return None
 
 

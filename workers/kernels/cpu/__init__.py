@@ -17,7 +17,7 @@ from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.library import address, cache_fields, sequences_fields, type_code
 from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear
 from workers.kernels.cpu.stack import FusedStack, can_fuse
-from workers.kernels.interface import HeadNorm, Layer, Layout, Linear, Stack
+from workers.kernels.interface import AttentionMetadata, HeadNorm, Layer, Linear, Stack
 
 
 def runnable_isas() -> list[str]:
@@ -89,7 +89,12 @@ class CpuKernels:
         return out
 
     def rope_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norm: HeadNorm | None,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
     ) -> Tensor:
         *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
         dtype = layer_cache.dtype
@@ -105,8 +110,8 @@ class CpuKernels:
             0 if norm is None else address("query_weight", norm.query_weight, dtype, (dim,)),
             0 if norm is None else address("key_weight", norm.key_weight, dtype, (dim,)),
             address("cos_sin", cos_sin, torch.float32, (max_positions, dim)),
-            address("positions", layout.positions, torch.int32, (tokens,)),
-            address("slots", layout.slots, torch.int32, (tokens,)),
+            address("positions", metadata.positions, torch.int32, (tokens,)),
+            address("slots", metadata.slots, torch.int32, (tokens,)),
             queries.data_ptr(),
             type_code(dtype),
             tokens,
@@ -116,7 +121,9 @@ class CpuKernels:
         )
         return queries
 
-    def attention(self, queries: Tensor, layer_cache: Tensor, layout: Layout, window: int) -> Tensor:
+    def attention(
+        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+    ) -> Tensor:
         *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
         tokens, heads, _ = queries.shape
         if heads % kv_heads or window < 0:
@@ -128,7 +135,7 @@ class CpuKernels:
             self._build,
             get_num_threads(),
             *cache,
-            *sequences_fields(layout),
+            *sequences_fields(metadata),
             address("queries", queries, layer_cache.dtype, (tokens, heads, dim)),
             out.data_ptr(),
             type_code(layer_cache.dtype),

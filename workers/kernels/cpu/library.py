@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cluster.errors import SetupError
-from workers.kernels.interface import Layout
+from workers.kernels.interface import AttentionMetadata
 
-native = importlib.import_module("workers.kernels._native")
+native = importlib.import_module("workers.kernels.cpu._native")
 
 PAGE_SIZE = 16
 MAX_HEAD_DIM = 1024  # A task keeps its queries and sums on the stack.
@@ -57,15 +57,15 @@ def cache_fields(cache: Tensor, layers: tuple[int, ...]) -> tuple[int, int, int,
     return tiles, type_code(dtype), pages, kv_heads, dim
 
 
-def sequences_fields(layout: Layout) -> tuple[int, ...]:
-    table = layout.page_table
+def sequences_fields(metadata: AttentionMetadata) -> tuple[int, ...]:
+    table = metadata.page_table
     count, width = table.shape
     row_stride, page_stride = table.stride()
     if table.dtype is not torch.int32 or not table.is_cpu or (page_stride != 1 and width > 1):
         raise ValueError("page_table must be an int32 CPU tensor with contiguous rows")
     return (
-        address("query_starts", layout.query_starts, torch.int32, (count + 1,)),
-        address("context_lens", layout.context_lens, torch.int32, (count,)),
+        address("query_starts", metadata.query_starts, torch.int32, (count + 1,)),
+        address("context_lens", metadata.context_lens, torch.int32, (count,)),
         table.data_ptr(),
         count,
         width,

@@ -11,7 +11,7 @@ from workers.kernels.cpu import library
 from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.library import address, cache_fields, sequences_fields
 from workers.kernels.cpu.linear import PackedLinear
-from workers.kernels.interface import Layer, Layout
+from workers.kernels.interface import AttentionMetadata, Layer
 
 FLOATS_IN_A_LINE = 16
 
@@ -43,7 +43,9 @@ class FusedStack:
         )
         self._make_room(1)
 
-    def __call__(self, embedded: Tensor, layout: Layout, cache: Tensor, rows: Tensor | None) -> Tensor:
+    def __call__(
+        self, embedded: Tensor, metadata: AttentionMetadata, cache: Tensor, rows: Tensor | None
+    ) -> Tensor:
         *_, kv_heads, dim = fields = cache_fields(cache, (len(self._layers),))
         group_width = kv_heads * dim
         if dim != self._dim or self._qkv != self._attended + 2 * group_width or self._attended % group_width:
@@ -58,9 +60,9 @@ class FusedStack:
             self._build,
             get_num_threads(),
             *fields,
-            *sequences_fields(layout),
-            address("positions", layout.positions, torch.int32, (tokens,)),
-            address("slots", layout.slots, torch.int32, (tokens,)),
+            *sequences_fields(metadata),
+            address("positions", metadata.positions, torch.int32, (tokens,)),
+            address("slots", metadata.slots, torch.int32, (tokens,)),
             0 if rows is None else address("rows", rows, torch.int32, (count,)),
             tokens,
             -1 if rows is None else count,

@@ -18,19 +18,19 @@ from torch import Tensor
 
 from workers.kernels.cuda import tiling
 from workers.kernels.cuda.paging import slot_offset
-from workers.kernels.interface import Layout
+from workers.kernels.interface import AttentionMetadata
 
 LONG_SPLIT = tl.constexpr(2048)  # tokens, past which a context takes more than the usual splits
 BATCH_ARGUMENTS = ["query_starts", "context_lens", "page_table", "table_stride"]
 
 
-def attention(queries: Tensor, layer_cache: Tensor, layout: Layout, window: int) -> Tensor:
+def attention(queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int) -> Tensor:
     tokens, heads, dim = queries.shape
     out = queries.new_empty(tokens, heads * dim)
-    if layout.decode_count:
-        _decode(queries, layer_cache, layout, window, out)
-    if tokens > layout.decode_count:
-        _prefill(queries, layer_cache, layout, window, out)
+    if metadata.decode_count:
+        _decode(queries, layer_cache, metadata, window, out)
+    if tokens > metadata.decode_count:
+        _prefill(queries, layer_cache, metadata, window, out)
     return out
 
 
@@ -145,15 +145,17 @@ def prefill_kernel(
     tl.store(out + place, acc / total[:, None], inside)
 
 
-def _prefill(queries: Tensor, layer_cache: Tensor, layout: Layout, window: int, out: Tensor) -> None:
+def _prefill(
+    queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int, out: Tensor
+) -> None:
     tokens, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
-    group, first, sequences = heads // kv_heads, layout.decode_count, layout.context_lens.shape[0]
+    group, first, sequences = heads // kv_heads, metadata.decode_count, metadata.context_lens.shape[0]
     tile = tiling.prefill_tile(dim, queries.itemsize, tiling.card_of(queries.device))
     tiles = (tokens - first) * group // tile.rows + sequences - first
     prefill_kernel[(tiles * kv_heads,)](
         queries, out, _score_scale(dim), layer_cache, layer_cache.stride(0),
-        layout.query_starts, layout.context_lens, layout.page_table, layout.page_table.stride(0),
+        metadata.query_starts, metadata.context_lens, metadata.page_table, metadata.page_table.stride(0),
         first, sequences,
         window, group, kv_heads, page_size, dim, tiling.dot_side(dim), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -227,21 +229,23 @@ def merge_kernel(
     tl.store(out + head * DIM + column, tl.sum(values * share[:, None], axis=0) / tl.sum(share), column < DIM)
 
 
-def _decode(queries: Tensor, layer_cache: Tensor, layout: Layout, window: int, out: Tensor) -> None:
+def _decode(
+    queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int, out: Tensor
+) -> None:
     _, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
-    group, sequences, block_dim = heads // kv_heads, layout.decode_count, tiling.dot_side(dim)
+    group, sequences, block_dim = heads // kv_heads, metadata.decode_count, tiling.dot_side(dim)
     tile = tiling.decode_tile(group, dim, queries.itemsize)
     usual, most = tiling.decode_splits(sequences, kv_heads, tiling.card_of(queries.device))
     parts = queries.new_empty(sequences, heads, most, dim, dtype=torch.float32)
     log_totals = parts.new_empty(sequences, heads, most)
     decode_kernel[kv_heads, most, sequences](
         queries, out, parts, log_totals, _score_scale(dim), layer_cache, layer_cache.stride(0),
-        layout.context_lens, layout.page_table, layout.page_table.stride(0), usual, most,
+        metadata.context_lens, metadata.page_table, metadata.page_table.stride(0), usual, most,
         window, group, kv_heads, page_size, dim, block_dim, tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     merge_kernel[heads, sequences](
-        out, parts, log_totals, layout.context_lens, usual, most,
+        out, parts, log_totals, metadata.context_lens, usual, most,
         window, dim, block_dim, tile.keys, tiling.MAX_SPLITS, num_warps=4,
     )  # fmt: skip

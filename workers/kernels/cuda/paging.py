@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels.cuda.tiling import power_of_two
-from workers.kernels.interface import HeadNorm, Layout
+from workers.kernels.interface import AttentionMetadata, HeadNorm
 
 ROPE_HEADS = 16  # a program
 COPY_TOKENS = 32  # a program
@@ -72,7 +72,7 @@ def _head_weight(for_queries, for_keys, is_query, mask):
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, layout: Layout
+    qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, metadata: AttentionMetadata
 ) -> Tensor:
     _, _, kv_heads, page_size, dim = layer_cache.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
@@ -80,7 +80,7 @@ def rope_and_store(
     queries = qkv.new_empty(tokens, heads, dim)
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     rope_and_store_kernel[tokens, -(-all_heads // ROPE_HEADS)](
-        qkv, cos_sin, *weights, layout.positions, layout.slots, queries, layer_cache, layer_cache.stride(0),
+        qkv, cos_sin, *weights, metadata.positions, metadata.slots, queries, layer_cache, layer_cache.stride(0),
         heads, kv_heads, page_size, dim, ROPE_HEADS, power_of_two(dim // 2), num_warps=4,
     )  # fmt: skip
     return queries

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loadgen.bench.gpu.suite import Finding
 from workers.kernels.cuda import CudaKernels
-from workers.kernels.interface import HeadNorm, Layout
+from workers.kernels.interface import AttentionMetadata, HeadNorm
 from workers.kernels.reference import ReferenceKernels
 
 # The relative error allowed in any one row: a few roundings to the dtype.
@@ -48,7 +48,7 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
     return (gap / expected.nan_to_num().norm(dim=-1).clamp(min=1e-20)).max().item()
 
 
-def make_layout(case: Case, device: torch.device) -> tuple[Layout, list[int]]:
+def make_layout(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
     """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens."""
     size = case.page_size
     counts = [-(-context // size) for context, _ in case.sequences]
@@ -68,7 +68,7 @@ def make_layout(case: Case, device: torch.device) -> tuple[Layout, list[int]]:
     def ints(values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    layout = Layout(
+    metadata = AttentionMetadata(
         positions=ints(positions),
         slots=ints(slots),
         query_starts=ints(starts),
@@ -77,7 +77,7 @@ def make_layout(case: Case, device: torch.device) -> tuple[Layout, list[int]]:
         decode_count=sum(new == 1 for _, new in case.sequences),
         max_query_len=max(new for _, new in case.sequences),
     )
-    return layout, cached
+    return metadata, cached
 
 
 def kernel_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
@@ -102,8 +102,8 @@ def _rowwise_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dic
 def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     kernels, oracle = CudaKernels(), ReferenceKernels()
     dim, skipped = case.head_dim, case.skipped_pages
-    layout, cached = make_layout(case, device)
-    pages = int(layout.page_table.max()) + 1
+    metadata, cached = make_layout(case, device)
+    pages = int(metadata.page_table.max()) + 1
     tile = (case.kv_heads, case.page_size, dim)
 
     def random(*shape: int) -> Tensor:
@@ -117,22 +117,22 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     oracle.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
     pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=dtype, device=device)
     used = pool[:, :, skipped:].copy_(expected)
-    far = replace(layout, slots=shifted(layout.slots), page_table=layout.page_table + skipped)
-    far = far if skipped else layout  # which keeps its strided rows
+    far = replace(metadata, slots=shifted(metadata.slots), page_table=metadata.page_table + skipped)
+    far = far if skipped else metadata  # which keeps its strided rows
 
-    qkv = 2 * random(len(layout.slots), (case.heads + 2 * case.kv_heads) * dim)
-    angles = torch.rand(int(layout.context_lens.max()), dim // 2, device=device) * math.tau
+    qkv = 2 * random(len(metadata.slots), (case.heads + 2 * case.kv_heads) * dim)
+    angles = torch.rand(int(metadata.context_lens.max()), dim // 2, device=device) * math.tau
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     norm = HeadNorm(random(dim), random(dim), 1e-2) if case.head_norm else None
     queries = kernels.rope_and_store(qkv, cos_sin, norm, pool[-1], far)
-    rotated = oracle.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], layout)
+    rotated = oracle.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], metadata)
     errors = {"rope": row_error(queries, rotated), "kv_write": row_error(used, expected)}
 
     expected.copy_(used)
-    attended = oracle.attention(queries.float(), expected[-1], layout, case.window)
+    attended = oracle.attention(queries.float(), expected[-1], metadata, case.window)
     errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window), attended)
 
-    slots = layout.slots[layout.slots >= 0]
+    slots = metadata.slots[metadata.slots >= 0]
     wire = random(case.kv_heads, case.layers, 2, len(slots), dim)
     first_head = case.kv_heads // 2
     kernels.scatter(pool, shifted(slots), first_head, wire[: case.kv_heads - first_head])

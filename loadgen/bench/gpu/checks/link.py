@@ -9,12 +9,13 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from cluster.settings import Settings
+from cluster.config.settings import Settings
+from cluster.timeouts import TRANSFER_TIMEOUT_S
 from loadgen.bench.gpu.checks.placement import devices_for, nccl_environment
 from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, SHAPES
 from loadgen.bench.gpu.suite import Finding
-from workers.groups import host_store, join_store
-from workers.links.wire import RECEIVER, SENDER, TRANSFER_TIMEOUT_S, LinkEnd, Wire
+from workers.kv_transfer.channel import RECEIVER, SENDER, Channel, TransferEndpoint
+from workers.process.groups import host_store, join_store
 from workers.process.ranks import Placement, rank_environment
 
 HOST = "127.0.0.1"
@@ -30,17 +31,17 @@ def check_link(device: torch.device) -> Iterator[Finding]:
     )
     sender.start()
     store.wait(["started"])
-    with closing(Wire(end, store, RECEIVER, nccl, broken)) as wire:
-        pieces = [_piece(end, tokens) for tokens in PIECE_TOKENS]
-        same = [torch.equal(wire.receive(tuple(piece.shape)), piece) for piece in pieces]
+    with closing(Channel(end, store, RECEIVER, nccl, broken)) as wire:
+        chunks = [_piece(end, tokens) for tokens in PIECE_TOKENS]
+        same = [torch.equal(wire.receive(tuple(chunk.shape)), chunk) for chunk in chunks]
         route = {"transport": "NCCL" if nccl else "gloo", "devices": " ".join(devices)}
-        yield Finding("KV arrives unchanged", {**route, "bytes": sum(p.nbytes for p in pieces)}, all(same))
+        yield Finding("KV arrives unchanged", {**route, "bytes": sum(p.nbytes for p in chunks)}, all(same))
 
         sender.kill()
         sender.join()
         broken.set()  # as the end of a link's gRPC stream does
         try:
-            wire.receive(tuple(pieces[0].shape))
+            wire.receive(tuple(chunks[0].shape))
             noticed = False
         except RuntimeError:
             noticed = True
@@ -52,17 +53,17 @@ def check_link(device: torch.device) -> Iterator[Finding]:
 def _send(device: torch.device, port: int, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     end, store = _end_on(device), join_store(HOST, port, TRANSFER_TIMEOUT_S)
-    pieces = [_piece(end, tokens) for tokens in PIECE_TOKENS]
+    chunks = [_piece(end, tokens) for tokens in PIECE_TOKENS]
     store.set("started", "")
-    wire = Wire(end, store, SENDER, device.type == "cuda", threading.Event())
-    for piece in pieces:
-        wire.send(piece)
+    wire = Channel(end, store, SENDER, device.type == "cuda", threading.Event())
+    for chunk in chunks:
+        wire.send(chunk)
     threading.Event().wait()  # until it is killed
 
 
-def _end_on(device: torch.device) -> LinkEnd:
+def _end_on(device: torch.device) -> TransferEndpoint:
     spec = (SHAPES["8b"] if device.type == "cuda" else CHECKED_ON_CPU).spec
-    return LinkEnd(
+    return TransferEndpoint(
         worker_id="check",
         rank=0,
         host=HOST,
@@ -74,7 +75,7 @@ def _end_on(device: torch.device) -> LinkEnd:
     )
 
 
-def _piece(end: LinkEnd, tokens: int) -> Tensor:
+def _piece(end: TransferEndpoint, tokens: int) -> Tensor:
     """The same on both sides."""
     shape = (len(end.heads), end.spec.layers, 2, tokens, end.spec.head_dim)
     return torch.randn(shape, generator=torch.Generator().manual_seed(tokens)).to(end.device, end.dtype)

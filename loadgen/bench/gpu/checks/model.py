@@ -13,9 +13,9 @@ from loadgen.bench.gpu.checks.kernels import row_error
 from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, CHECKED_ON_GPU, SHAPES
 from loadgen.bench.gpu.steps import make_batch, next_decode, runner_options
 from loadgen.bench.gpu.suite import Finding
-from workers.batch import Draw
 from workers.kernels.cuda import CudaKernels
-from workers.model.runner import ModelRunner
+from workers.runner.batch import Draw
+from workers.runner.model_runner import ModelRunner
 
 FLOAT32_TOLERANCE = 2e-4
 # Padding changes the matrix products' order of summing, and so their rounding.

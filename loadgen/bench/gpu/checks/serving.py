@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from cluster import rpc
-from cluster.memory import kv_bytes_per_token
-from cluster.settings import Settings
+from cluster.config.settings import Settings
+from cluster.model.memory import kv_bytes_per_token
 from loadgen.bench.gpu.checks.placement import devices_for, nccl_environment
 from loadgen.bench.gpu.reference import reference_logits, save_checkpoint
 from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, CHECKED_ON_GPU
 from loadgen.bench.gpu.suite import Finding
 from protos.rank_pb2 import RankLaunch
-from protos.worker_pb2 import Commands, Destination, InspectRequest, Load, Report, Sampling, Submit
+from protos.worker_pb2 import Commands, Destination, InspectRequest, Load, Report, SamplingSpec, Submit
 from protos.worker_pb2_grpc import WorkerStub
 from workers.process.ranks import Placement, RankProcesses
 
@@ -109,8 +109,10 @@ def check_hand_off(device: torch.device, ranks_a_worker: str) -> Iterator[Findin
 def _generate(prefill: _Session, decode: _Session, prompts: Sequence[list[int]]) -> list[list[int]]:
     def submits(hand_off: Submit) -> list[Submit]:
         each = [
-            Submit(ticket=ticket, token_ids=prompt, max_tokens=NEW_TOKENS, sampling=Sampling(top_p=1))
-            for ticket, prompt in enumerate(prompts, 1)
+            Submit(
+                attempt_id=attempt_id, token_ids=prompt, max_tokens=NEW_TOKENS, sampling=SamplingSpec(top_p=1)
+            )
+            for attempt_id, prompt in enumerate(prompts, 1)
         ]
         for submit in each:
             submit.MergeFrom(hand_off)
@@ -124,6 +126,6 @@ def _generate(prefill: _Session, decode: _Session, prompts: Sequence[list[int]])
     answers: list[list[int]] = [[] for _ in prompts]
     while any(len(answer) < NEW_TOKENS for answer in answers):
         report = decode.report()
-        for ticket, token in zip(report.tickets, report.token_ids, strict=True):
-            answers[ticket - 1].append(token)
+        for attempt_id, token in zip(report.attempt_ids, report.token_ids, strict=True):
+            answers[attempt_id - 1].append(token)
     return answers

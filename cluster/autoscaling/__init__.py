@@ -1,0 +1,1 @@
+"""Deciding how many workers each pool should have."""

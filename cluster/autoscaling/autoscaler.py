@@ -1,0 +1,188 @@
+"""Each pool's bounds and target over time, and the record of why they changed. It does no I/O."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from cluster.autoscaling import policy as policy
+from cluster.autoscaling.throughput import Pace
+from cluster.config.settings import Bounds, Settings, parse_bounds
+from cluster.errors import InvalidRequest, SetupError
+from protos.admin_pb2 import PoolStatus, ScalingDecision
+from protos.control_pb2 import ScalingRecord
+from protos.routers_pb2 import Held
+
+log = logging.getLogger(__name__)
+
+DECISIONS_KEPT = 20
+# Prompt tokens a second, until the workers' own speed is known.
+ASSUMED_CPU_SPEED = 500
+ASSUMED_GPU_SPEED = 20_000
+
+
+@dataclass
+class _Pool:
+    bounds: Bounds
+    course: policy.Course
+    demand: policy.Demand = policy.IDLE
+    unplaced: tuple[int, str] = (0, "")
+
+
+class Autoscaler:
+    """`most_ranks` limits later bounds where nothing else would, as on a machine's CPU."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        on_gpu: bool,
+        most_ranks: int | None = None,
+        record: ScalingRecord | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        record, now = record or ScalingRecord(), clock()
+        self.decisions = deque(record.decisions, DECISIONS_KEPT)
+        self.on_decision: Callable[[ScalingDecision], None] = lambda _: None
+        self._settings, self._most_ranks, self._clock = settings, most_ranks, clock
+        self._delays = policy.Delays(settings.scale_up_delay, settings.scale_down_delay)
+        self._seats, step_tokens = settings.step_size(on_gpu)
+        self._pace = Pace(
+            step_tokens, step_tokens / (ASSUMED_GPU_SPEED if on_gpu else ASSUMED_CPU_SPEED), now
+        )
+        self._configured = dict(record.configured)
+        self._pools: dict[str, _Pool] = {
+            role: _Pool(bounds, policy.Course.at(bounds.least, now))
+            for role, bounds in settings.bounds.items()
+        }
+        for pool in record.pools:
+            self._pools[pool.role] = _Pool(
+                Bounds(pool.min_workers, pool.max_workers), policy.Course.at(pool.target_workers, now)
+            )
+
+    def observe(self, workers: Mapping[str, policy.Reading], held: Mapping[str, Held]) -> None:
+        now, pace = self._clock(), self._pace
+        pace.update(workers, now)
+        seen = policy.Observation(
+            workers=list(workers.values()),
+            held=held,
+            seats=self._seats,
+            prompt_speed=pace.speed,
+            prompt_flow=pace.flow,
+            stepped=pace.stepped,
+            prompted=pace.prompted,
+            local_prefill=self._settings.disaggregate == "auto",
+        )
+        for role, pool in self._pools.items():
+            before, pool.demand = pool.course.target, policy.demand(role, seen)
+            pool.course = policy.steer(pool.course, pool.demand, pool.bounds, self._delays, now)
+            if pool.course.target != before:
+                self._decide(role, before, self._reason(pool, before))
+
+    def _reason(self, pool: _Pool, before: int) -> str:
+        if before == 0:
+            return "a request needs it"
+        if pool.course.target > before:
+            return pool.demand.reason
+        lasted = f"for {self._delays.down_s:g} s"
+        if pool.course.target == 0:
+            return f"idle {lasted}"
+        return f"{pool.course.target} would have coped {lasted}; now {pool.demand.reason}"
+
+    def set_bounds(self, role: str, size: object, source: str) -> None:
+        """Raises `InvalidRequest`."""
+        bounds = self._checked_bounds(role, size)
+        pool = self._pools[role]
+        if bounds != pool.bounds:
+            before, pool.bounds = pool.course.target, bounds
+            if not bounds.least <= before <= bounds.most:
+                pool.course = policy.steer(pool.course, pool.demand, bounds, self._delays, self._clock())
+            self._decide(role, before, f"{source} set its size to {size}")
+
+    def _checked_bounds(self, role: str, size: object) -> Bounds:
+        if role not in self._pools:
+            raise InvalidRequest(
+                f"no pool {role[:60]!r}; this cluster has {' and '.join(self._pools)}", "role"
+            )
+        try:
+            bounds = parse_bounds(role, size[:60] if isinstance(size, str) else size)
+        except SetupError as error:
+            raise InvalidRequest(str(error).replace(f"--{role}", "the size", 1), "size") from None
+        largest = {name: pool.bounds.most for name, pool in self._pools.items()} | {role: bounds.most}
+        ranks = sum(most * self._settings.tp_of(name) for name, most in largest.items())
+        if self._most_ranks and ranks > self._most_ranks:
+            raise InvalidRequest(
+                f"the pools could then reach {ranks} ranks; this machine's CPU may run {self._most_ranks}",
+                "size",
+            )
+        return bounds
+
+    def configure(self, sizes: object) -> None:
+        """Takes a mapping of pool to size. Only what changed is applied, because every new control plane is
+        given it again, which must not undo a later `set_bounds`."""
+        if not isinstance(sizes, Mapping):
+            self._refuse("", 'it must hold lines such as `decode: "1:4"`')
+            return
+        for role, size in sizes.items():
+            if self._configured.get(role) == repr(size):
+                continue
+            try:
+                if isinstance(size, int) and size >= 60:
+                    raise InvalidRequest(
+                        f"put the size in quotes: YAML reads a bare 1:4 as 64, and {size} came"
+                    )
+                self.set_bounds(role, size, "user_config")
+            except InvalidRequest as error:
+                self._refuse(role, str(error))
+        self._configured = {role: repr(size) for role, size in sizes.items()}
+
+    def _refuse(self, role: str, why: str) -> None:
+        """Raising would make Serve restart the control plane over and over, so it goes on the record."""
+        role = role if role in self._pools else next(iter(self._pools))
+        self._decide(role, self._pools[role].course.target, f"user_config was refused: {why}")
+
+    def set_unplaced(self, role: str, count: int, reason: str) -> None:
+        pool = self._pools[role]
+        if count and (count, reason) != pool.unplaced:
+            log.warning("%d %s worker(s) not placed: %s", count, role, reason)
+        pool.unplaced = (count, reason if count else "")
+
+    def _decide(self, role: str, before: int, reason: str) -> None:
+        decision = ScalingDecision(
+            number=self.decisions[-1].number + 1 if self.decisions else 1,
+            unix_time=time.time(),
+            role=role,
+            from_workers=before,
+            to_workers=self._pools[role].course.target,
+            reason=reason,
+        )
+        self.decisions.append(decision)
+        log.info("%s", describe(decision))
+        self.on_decision(decision)
+
+    def pools(self, *, with_demand: bool = True) -> list[PoolStatus]:
+        return [
+            PoolStatus(
+                role=role,
+                min_workers=pool.bounds.least,
+                max_workers=pool.bounds.most,
+                target_workers=pool.course.target,
+                unplaced_workers=pool.unplaced[0],
+                unplaced_reason=pool.unplaced[1],
+                demand=round(pool.demand.workers, 2) if with_demand else 0,
+            )
+            for role, pool in self._pools.items()
+        ]
+
+    def record(self) -> ScalingRecord:
+        return ScalingRecord(
+            pools=self.pools(with_demand=False), decisions=self.decisions, configured=self._configured
+        )
+
+
+def describe(decision: ScalingDecision) -> str:
+    before, after = decision.from_workers, decision.to_workers
+    verb = "grows" if after > before else "shrinks"
+    change = f"stays at {after}" if after == before else f"{verb} from {before} to {after}"
+    return f"{decision.role} {change}: {decision.reason}"

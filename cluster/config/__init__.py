@@ -1,0 +1,1 @@
+"""The settings of a cluster, declared once for flags, files and help."""

@@ -1,0 +1,1 @@
+"""The cluster that `baton serve` runs in the foreground."""

@@ -1,0 +1,124 @@
+"""What `baton serve` tells its user."""
+
+import json
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from cluster.autoscaling.autoscaler import describe
+from cluster.config.settings import Settings
+from cluster.rpc import address
+from deploy.ray.devices import Devices, gpu_shortage
+from deploy.ray.interfaces import EVERY_INTERFACE
+from protos.control_pb2 import Member, Membership, Snapshot
+
+EXAMPLE_QUESTION = "What is a relay race?"
+
+
+class Announcer:
+    def __init__(self, settings: Settings) -> None:
+        self.is_ready = False
+        self._settings = settings
+        self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._began = time.monotonic()
+        self._listed: dict[str, Member] = {}
+        self._unplaced: dict[str, str] = {}
+        self._last_decision = 0
+        self._tls = "s" if settings.tls_cert else ""
+
+    def http_url(self, host: str) -> str:
+        return f"http{self._tls}://{address(host, self._settings.http_port)}"
+
+    def grpc_url(self, host: str) -> str:
+        return f"grpc{self._tls}://{address(host, self._settings.grpc_port)}"
+
+    def say(self, text: str, style: str | None = None) -> None:
+        """Start-up lines carry the seconds since the start, and later ones the time of day."""
+        when = time.strftime("%H:%M:%S") if self.is_ready else f"{time.monotonic() - self._began:6.1f} s"
+        self._console.print(when, style="dim", end="  ")
+        self._console.print(text, style=style)
+
+    def devices(self, devices: Devices, gpus: int) -> None:
+        if devices.cuda and devices.sharers > 1:
+            self.say(
+                f"There is one GPU, so {devices.sharers} workers share it and KV moves through host memory. "
+                "--colocated 1 is faster on one GPU.",
+                "yellow",
+            )
+        elif devices.cuda and (shortage := gpu_shortage(self._settings, gpus)):
+            self.say(f"{shortage}. Waiting for more nodes to join.", "yellow")
+
+    def members(self, view: Membership | Snapshot) -> None:
+        self._scaling(view)
+        listed = {member.id: member for member in view.members}
+        causes = {farewell.id: f": {farewell.failure}" for farewell in view.failures}
+        staying = Counter(member.role for member in view.members if member.state != "draining")
+        short = {pool.role for pool in view.pools if staying[pool.role] < pool.target_workers}
+        for gone in sorted(self._listed.keys() - listed.keys()):
+            replaced = self._listed[gone].role in short
+            self.say(
+                f"{gone} has left{causes.get(gone, '')}{'. A replacement will start.' * replaced}",
+                "yellow" if replaced or gone in causes else None,
+            )
+        for member in listed.values():
+            if self._listed.get(member.id, Member()).state != member.state:
+                self._describe(member)
+        self._listed = listed
+
+    def _scaling(self, view: Membership | Snapshot) -> None:
+        for decision in view.decisions:
+            if decision.number > self._last_decision:
+                self._last_decision = decision.number
+                self.say(describe(decision), "cyan")
+        unplaced = {pool.role: pool.unplaced_reason for pool in view.pools if pool.unplaced_workers}
+        for role, reason in unplaced.items():
+            if reason and reason != self._unplaced.get(role):
+                self.say(f"A {role} worker cannot be placed yet: {reason}", "yellow")
+        self._unplaced = unplaced
+
+    def _describe(self, member: Member) -> None:
+        profile = member.profile
+        if member.state != "ready":
+            self.say(f"{member.id} is {'loading the model' if member.state == 'starting' else member.state}")
+            return
+        ranks = f", TP {len(member.pids)}" if len(member.pids) > 1 else ""
+        kv_tokens = profile.kv_pages_total * profile.compatibility.page_size
+        node = f" on {member.node}" if self._settings.ray_address else ""
+        self.say(
+            f"{member.id} is ready{node}: {profile.device}{ranks}, {profile.compatibility.dtype}, "
+            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens"
+        )
+        if profile.kernels == "pytorch":
+            self.say(
+                "It uses the slower PyTorch path. For compiled kernels, install a C compiler and reinstall.",
+                "yellow",
+            )
+
+    def ready(self, logs: Path, router_hosts: Sequence[str]) -> None:
+        settings, hosts = self._settings, sorted(set(router_hosts))
+        self.say(f"Baton is ready, serving {settings.model_name}", "bold green")
+        self.is_ready = True
+        body = json.dumps({"model": settings.model_name, "prompt": "A relay race is", "max_tokens": 32})
+        key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+        http_url, grpc_url = self.http_url(hosts[0]), self.grpc_url(hosts[0])
+        url = "" if grpc_url == "grpc://127.0.0.1:9000" else f" --url {grpc_url}"
+        self._console.print(
+            f"\n  OpenAI API  {'  '.join(f'{self.http_url(host)}/v1' for host in hosts)}\n"
+            f"  gRPC        {'  '.join(map(self.grpc_url, hosts))}\n  Logs        {logs}\n\n"
+            f"  baton generate{url} --chat {shlex.quote(EXAMPLE_QUESTION)}\n"
+            f"  curl {http_url}/v1/completions{key} \\\n"
+            f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
+        )
+        if settings.host in EVERY_INTERFACE and not settings.api_key:
+            self.say("Anyone who can reach this machine can call it: consider --api-key.", "yellow")
+
+    def stopping(self, grace_s: float) -> None:
+        self.say(f"Stopping. Running requests have {grace_s:.0f} s to finish; Ctrl-C again cuts them.")
+
+    def leaving(self, grace_s: float) -> None:
+        self.say(f"Removing Baton from the Ray cluster. Running requests have {grace_s:.0f} s to finish.")

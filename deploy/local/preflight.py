@@ -1,0 +1,108 @@
+"""Everything that can be refused before Ray starts, cheapest first."""
+
+import errno
+import re
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from cluster.config.settings import Settings, flag
+from cluster.errors import SetupError
+from cluster.model.hub import fetch_model
+from cluster.model.memory import check_host_memory
+from cluster.model.sharding import shards_of
+from cluster.model.spec import ModelSpec, read_model_spec
+from cluster.rpc import host_of
+from deploy.ray.devices import Devices, choose_devices, local_gpu_count
+from deploy.ray.interfaces import address_on
+from router.api.listeners import Tls
+from router.inputs.template import read_template
+
+CONNECT_TIMEOUT_S = 5
+
+
+def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
+    """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
+    settings, spec = _check_for_any_cluster(settings)
+    gpus = local_gpu_count(settings)
+    devices = choose_devices(settings, gpus)
+    if not devices.cuda:
+        check_host_memory(spec, settings.dtype, settings.worker_tps, settings.kv_tokens)
+    folder = fetch_model(settings.model, weights=True).resolve()
+    return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
+
+
+def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
+    """Each node fetches a model id for itself, while a folder must be at the same path on all of them."""
+    _check_reachable(ray_address)
+    settings, _ = _check_for_any_cluster(settings)
+    if Path(folder := _absolute(settings.model)).is_dir():
+        return replace(settings, model=folder, served_model_name=settings.model_name)
+    return settings
+
+
+def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
+    for name in ("http_port", "grpc_port"):
+        claim_port(settings.host, getattr(settings, name), flag(name))
+    if settings.interface:
+        address_on(settings.interface)
+    settings = _with_checked_files(settings)
+    spec = read_model_spec(fetch_model(settings.model, weights=False))
+    settings.context_limit(spec.max_positions)
+    for tp in set(settings.worker_tps):
+        shards_of(spec, tp)
+    return settings, spec
+
+
+def _with_checked_files(settings: Settings) -> Settings:
+    if settings.chat_template:
+        template = _absolute(settings.chat_template)
+        read_template(template)
+        settings = replace(settings, chat_template=template)
+    if settings.tls_cert and settings.tls_key:
+        tls = Tls(_absolute(settings.tls_cert), _absolute(settings.tls_key))
+        tls.check()
+        settings = replace(settings, tls_cert=tls.cert, tls_key=tls.key)
+    return settings
+
+
+def _absolute(path: str) -> str:
+    """Replicas have another home and working folder."""
+    return str(Path(path).expanduser().absolute())
+
+
+def _check_reachable(ray_address: str) -> None:
+    if ray_address == "auto":
+        return
+    match = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", ray_address)
+    if not match or int(match[1]) > 65535:
+        raise SetupError(
+            f"--ray-address must be auto, or HOST:PORT as for `ray start --address`, not {ray_address!r}"
+        )
+    try:
+        socket.create_connection((host_of(ray_address), int(match[1])), CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SetupError(f"cannot reach Ray at {ray_address}: {cause}; is its head running there?") from None
+
+
+def claim_port(host: str, port: int, option: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+        if sys.platform == "linux":
+            # Bound but not listening, for this process's life: the router may still take the port, while
+            # Ray's many sockets on ports of the system's choice may not.
+            claim = socket.socket(family)
+            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            claim.bind((host, port))
+            claim.detach()
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        advice = (
+            f"choose another with {option}"
+            if error.errno in (errno.EADDRINUSE, errno.EACCES)
+            else "check --host"
+        )
+        raise SetupError(f"cannot listen on port {port} of {host}: {cause}; {advice}") from None

@@ -1,0 +1,1 @@
+"""Starting Ray, and running Baton's parts as Serve replicas."""

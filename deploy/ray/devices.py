@@ -1,0 +1,84 @@
+"""Deciding what the workers run on."""
+
+import ctypes
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.config.settings import Settings
+from cluster.errors import SetupError
+
+# Next to nothing, yet enough to keep a worker off a node that was started with no CPUs, as a head often is.
+NOMINAL_CPUS = 0.001
+
+
+@dataclass(frozen=True)
+class Devices:
+    cuda: bool
+    sharers: int  # ranks to a device: to one GPU, or to the cores and memory of all the nodes
+    spread: bool = False  # CPU workers on a cluster that may have several nodes
+
+    def gpus_for(self, tp: int) -> float:
+        """What a worker asks of Ray, which counts in ten-thousandths of a GPU."""
+        return (tp * 10_000 // self.sharers) / 10_000 if self.cuda else 0
+
+    def cpus_for(self, tp: int, threads: int | None) -> float:
+        if not self.spread:
+            return 0
+        return tp * threads if threads else NOMINAL_CPUS
+
+    def sharers_on_node(self, settings: Settings, node_cpus: int, nodes: int) -> int:
+        """The ranks to allow for on a node with `node_cpus`, one of `nodes` that have any."""
+        if not self.spread:
+            return self.sharers
+        if settings.threads:  # They are reserved, so Ray admits no more than fit.
+            return min(self.sharers, max(1, node_cpus // settings.threads))
+        # Serve spreads each pool over the nodes.
+        return sum(math.ceil(size / nodes) * settings.tp_of(role) for role, size in settings.pools.items())
+
+    def assigned(self, gpu_ids: Sequence[int | str], tp: int) -> list[str]:
+        """Each rank's device, from the GPUs that Ray gave its replica. Ray names them as
+        CUDA_VISIBLE_DEVICES does, while CUDA numbers them by their place in that list."""
+        if not self.cuda:
+            return ["cpu"] * tp
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}" for gpu in sorted(gpu_ids)]
+
+
+def local_gpu_count(settings: Settings) -> int:
+    """Asks torch, because a GPU is no use to a build of torch without CUDA."""
+    if settings.device == "cpu":
+        return 0
+    try:
+        ctypes.CDLL("libcuda.so.1")  # With no driver there is no need to spend seconds loading torch.
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def choose_devices(settings: Settings, gpus: int, *, may_grow: bool = False) -> Devices:
+    """On a cluster that `may_grow`, workers wait for the GPUs that it lacks."""
+    ranks = sum(settings.worker_tps)
+    if settings.device == "cpu" or (settings.device == "auto" and not gpus):
+        return Devices(cuda=False, sharers=ranks, spread=may_grow)
+    if gpus == 1 and max(settings.worker_tps) == 1:
+        return Devices(cuda=True, sharers=ranks)
+    if not may_grow and (shortage := gpu_shortage(settings, gpus)):
+        raise SetupError(
+            f"{shortage}: ask for fewer workers or ranks (--colocated 1 needs the fewest), "
+            "or use --device cpu"
+        )
+    return Devices(cuda=True, sharers=1)
+
+
+def gpu_shortage(settings: Settings, gpus: int) -> str | None:
+    """Why `gpus` cannot hold the pools at their smallest working size. They need not hold the largest."""
+    sizes = {role: max(1, bounds.least) for role, bounds in settings.bounds.items()}
+    ranks = sum(size * settings.tp_of(role) for role, size in sizes.items())
+    if ranks <= gpus:
+        return None
+    needs = " and ".join(f"{size} {role} at TP {settings.tp_of(role)}" for role, size in sizes.items())
+    return f"{needs} need {ranks} GPU{'s' * (ranks > 1)}, and {gpus} can be used here"

@@ -1,0 +1,39 @@
+"""A worker's replica."""
+
+import asyncio
+import os
+from dataclasses import replace
+
+from ray.serve.handle import DeploymentHandle
+
+from cluster.config.settings import Settings
+from cluster.model.hub import fetch_model
+from cluster.timeouts import LEAVING_GRACE_S
+from deploy.ray.devices import Devices
+from deploy.ray.replicas.node import control_client, place_worker
+from workers.process.supervisor import Supervisor
+
+
+class WorkerReplica:
+    _supervisor: Supervisor | None = None
+
+    async def __init__(  # type: ignore[misc]
+        self, role: str, settings: Settings, devices: Devices, control_plane: DeploymentHandle
+    ) -> None:
+        placement = place_worker(role, settings, devices)
+        folder = await asyncio.to_thread(fetch_model, settings.model, weights=True)
+        self._supervisor = Supervisor(
+            role, replace(settings, model=str(folder), api_key=None), placement, control_client(control_plane)
+        )
+        await self._supervisor.ready()
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that has gone at once, but one that fails this check only the third time.
+        This is also how a drained worker is replaced."""
+        if self._supervisor and self._supervisor.ended.is_set():
+            os._exit(1 if self._supervisor.failure else 0)
+
+    async def __del__(self) -> None:
+        """When the whole cluster stops, the routers end their requests well within the grace."""
+        if self._supervisor:
+            await self._supervisor.stop(LEAVING_GRACE_S)

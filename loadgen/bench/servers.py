@@ -1,0 +1,133 @@
+"""Servers that take turns on one machine. Each starts once, and is paused whenever it is not its turn."""
+
+import asyncio
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from loadgen.clients import connect
+from loadgen.clients.local_cluster import READY_LINE, LocalCluster, free_ports
+from loadgen.clients.process_tree import ProcessTree
+from loadgen.errors import LoadError
+from loadgen.records import Record, Request
+
+T = TypeVar("T")
+PORT = "{port}"
+START_TIMEOUT_S = 1800  # A peer may install and compile itself first.
+WAKE_TIMEOUT_S = 60
+PROBE_INTERVAL_S = 0.5
+SETTLE_S = 1.0  # On waking, every timer in a server fires at once.
+
+
+@dataclass(frozen=True)
+class _Server:
+    url: str
+    tree: ProcessTree
+    workers: list[str]  # empty unless it is Baton
+
+
+class ServersUnderTest:
+    """Leaving the block ends every server."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._servers: dict[str, _Server] = {}
+        self._endings = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._endings.close()
+
+    def start_baton(self, name: str, arguments: Sequence[str]) -> None:
+        self._say(f"Starting {name}")
+        cluster = LocalCluster(arguments)
+        self._endings.callback(cluster.wait)
+        tree = self._own(cluster.process.pid)
+        cluster.wait_for_line(READY_LINE)
+        self._enrol(name, cluster.http_url, tree)
+
+    @contextmanager
+    def starting_peers(self, commands: Mapping[str, str], logs: Path) -> Iterator[None]:
+        """They start while the block runs, and are ready after it."""
+        launched = []
+        for name, command in commands.items():
+            self._say(f"Starting {name}")
+            (port,), log = free_ports(1), logs / f"{name}.log"
+            process = _launch(name, command.replace(PORT, str(port)), log)
+            self._endings.callback(process.wait)
+            launched.append((name, f"http://127.0.0.1:{port}", process, self._own(process.pid), log))
+        yield
+        for name, url, process, tree, log in launched:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while why_not := asyncio.run(_probe(url)):
+                if process.poll() is not None:
+                    raise LoadError(f"{name} ended with status {process.returncode}: see {log}")
+                if time.monotonic() > deadline:
+                    raise LoadError(f"{name} is not serving after {START_TIMEOUT_S} s: {why_not}; see {log}")
+                time.sleep(PROBE_INTERVAL_S)
+            self._enrol(name, url, tree)
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[str]:
+        """Yields the server's URL."""
+        server = self._servers[name]
+        server.tree.resume()
+        time.sleep(SETTLE_S)
+        if why_not := asyncio.run(_probe(server.url, WAKE_TIMEOUT_S)):
+            raise LoadError(f"{name} does not serve after its pause: {why_not}")
+        yield server.url
+        if asyncio.run(_workers(server.url)) != server.workers:
+            raise LoadError(f"a worker of {name} was replaced, so its turn is no measurement")
+        server.tree.pause()
+
+    def _own(self, pid: int) -> ProcessTree:
+        tree = ProcessTree(pid)
+        self._endings.callback(tree.end)
+        return tree
+
+    def _enrol(self, name: str, url: str, tree: ProcessTree) -> None:
+        self._servers[name] = _Server(url, tree, asyncio.run(_workers(url)))
+        tree.pause()
+
+
+def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
+    """Every other round goes backwards, so that drift favours none."""
+    return sides[:: -1 if number % 2 else 1]
+
+
+def _launch(name: str, command: str, log: Path) -> "subprocess.Popen[bytes]":
+    try:
+        with log.open("wb") as file:
+            return subprocess.Popen(
+                shlex.split(command),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot start {name}: {error}") from None
+
+
+async def _probe(url: str, timeout_s: float = START_TIMEOUT_S) -> str | None:
+    """Why the server does not complete a prompt, or None if it does."""
+    record = Record(scheduled=0)
+    try:
+        async with connect(url, timeout_s=timeout_s) as client:
+            await client.send(Request("Warm up.", max_tokens=4), record)
+    except LoadError as error:
+        return str(error)
+    return record.error and f"{record.error}: {record.detail}"
+
+
+async def _workers(url: str) -> list[str]:
+    async with connect(url) as client:
+        status = await client.status()
+    return sorted(worker.id for worker in status.workers) if status else []

@@ -1,0 +1,1 @@
+"""`baton load`: sending a workload to a server, and measuring the answers."""

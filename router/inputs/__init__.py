@@ -1,0 +1,1 @@
+"""From a client's request to token ids: validation, chat templates, tokenising and schemas."""

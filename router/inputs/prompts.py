@@ -1,0 +1,95 @@
+"""From a client's prompts to token ids. All of this may run on a thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from router.inputs import validation
+from router.inputs.chat import Chat
+from router.inputs.request import GenerationRequest, Prompt
+from router.inputs.tokenizer import Tokenizer
+from router.inputs.validation import LengthLimit
+from router.outputs.detokenizer import Detokenizer
+
+_ITEM_CHARS = 48  # What a prompt, a message, a call or a tool costs beyond its text.
+_IDS_A_CHAR = 8  # Checking this many ids costs as much as tokenising a character.
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    offsets: Sequence[int]  # where in it each token starts
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    ids: list[int]
+    continues: bool  # its answer carries on its text, so a leading space belongs to that answer
+    echo: Echo | None
+
+
+def weight(prompt: Prompt, *, echo: bool = False) -> int:
+    """The work of preparing a prompt, in characters."""
+    if isinstance(prompt, str):
+        return len(prompt)
+    if not isinstance(prompt, Chat):
+        return len(prompt) if echo else len(prompt) // _IDS_A_CHAR
+    texts = [prompt.template_kwargs]
+    for message in prompt.messages:
+        texts += [message.content, message.name or "", message.tool_call_id or ""]
+        texts += [text for call in message.tool_calls for text in (call.id, call.name, call.arguments)]
+    texts += [text for tool in prompt.tools for text in (tool.name, tool.description, tool.parameters)]
+    return sum(map(len, texts)) + len(texts) // 3 * _ITEM_CHARS
+
+
+def total_weight(request: GenerationRequest) -> int:
+    schema = request.json_format.schema if request.json_format else ""
+    return len(schema) + sum(_ITEM_CHARS + weight(prompt, echo=request.echo) for prompt in request.prompts)
+
+
+def encode_all(
+    tokenizer: Tokenizer, request: GenerationRequest, vocab_size: int, limit: LengthLimit
+) -> list[Encoded]:
+    encoded, tokens = [], 0
+    for prompt in request.prompts:
+        if isinstance(prompt, str | Chat):
+            encoded.append(_from_text(tokenizer, prompt, request.echo, vocab_size, limit))
+        else:
+            encoded.append(_from_ids(tokenizer, prompt, request.echo, vocab_size, limit))
+        validation.check_tokens_in_all("prompt", tokens := tokens + len(encoded[-1].ids))
+    validation.check_echo_size(request, tokens)
+    return encoded
+
+
+def _from_text(
+    tokenizer: Tokenizer, prompt: str | Chat, echo: bool, vocab_size: int, limit: LengthLimit
+) -> Encoded:
+    field, is_text = validation.prompt_field(prompt), isinstance(prompt, str)
+    text = prompt if isinstance(prompt, str) else tokenizer.render(prompt)
+    validation.check_text_could_fit(field, text, tokenizer.longest_token_chars, limit)
+    # A chat template writes its own BOS.
+    encoding = tokenizer.encode(text, add_special_tokens=is_text, offsets=echo)
+    validation.check_prompt_length(field, len(encoding), limit)
+    validation.check_ids(field, ids := encoding.ids, vocab_size)
+    # A token that the tokenizer adds at the end claims to start at 0.
+    echoed = Echo(text, list(accumulate((start for start, _ in encoding.offsets), max))) if echo else None
+    return Encoded(ids, is_text and _has_text(tokenizer, ids), echoed)
+
+
+def _from_ids(
+    tokenizer: Tokenizer, prompt: Sequence[int], echo: bool, vocab_size: int, limit: LengthLimit
+) -> Encoded:
+    validation.check_prompt_length("prompt", len(prompt), limit)
+    ids = list(prompt)
+    validation.check_ids("prompt", ids, vocab_size)
+    return Encoded(ids, _has_text(tokenizer, ids), _decoded(tokenizer, ids) if echo else None)
+
+
+def _decoded(tokenizer: Tokenizer, ids: list[int]) -> Echo:
+    detokenizer = Detokenizer(tokenizer.spellings, continues=False)
+    pieces = [detokenizer.push(token_id) for token_id in ids]
+    return Echo("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces[:-1]))])
+
+
+def _has_text(tokenizer: Tokenizer, ids: list[int]) -> bool:
+    return any(tokenizer.spellings[token_id] for token_id in ids)

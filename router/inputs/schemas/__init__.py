@@ -1,0 +1,1 @@
+"""Turning JSON schemas and tools into grammars."""

@@ -1,0 +1,153 @@
+"""Chat templates, in the Jinja dialect that transformers defines for them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from cluster.errors import InvalidRequest, SetupError
+from router.inputs.chat import Chat, Message, Tool, ToolCall
+from router.inputs.client_json import read_object
+
+MAX_REASON_CHARS = 300
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_format_now)
+        # A template comes with the model, so it is given functions and never the classes themselves.
+        environment.globals["dict"] = lambda *items, **named: dict(*items, **named)
+        environment.globals["namespace"] = lambda *items, **named: _DataNamespace(*items, **named)
+        try:
+            self._template = environment.from_string(source)
+        except TemplateError as error:
+            raise SetupError(f"the chat template does not compile: {error}") from None
+
+    def render(self, chat: Chat) -> str:
+        """The prompt that asks for the assistant's next turn."""
+        variables = {
+            "add_generation_prompt": True,
+            "documents": None,
+            **_read_kwargs(chat.template_kwargs),
+            "messages": [_message_value(message) for message in chat.messages],
+            "tools": tool_values(chat.offered_tools) or None,
+        }
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # A template meets the client's values with Python's own operators.
+            reason = str(error)[:MAX_REASON_CHARS]
+            raise InvalidRequest(
+                f"the model's chat template refuses messages: {reason}", "messages"
+            ) from None
+
+
+def read_template(path: str) -> str:
+    """The text of a --chat-template file, once it is known to compile."""
+    try:
+        source = Path(path).read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot read --chat-template {path}: {error}") from None
+    if not source.strip():
+        raise SetupError(f"--chat-template {path} is empty")
+    ChatTemplate(source, {})
+    return source
+
+
+def tool_values(tools: Sequence[Tool]) -> list[dict[str, object]]:
+    """In OpenAI's shape, which is what templates expect."""
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": parameters_of(tool),
+            },
+        }
+        for tool in tools
+    ]
+
+
+def parameters_of(tool: Tool) -> dict:
+    return read_object(
+        tool.parameters or '{"type":"object","properties":{}}', f"tools.{tool.name}.parameters"
+    )
+
+
+def arguments_of(call: ToolCall) -> object:
+    """Templates expect an object. What a model once wrote amiss is shown to it as it was."""
+    try:
+        return read_object(call.arguments or "{}", "arguments")
+    except InvalidRequest:
+        return call.arguments
+
+
+def _read_kwargs(text: str) -> dict:
+    kwargs = read_object(text, "chat_template_kwargs") if text else {}
+    for name in ("messages", "tools"):
+        if name in kwargs:
+            raise InvalidRequest(f"chat_template_kwargs must not set {name}", "chat_template_kwargs")
+    return kwargs
+
+
+def _message_value(message: Message) -> dict[str, object]:
+    # Few templates know OpenAI's newer word for the system role.
+    role = "system" if message.role == "developer" else message.role
+    value: dict[str, object] = {"role": role, "content": message.content}
+    if message.name is not None:
+        value["name"] = message.name
+    if message.tool_call_id is not None:
+        value["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        value["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": arguments_of(call)},
+            }
+            for call in message.tool_calls
+        ]
+    return value
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _DataNamespace(Namespace):
+    """Hides special attributes: library code would call a template's `__html__` outside the sandbox."""
+
+    def __getattribute__(self, name: str) -> object:
+        if name.startswith("__") and name != "__class__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:  # noqa: ANN401
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,75 @@
+"""A model's tokenizer and chat template, giving AutoTokenizer's ids without importing transformers."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import orjson
+import tokenizers
+
+from cluster.errors import InvalidRequest, SetupError
+from router.inputs import tokenizer_export as export
+from router.inputs.chat import Chat
+from router.inputs.template import ChatTemplate
+from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, TAUGHT, ToolTemplate
+from router.outputs.detokenizer import Spellings
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is the text of one to use instead of the model's."""
+        exported = _export(folder)
+        self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = exported["split_special_tokens"]
+        self.longest_token_chars = max(map(len, self._tokenizer.get_vocab()))
+
+        self._template: ChatTemplate | None = None
+        self._tool_template: ToolTemplate | None = None
+        if source := chat_template or exported["chat_template"]:
+            names = exported["special_tokens"]
+            self._template = ChatTemplate(source, names)
+            self._tool_template = ToolTemplate(
+                ChatTemplate(chat_template or exported["tool_template"], names)
+            )
+        self.tool_format = self._tool_template.tool_format if self._tool_template else TAUGHT
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id_ for id_, token in added.items()}
+        special = {id_ for id_, token in added.items() if token.special}
+        tags = {self.added_tokens.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}
+        self.spellings = Spellings(self._tokenizer, hidden=special)
+        self.spellings_with_tool_tags = Spellings(self._tokenizer, hidden=special - tags)
+        self.full_spellings = Spellings(self._tokenizer, hidden=())
+
+    def render(self, chat: Chat) -> str:
+        if self._template is None or self._tool_template is None:
+            raise InvalidRequest(
+                "this model has no chat template: send a prompt, or serve it with --chat-template", "messages"
+            )
+        return (self._tool_template if chat.involves_tools else self._template).render(chat)
+
+    def encode(self, text: str, *, add_special_tokens: bool, offsets: bool = False) -> tokenizers.Encoding:
+        """Check its length before reading its `ids`: making a huge list holds up every other thread."""
+        # Unlike `encode`, the batch calls let other threads run.
+        encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
+        return encode([text], add_special_tokens=add_special_tokens)[0]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With special tokens."""
+        return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+
+def _export(folder: Path) -> dict:
+    # -P keeps the script's neighbours from shadowing libraries.
+    child = subprocess.run(
+        [sys.executable, "-P", export.__file__, str(folder)], stdin=subprocess.DEVNULL, capture_output=True
+    )
+    if child.returncode != 0:
+        lines = child.stderr.decode(errors="replace").splitlines() or [f"exit status {child.returncode}"]
+        raise SetupError(f"cannot load the tokenizer in {folder}: {lines[-1]}")
+    return orjson.loads(child.stdout.splitlines()[-1])

@@ -1,0 +1,209 @@
+"""The one set of rules that a request must meet, whichever API it came by."""
+
+import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.config.settings import queue_places
+from cluster.errors import InvalidRequest
+from router.inputs.chat import Chat, ToolMode
+from router.inputs.request import GenerationRequest, Prompt
+
+MAX_BODY_BYTES = 8 * 2**20
+UNREAD_S = 300  # A client that reads nothing for so long is cut off.
+MAX_CHOICES = 1024  # prompts times n
+MAX_N = 128
+MAX_TOKENS_IN_ALL = 2**20  # in a request's prompts together
+MAX_ECHOED_TOKENS = 2**22  # over all choices, counting each alternative as one more
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_TOOL_CALLS = 4096  # in all of a request's messages together
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 512
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_SALT_CHARS = 1024
+MAX_TEMPERATURE = 100
+MAX_INT32 = 2**31 - 1
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+
+
+@dataclass(frozen=True, slots=True)
+class LengthLimit:
+    """The most tokens that a prompt and its answer may have together."""
+
+    tokens: int
+    name: str
+
+    @classmethod
+    def tighter_of(cls, max_model_len: int, kv_tokens: int | None) -> "LengthLimit":
+        if kv_tokens is not None and kv_tokens < max_model_len:
+            return cls(kv_tokens, "the KV cache's capacity (--kv-tokens)")
+        return cls(max_model_len, "the maximum context length (--max-model-len)")
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.tokens} tokens"
+
+
+_quoting = reprlib.Repr()
+_quoting.maxstring = 100
+
+
+def quoted(text: str) -> str:
+    """A client's text, made short and printable for an error message."""
+    return _quoting.repr(text)
+
+
+def prompt_field(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def check_request(request: GenerationRequest, vocab_size: int) -> None:
+    """Everything that can be checked before tokenising."""
+    _check_prompts(request)
+    _check_range("max_tokens", request.max_tokens, 0 if request.echo else 1, MAX_INT32)
+    _check_range("min_tokens", request.min_tokens, 0, MAX_INT32)
+    _check_range("temperature", request.temperature, 0, MAX_TEMPERATURE)
+    if request.top_p is not None and not 0 < request.top_p <= 1:
+        raise InvalidRequest(f"top_p must be above 0 and at most 1, not {request.top_p}", "top_p")
+    _check_range("top_k", request.top_k, -1, MAX_INT32)
+    _check_range("min_p", request.min_p, 0, 1)
+    _check_range("seed", request.seed, -(2**63), 2**63 - 1)
+    _check_range("presence_penalty", request.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", request.frequency_penalty, -2, 2)
+    _check_range("repetition_penalty", request.repetition_penalty, 0.01, 100)
+    _check_range("top_logprobs" if request.chat else "logprobs", request.logprobs, 0, MAX_TOP_LOGPROBS)
+    check_count("stop", len(request.stop), MAX_STOP_STRINGS)
+    if not all(1 <= len(stop) <= MAX_STOP_CHARS for stop in request.stop):
+        raise InvalidRequest(f"each stop string must have from 1 to {MAX_STOP_CHARS} characters", "stop")
+    check_count("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKEN_IDS)
+    check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
+    check_count("logit_bias", len(request.logit_bias), MAX_LOGIT_BIASES)
+    check_ids("logit_bias", list(request.logit_bias), vocab_size)
+    for bias in request.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+    if len(request.cache_salt) > MAX_SALT_CHARS:
+        raise InvalidRequest(f"cache_salt must have at most {MAX_SALT_CHARS} characters", "cache_salt")
+
+
+def check_fits_queue(request: GenerationRequest, max_queue: int) -> None:
+    """Even an empty queue would refuse it, so a 429 would have its client try again for ever."""
+    places = queue_places(max_queue, request.background)
+    if (choices := len(request.prompts) * request.n) > places:
+        whose = "background requests have" if request.background else "the queue has"
+        raise InvalidRequest(
+            f"the prompts times n make {choices} choices, and {whose} {places} places (--max-queue)", "n"
+        )
+
+
+def check_chat(chat: Chat) -> None:
+    if not chat.messages:
+        raise InvalidRequest("messages must not be empty", "messages")
+    check_count("messages", len(chat.messages), MAX_MESSAGES)
+    for index, message in enumerate(chat.messages):
+        if message.role not in ROLES:
+            field = f"messages[{index}].role"
+            raise InvalidRequest(
+                f"{field} must be one of {', '.join(ROLES)}, not {quoted(message.role)}", field
+            )
+        if message.tool_calls and message.role != "assistant":
+            field = f"messages[{index}].tool_calls"
+            raise InvalidRequest(f"{field} belongs only in an assistant's message", field)
+    _check_tools(chat)
+
+
+def check_count(field: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{field} has {count} items, and the limit is {limit}", field)
+
+
+def check_text_could_fit(field: str, text: str, longest_token_chars: int, limit: LengthLimit) -> None:
+    """Spares the tokenizer a text that would be too long even if it were all of the longest token."""
+    if len(text) > limit.tokens * longest_token_chars:
+        raise InvalidRequest(f"{field} has {len(text)} characters, which cannot fit: {limit}", field)
+
+
+def check_prompt_length(field: str, tokens: int, limit: LengthLimit) -> None:
+    if not tokens:
+        raise InvalidRequest(f"{field} must have at least one token", field)
+    if tokens >= limit.tokens:
+        raise InvalidRequest(f"{field} has {tokens} tokens, leaving no room for an answer: {limit}", field)
+
+
+def check_tokens_in_all(field: str, tokens: int) -> None:
+    if tokens > MAX_TOKENS_IN_ALL:
+        raise InvalidRequest(f"{field} has more than the limit of {MAX_TOKENS_IN_ALL} tokens in all", field)
+
+
+def check_echo_size(request: GenerationRequest, prompt_tokens: int) -> None:
+    if request.echo and prompt_tokens * request.n * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
+        raise InvalidRequest(
+            f"echo would return more than the limit of {MAX_ECHOED_TOKENS} tokens and alternatives", "echo"
+        )
+
+
+def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+    for token_id in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"{field} has the token id {token_id}, outside the vocabulary (0 to {vocab_size - 1})", field
+            )
+
+
+def answer_length(request: GenerationRequest, prompt_tokens: int, limit: LengthLimit) -> int:
+    """The most tokens to generate."""
+    room = limit.tokens - prompt_tokens
+    wanted = room if request.max_tokens is None else request.max_tokens
+    if wanted > room and not request.clamp_max_tokens:
+        raise InvalidRequest(
+            f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}: {limit}",
+            "max_tokens",
+        )
+    length = min(wanted, room)
+    if request.min_tokens > length:
+        raise InvalidRequest(
+            f"min_tokens is {request.min_tokens}, but the answer can have at most {length}", "min_tokens"
+        )
+    return length
+
+
+def _check_prompts(request: GenerationRequest) -> None:
+    if not request.prompts or not all(request.prompts):
+        raise InvalidRequest("prompt must not be empty", "prompt")
+    _check_range("n", request.n, 1, MAX_N)
+    if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
+        raise InvalidRequest(
+            f"the prompts times n make {choices} choices, and the limit is {MAX_CHOICES}", "n"
+        )
+    if chat := request.chat:
+        check_chat(chat)
+        if request.echo:
+            raise InvalidRequest("echo is for prompts, not for messages", "echo")
+
+
+def _check_tools(chat: Chat) -> None:
+    check_count("tools", len(chat.tools), MAX_TOOLS)
+    names: set[str] = set()
+    for tool in chat.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise InvalidRequest(
+                f"tools has the name {quoted(tool.name)}: use 1 to 128 letters, digits and _-.:", "tools"
+            )
+        if tool.name in names:
+            raise InvalidRequest(f"tools has the name {quoted(tool.name)} twice", "tools")
+        names.add(tool.name)
+    if chat.tool_name is not None and chat.tool_name not in names:
+        raise InvalidRequest(
+            f"tool_choice names {quoted(chat.tool_name)}, which is not in tools", "tool_choice"
+        )
+    if chat.tool_mode is ToolMode.REQUIRED and not names:
+        raise InvalidRequest("tool_choice requires a call, but there are no tools", "tool_choice")
+
+
+def _check_range(field: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:  # NaN fails too
+        raise InvalidRequest(f"{field} must be from {low} to {high}, not {value}", field)

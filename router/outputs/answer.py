@@ -1,0 +1,55 @@
+"""What an answer says and where it ends, given its tokens."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from router.outputs.detokenizer import Detokenizer
+from router.outputs.stops import StopMatcher
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    TOOL_CALLS = "tool_calls"
+
+
+class Answer:
+    """Takes tokens one by one, so the result does not depend on how they were grouped on the way here."""
+
+    def __init__(
+        self, detokenizer: Detokenizer, *, stop: Sequence[str], stop_ids: frozenset[int], max_tokens: int
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._stops = StopMatcher(stop)
+        self._stop_ids = stop_ids
+        self._max_tokens = max_tokens
+        self.token_count = 0
+        self.char_count = 0  # with what a stop string holds back or cuts off
+        self.finish: Finish | None = None
+
+    def extend(self, token_ids: list[int]) -> tuple[str, list[int]]:
+        """The new text, and those of `token_ids` that belong to the answer. Call it only until `finish`."""
+        text = ""
+        for index, token_id in enumerate(token_ids):
+            text += self._take(token_id)
+            if self.finish:
+                return text, token_ids[: index + 1]
+        return text, token_ids
+
+    def _take(self, token_id: int) -> str:
+        self.token_count += 1
+        if token_id in self._stop_ids:
+            return self._end(Finish.STOP)
+        piece = self._detokenizer.push(token_id)
+        self.char_count += len(piece)
+        text = self._stops.push(piece)
+        if self._stops.matched:
+            self.finish = Finish.STOP
+        elif self.token_count == self._max_tokens:
+            text += self._end(Finish.LENGTH)
+        return text
+
+    def _end(self, reason: Finish) -> str:
+        text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        self.finish = Finish.STOP if self._stops.matched else reason
+        return text

@@ -1,0 +1,129 @@
+"""One answer to one prompt: a stream of tokens, read as deltas of text, scores and tool calls."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cluster.errors import Unavailable
+from protos.worker_pb2 import Logprobs
+from router.backend import TokenStream
+from router.inputs.prompts import Encoded
+from router.outputs.answer import Answer, Finish
+from router.outputs.tool_parser import CallParser, CallPiece
+
+# The most tokens in a delta. Other streams get their turn between two, however much has piled up.
+SLICE_TOKENS = 512
+SCORED_SLICE_TOKENS = 32
+
+
+class Scored(NamedTuple):
+    token_id: int
+    offset: int  # of its first character in the choice's text
+    score: Logprobs | None  # None for a prompt's first token
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in a choice. Its last delta has the `finish`."""
+
+    index: int
+    text: str
+    token_ids: Sequence[int]
+    finish: Finish | None = None
+    scored: Sequence[Scored] = ()  # if asked for: one for each of `token_ids`, or tokens of the prompt
+    calls: Sequence[CallPiece] = ()
+    is_echo: bool = False
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        stream: TokenStream,
+        prompt: Encoded,
+        answer: Answer | None,
+        *,
+        leader: "Choice | None",
+        scores: bool,
+        parser: CallParser | None,
+    ) -> None:
+        """With no `answer`, only the prompt is wanted. `leader` is the first choice of the same prompt."""
+        self.stream = stream
+        self.prompt = prompt
+        self.leader = leader
+        self._index = index
+        self._answer = answer
+        self._scores = scores
+        self._parser = parser
+        self._prompt_scored = asyncio.Event() if prompt.echo else None
+
+    @property
+    def token_count(self) -> int:
+        return self._answer.token_count if self._answer else 0
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        answer, echoed = self._answer, self.prompt.echo is None
+        size = SCORED_SLICE_TOKENS if self._scores else SLICE_TOKENS
+        async for arrived in self.stream:
+            if not echoed:
+                echoed = True
+                async for delta in self._echo():
+                    yield delta
+            if answer is None:
+                self.stream.close()
+                yield Delta(self._index, "", (), Finish.LENGTH)
+                return
+            start = 0
+            while True:
+                delta = self._read(answer, arrived[start : start + size])
+                if delta.finish:
+                    self.stream.close()  # Now, so that no worker runs past a stop string for a slow client.
+                    yield delta
+                    return
+                yield delta
+                if (start := start + size) >= len(arrived):
+                    break
+                await asyncio.sleep(0)
+        raise Unavailable("the request was ended before its answer was complete")
+
+    def _read(self, answer: Answer, token_ids: list[int]) -> Delta:
+        if self._scores:
+            delta = self._read_scored(answer, token_ids)
+        else:
+            delta = Delta(self._index, *answer.extend(token_ids), answer.finish)
+        if self._parser:
+            delta.text, delta.calls = self._parser.push(delta.text, last=delta.finish is not None)
+            if delta.finish is Finish.STOP and self._parser.call_count:
+                delta.finish = Finish.TOOL_CALLS
+        return delta
+
+    def _read_scored(self, answer: Answer, token_ids: list[int]) -> Delta:
+        start = len(self.prompt.echo.text) if self.prompt.echo else 0
+        text, scored = "", []
+        for token_id in token_ids:
+            scored.append(Scored(token_id, start + answer.char_count, self.stream.scores[answer.token_count]))
+            text += answer.extend([token_id])[0]
+            if answer.finish:
+                break
+        return Delta(self._index, text, token_ids[: len(scored)], answer.finish, scored)
+
+    async def _echo(self) -> AsyncGenerator[Delta, None]:
+        """Only a leader has its prompt scored, and those scores are in by its first token."""
+        source, echo, ids = self.leader or self, self.prompt.echo, self.prompt.ids
+        assert echo and self._prompt_scored and source._prompt_scored
+        self._prompt_scored.set()
+        if not self._scores:
+            yield Delta(self._index, echo.text, (), is_echo=True)
+            return
+        await source._prompt_scored.wait()
+        scores, sent = source.stream.prompt_logprobs, 0
+        for start in range(0, len(ids), SCORED_SLICE_TOKENS):
+            end = min(start + SCORED_SLICE_TOKENS, len(ids))
+            scored = [
+                Scored(ids[i], echo.offsets[i], scores[i - 1] if i else None) for i in range(start, end)
+            ]
+            reached = echo.offsets[end] if end < len(ids) else len(echo.text)
+            yield Delta(self._index, echo.text[sent:reached], (), scored=scored, is_echo=True)
+            sent = reached
+            await asyncio.sleep(0)

@@ -1,0 +1,83 @@
+"""A running request: its choices, read as one stream of deltas."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from protos.inference_pb2 import StageTimings, Usage
+from router.outputs.choice import Choice, Delta
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    usage: Usage
+    timings: StageTimings  # of the choice that ended last
+
+
+class Generation:
+    """Use it in a `with` block: leaving the block stops its work.
+
+    A lone choice is read directly. Several get a task each, which waits while the reader is behind.
+    """
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self.id = choices[0].stream.id
+        self.choice_count = len(choices)
+        self._choices = choices
+        self._unfinished = 0  # of several choices
+        self._tasks: list[asyncio.Task] = []
+        self._deltas = choices[0].deltas() if len(choices) == 1 else self._merged()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        # Followers first, or they would start in their leader's stead.
+        for choice in reversed(self._choices):
+            choice.stream.close()
+
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self._deltas
+
+    def totals(self, delta: Delta) -> Totals | None:
+        """None unless `delta`, the one just read, is the request's last."""
+        if not delta.finish or self._unfinished:
+            return None
+        return Totals(self.usage(), self._choices[delta.index].stream.timings())
+
+    async def _merged(self) -> AsyncGenerator[Delta, None]:
+        # One place only: the reader then lets other streams run between deltas, however many choices wait.
+        ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(1)
+        self._tasks = [asyncio.create_task(_forward(choice, ready)) for choice in self._choices]
+        self._unfinished = len(self._choices)
+        while self._unfinished:
+            if isinstance(item := await ready.get(), Exception):
+                raise item
+            self._unfinished -= item.finish is not None
+            yield item
+
+    def usage(self) -> Usage:
+        """So far."""
+        prompt = completion = cached = 0
+        for choice in self._choices:
+            completion += choice.token_count
+            if choice.leader is None:
+                prompt += len(choice.prompt.ids)
+                cached += choice.stream.cached_tokens
+        return Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            cached_tokens=cached,
+        )
+
+
+async def _forward(choice: Choice, ready: asyncio.Queue[Delta | Exception]) -> None:
+    try:
+        async for delta in choice.deltas():
+            await ready.put(delta)
+    except Exception as error:
+        await ready.put(error)

@@ -1,0 +1,81 @@
+import inspect
+from dataclasses import fields
+
+import pytest
+
+from cluster.config.settings import Settings, read_config
+from cluster.errors import SetupError
+from deploy.cli.serve import serve
+
+
+def from_file(tmp_path, content):
+    path = tmp_path / "baton.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Settings.from_mapping(read_config(path))
+
+
+def test_every_setting_is_a_flag():
+    assert set(inspect.signature(serve).parameters) - {"context", "config"} == {
+        f.name for f in fields(Settings)
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = "# mine\r\nformat_version: 1\r\nprefill: 2\r\ndecode-tp: 2\r\nmax_model_len: 64\r\nkv_tokens:\r\n"
+    settings = from_file(tmp_path, text.encode(encoding))
+    assert settings == Settings(prefill=2, decode_tp=2, max_model_len=64)
+    assert settings.worker_tps == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("decod: 2", "did you mean 'decode'"),
+        ("decode: 2\ndecode: 3", "line 2 repeats the key 'decode'"),
+        ("max-queue: 2\nmax_queue: 3", "given twice"),
+        ("decode: 4:1", "--decode must be a whole number from 1 to 1024, or MIN:MAX such as 0:4, not '4:1'"),
+        ("prefill: 0:0", "--prefill must be"),
+        ("prefix_cache: 1", "true or false"),
+        ("tls_key: key.pem", "go together"),
+        ("decode: 010", "not '010'"),
+        ("api_key: #abc", "line 1 has an empty api_key"),
+        ("api_key: 12345", "quote it"),
+        ("api_key: a b", "no spaces"),
+        ("decode: 0", "--decode must be"),
+        ("tp: true", "--tp must be"),
+        ("dtype: int8", "--dtype must be auto or float32"),
+        ("disaggregate: never", "--disaggregate must be auto or always"),
+        ("colocated: 1\nprefill: 2", "cannot go with --prefill"),
+        ("batching: static", "add --colocated 1"),
+        ("http_port: 9000", "both 9000"),
+        ("grpc_port: 70000", "at most 65535"),
+        ("kv_tokens: 3", "at least one page"),
+        ("format_version: 2", "this release reads 1"),
+        ("- decode", "lines such as"),
+        ("decode: [", "cannot read"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, cause):
+    with pytest.raises(SetupError, match=cause):
+        from_file(tmp_path, text)
+
+
+def test_pool_bounds_are_not_read_as_minutes_and_seconds(tmp_path):
+    assert from_file(tmp_path, "prefill: 0:2\ndecode: 1:4").bounds == {"prefill": (0, 2), "decode": (1, 4)}
+    assert Settings(colocated="3").bounds == {"colocated": (3, 3)}
+
+
+def test_the_api_key_is_never_shown(tmp_path):
+    assert "hunter2" not in repr(Settings(api_key="hunter2"))
+    with pytest.raises(SetupError) as raised:
+        Settings(api_key=31337)
+    assert "31337" not in str(raised.value)
+    with pytest.raises(SetupError, match="line 1") as raised:
+        from_file(tmp_path, "api_key: hunter2: x")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_step_always_has_room_for_a_token_of_every_sequence():
+    assert Settings(max_batch_size=512).step_size(on_gpu=False) == (512, 1024)
+    assert Settings(max_step_tokens=8).step_size(on_gpu=False) == (8, 8)

@@ -1,0 +1,131 @@
+"""Each grammar as a worker would follow it, with llguidance on the model's own vocabulary."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from router.inputs.chat import Chat, Message, Tool, ToolMode
+from router.inputs.request import GenerationRequest, JsonFormat
+from router.inputs.schemas.grammar import grammar_for
+from router.outputs.tool_parser import CallParser, whole_calls
+from tests.support import templates
+from tests.support.tokenizers import EOS, KINDS, VOCAB_SIZE, byte_tokens, folder, load_tokenizer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/City"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city"],
+    "$defs": {"City": {"enum": ["Bern", "Zürich"]}},
+}
+TOOLS = [Tool("weather", parameters=json.dumps(SCHEMA)), Tool("time")]
+STRICT = [Tool("weather", parameters=json.dumps(SCHEMA), strict=True)]
+WEATHER = '{"name": "weather", "arguments": {"city": "Bern"}}'
+TAGGED = f"<tool_call>\n{WEATHER}\n</tool_call>"
+BARE = WEATHER.replace("arguments", "parameters")
+
+
+@cache
+def vocabulary(kind):
+    return LLTokenizer((folder(kind) / "tokenizer.json").read_text(), n_vocab=VOCAB_SIZE, eos_token=EOS)
+
+
+@cache
+def tokenizer(kind, template):
+    return load_tokenizer(folder(kind), template)
+
+
+def grammar(kind, template, json_format=None, **chat):
+    request = GenerationRequest(prompts=[Chat([Message("user", "a")], **chat)], json_format=json_format)
+    return grammar_for(request, tokenizer(kind, template))
+
+
+def accepts(kind, source, text):
+    added, ids = load_tokenizer(folder(kind)).added_tokens, []
+    while text:
+        piece = next((tag for tag in added if text.startswith(tag)), text[0])
+        ids += [added[piece]] if piece in added else tokens_of(kind, piece)
+        text = text[len(piece) :]
+    matcher = LLMatcher(vocabulary(kind), source, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+def tokens_of(kind, character):
+    return byte_tokens(kind, character.encode())
+
+
+def random_answer(kind, source, rng):
+    matcher, text = LLMatcher(vocabulary(kind), source), b""
+    while True:
+        token = rng.choice([id_ for id_, allowed in enumerate(matcher.compute_logit_bias()) if allowed])
+        if token == EOS:
+            return text.decode()
+        assert matcher.consume_token(token)
+        text += load_tokenizer(folder(kind)).spellings_with_tool_tags[token]
+
+
+@pytest.mark.parametrize("template", [templates.QWEN, templates.LLAMA], ids=["qwen", "llama"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_whatever_a_model_draws_under_required_is_parsed_as_valid_calls(kind, template):
+    source, rng, names = (
+        grammar(kind, template, tools=TOOLS, tool_mode=ToolMode.REQUIRED),
+        random.Random(0),
+        [],
+    )
+    for _ in range(8):
+        parser = CallParser(tokenizer(kind, template).tool_format, {"weather", "time"})
+        content, pieces = parser.push(random_answer(kind, source, rng), last=True)
+        assert pieces and not content
+        for call in whole_calls(pieces):
+            jsonschema.validate(
+                json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}}
+            )
+            names.append(call.name)
+    assert set(names) == {"weather", "time"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_how_many_calls_and_of_which_tool(kind):
+    def allowed(template=templates.QWEN, **choice):
+        source = grammar(kind, template, tools=TOOLS, tool_mode=ToolMode.REQUIRED, **choice)
+        return [accepts(kind, source, text) for text in ("hello", TAGGED, f"{TAGGED}\n{TAGGED}")]
+
+    assert allowed() == [False, True, True]
+    assert allowed(parallel_tool_calls=False) == allowed(tool_name="weather") == [False, True, False]
+    assert allowed(templates.UNKNOWN) == [False, True, False]
+    assert allowed(tool_name="time") == [False, False, False]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_auto_is_free_unless_a_tool_is_strict_and_then_only_its_calls_are_held(kind):
+    assert grammar(kind, templates.QWEN, tools=TOOLS) == ""
+    source = grammar(kind, templates.QWEN, tools=STRICT)
+    for text in ("hello {", TAGGED, f"Let me see.\n{TAGGED}"):
+        assert accepts(kind, source, text), text
+    if kind == "byte_level":  # As in Qwen's vocabulary, each tag is a token.
+        assert accepts(kind, source, f"<think>hm {TAGGED}")
+    assert not accepts(kind, source, TAGGED.replace("Bern", "Rome"))
+
+    source = grammar(kind, templates.LLAMA, tools=STRICT)
+    assert accepts(kind, source, "hello {") and accepts(kind, source, BARE)
+    assert not accepts(kind, source, BARE.replace("Bern", "Rome"))
+
+
+def test_with_tools_and_a_format_the_answer_is_one_or_the_other():
+    source = grammar("byte_level", templates.QWEN, JsonFormat(json.dumps(SCHEMA)), tools=TOOLS)
+    assert [accepts("byte_level", source, t) for t in (TAGGED, '{"city":"Bern"}', "hello")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_json_cannot_be_padded_even_if_the_schema_asks():
+    schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
+    source = grammar("byte_level", templates.QWEN, JsonFormat(json.dumps(schema)))
+    assert accepts("byte_level", source, '{"a": [1, 2],"b":"  "}')
+    assert not any(accepts("byte_level", source, text) for text in ('{"a":  1}', "{\n}", " {}", "{} ", "[]"))

@@ -1,0 +1,118 @@
+"""The process behind `Bare`. It does Ray's part: it hosts the control plane, the routers and the workers'
+supervisors, and replaces a worker that ends. The ranks are processes of their own, as always."""
+
+import asyncio
+import logging
+import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from cluster.control.client import ControlClient
+from cluster.control.server import ControlPlane
+from cluster.errors import SetupError, Unavailable
+from cluster.model.hub import fetch_model
+from router.api.listeners import Listeners
+from router.dispatch.cluster_backend import ClusterBackend
+from router.service import build_service
+from workers.process.ranks import Placement
+from workers.process.supervisor import Supervisor
+
+HOST = "127.0.0.1"
+
+
+class Host:
+    """`Bare` calls the public methods by name."""
+
+    def __init__(self, settings):
+        folder = fetch_model(settings.model, weights=True)
+        self._settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
+        self._plane = None
+        self._routers = {}
+        self._supervisors = {}
+        self._keepers = {}
+
+    async def start(self):
+        await self.start_control_plane()
+        roles = [role for role, bounds in self._settings.bounds.items() for _ in range(bounds.least)]
+        _, *ports = await asyncio.gather(
+            asyncio.gather(*(self.add_worker(role) for role in roles)),
+            *(self.start_router() for _ in range(self._settings.routers)),
+        )
+        return ports
+
+    async def start_control_plane(self):
+        plane = ControlPlane()
+        await plane.start(HOST)
+        self._plane = plane
+
+    async def stop_control_plane(self):
+        plane, self._plane = self._plane, None
+        await plane.stop()
+
+    async def start_router(self, http_port=0, grpc_port=0):
+        settings = self._settings
+        backend = ClusterBackend(self._control(), settings)
+        service = build_service(backend, settings)
+        listeners = await Listeners.start(service, HOST, http_port, grpc_port)
+        self._routers[listeners.http_port] = backend, listeners
+        return listeners.http_port, listeners.grpc_port
+
+    async def stop_router(self, http_port):
+        backend, listeners = self._routers.pop(http_port)
+        backend.close()
+        await listeners.stop(0)
+
+    async def add_worker(self, role, **overrides):
+        settings = replace(self._settings, api_key=None, **overrides)
+        supervisor = self._supervise(role, settings)
+        await supervisor.ready()
+        self._keepers[supervisor] = asyncio.create_task(self._keep(supervisor, settings))
+        return supervisor.member.id
+
+    async def remove_worker(self, worker_id, grace_s):
+        supervisor = self._supervisors.pop(worker_id)
+        self._keepers.pop(supervisor).cancel()
+        await supervisor.stop(grace_s)
+
+    def _supervise(self, role, settings):
+        placement = Placement(HOST, ["cpu"] * settings.tp_of(role), sharers=sum(settings.worker_tps))
+        supervisor = Supervisor(role, settings, placement, self._control())
+        self._supervisors[supervisor.member.id] = supervisor
+        return supervisor
+
+    async def _keep(self, supervisor, settings):
+        while True:
+            await supervisor.ended.wait()
+            ended, supervisor = supervisor, self._supervise(supervisor.member.role, settings)
+            self._keepers[supervisor] = self._keepers.pop(ended)
+            with suppress(SetupError):
+                await supervisor.ready()
+
+    def _control(self):
+        async def locate():
+            if self._plane is None:
+                raise Unavailable("the control plane is restarting")
+            return self._plane.address
+
+        return ControlClient(locate)
+
+
+async def obey(connection):
+    host = Host(connection.recv())
+    while True:
+        try:
+            name, arguments, keywords = await asyncio.to_thread(connection.recv)
+        except (EOFError, OSError):
+            os._exit(0)  # The ranks follow.
+        try:
+            connection.send(await getattr(host, name)(*arguments, **keywords))
+        except Exception as error:
+            logging.exception("%s failed", name)
+            connection.send(error)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
+    asyncio.run(obey(Connection(int(sys.argv[1]))))

@@ -1,0 +1,180 @@
+"""A model whose answers can be worked out by hand, behind the real engine and scheduler.
+
+A token's KV is its own id. The next token is a checksum of the KV that the batch's page table points to,
+so a wrong page, a missing chunk or a stale slot changes the answer.
+"""
+
+import zlib
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from protos.rank_pb2 import ChunkReceived, ChunkSent, TransferEvent
+from protos.worker_pb2 import Commands, KvChunk, Logprobs, Submit
+from workers.engine.loop import Delivery, Engine, Inbox, Session
+from workers.runner.batch import Details
+from workers.scheduling.scheduler import Limits, Scheduler
+
+VOCAB = 97
+UNWRITTEN = -7
+
+
+def next_token(context):
+    return zlib.crc32(np.array(context, np.int64).tobytes()) % VOCAB
+
+
+def answer(prompt, max_tokens, stop_ids=()):
+    tokens = []
+    while len(tokens) < max_tokens and not (tokens and tokens[-1] in stop_ids):
+        tokens.append(next_token([*prompt, *tokens]))
+    return tokens
+
+
+def logprob(context, token):
+    return -float((next_token(context) + token) % VOCAB)
+
+
+class LogitsProcessor:
+    """Checks that it is shown real tokens, and fails at the position that its `min_tokens` names."""
+
+    def __init__(self, submit):
+        self.fails_at = submit.logits_processing.min_tokens
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+@dataclass
+class Sampled:
+    tokens: list
+    found: Details
+
+    def result(self):
+        return self.tokens
+
+    def details(self):
+        return self.found
+
+
+class FakeWorker:
+    """An engine on the fake model. Its sends wait in `outbox` until a test carries or fails them."""
+
+    def __init__(self, clock=None, *, batching="continuous", batch_wait=None, overlaps=False, **limits):
+        limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
+        limits.setdefault("max_step_tokens", 32)
+        limits.setdefault("cache_pages", limits["page_count"])
+        self.limits = Limits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
+        self.clock = clock or Clock()
+        self.overlaps = overlaps
+        self.scheduler = Scheduler(self.limits, batching, batch_wait)
+        self.counters = self.scheduler.counters
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, LogitsProcessor, self.clock)
+        self.session = Session()
+        self.outbox, self.batches, self.kv_received = [], [], []
+        self.tokens, self.admitted, self.failures, self.cached = {}, [], {}, {}
+        self._cache = np.full((self.limits.page_count, self.limits.page_size), UNWRITTEN)
+        self._buffers, self._buffer_count, self._sampled = {}, 0, []
+
+    def execute(self, stores, sends, batch, draws):
+        slots = self._cache.reshape(-1)
+        for store in stores:
+            kv = self._buffers.pop(store.buffer_id)
+            if store.slots:
+                slots[list(store.slots)] = kv
+        self.outbox += [(send, slots[list(send.slots)]) for send in sends]
+        assert sum(len(kv) for _, kv in self.outbox) <= self.limits.staging_tokens
+        if batch is None:
+            return None
+        self._check(batch, draws)
+        self.batches.append(batch)
+        slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
+        self._sampled, found = [], Details({}, [], {})
+        for index, (row, draw) in enumerate(zip(batch.sample_rows, draws, strict=True)):
+            context = self._context(batch, row)
+            assert draw.position == len(context) and row + 1 in batch.query_starts
+            self._sampled.append(next_token(context))
+            if draw.top_logprobs is not None:
+                found.draw_logprobs[index] = Logprobs(logprob=logprob(context, self._sampled[-1]))
+            if draw.processor:
+                assert list(draw.tokens) == context.tolist()
+                if draw.processor.fails_at == draw.position:
+                    found.failures[index] = "the grammar gave up"
+        for row, target in zip(batch.logprob_rows, batch.logprob_targets, strict=True):
+            found.prompt_logprobs.append(Logprobs(logprob=logprob(self._context(batch, row), target)))
+        return Sampled(self._sampled, found)
+
+    def _context(self, batch, row):
+        sequence = batch.query_starts.searchsorted(row, side="right") - 1
+        return self._cache[batch.page_table[sequence]].reshape(-1)[: batch.positions[row] + 1]
+
+    def _check(self, batch, draws):
+        counts = [stop - start for start, stop in pairwise(batch.query_starts.tolist())]
+        assert min(counts) >= 1 and sum(counts) <= self.limits.max_step_tokens
+        assert len(counts) <= self.limits.max_batch_size
+        assert sorted(counts, key=lambda count: count > 1) == counts
+        assert batch.positions.max() < self.limits.max_model_len
+        used = [
+            page
+            for pages, length in zip(batch.page_table.tolist(), batch.context_lens.tolist(), strict=True)
+            for page in pages[: -(-length // self.limits.page_size)]
+        ]
+        written = {slot // self.limits.page_size for slot in batch.slots.tolist()}
+        assert all(used.count(page) == 1 for page in written), "a shared page is written"
+        assert len(set(batch.slots.tolist())) == sum(counts)
+
+    def command(self, **commands):
+        self.engine.inbox.put(Delivery(self.session, Commands(**commands)))
+
+    def submit(self, attempt_id, prompt, max_tokens, **fields):
+        self.command(
+            submits=[Submit(attempt_id=attempt_id, token_ids=prompt, max_tokens=max_tokens, **fields)]
+        )
+
+    def carry(self, receiver, index=0, copies=1):
+        """Delivers a send to `receiver`, or fails it if that is None."""
+        send, kv = self.outbox.pop(index)
+        for _ in range(copies if receiver else 0):
+            receiver._buffer_count += 1
+            receiver._buffers[receiver._buffer_count] = kv
+            token = send.next_token if send.HasField("next_token") else None
+            chunk = KvChunk(
+                attempt_id=send.attempt_id,
+                start=send.start,
+                token_count=len(kv),
+                head_count=1,
+                next_token=token,
+            )
+            receiver.engine.inbox.put(
+                TransferEvent(received=ChunkReceived(buffer_id=receiver._buffer_count, chunk=chunk))
+            )
+        sent = ChunkSent(send_id=send.send_id, failure="" if receiver else "the link broke")
+        self.engine.inbox.put(TransferEvent(sent=sent))
+
+    def step(self):
+        """Steps the engine and collects its reports, as a router would."""
+        worked = self.engine.step()
+        while not self.session.reports.empty():
+            report = self.session.reports.get()
+            self.admitted += report.admitted
+            self.kv_received += report.kv_received
+            self.cached |= report.cached_tokens
+            self.failures |= {failure.attempt_id: failure.reason for failure in report.failures}
+            for attempt_id, token in zip(report.attempt_ids, report.token_ids, strict=True):
+                self.tokens.setdefault(attempt_id, []).append(token)
+        return worked
+
+    def run(self, most_steps=20_000):
+        for _ in range(most_steps):
+            if not self.step():
+                return
+        raise AssertionError("the engine never fell idle")
+
+    def assert_clean(self):
+        load = self.engine.load()
+        assert (load.waiting, load.running, load.kv_pages_held, load.open_transfers) == (0, 0, 0, 0)
+        assert not self._buffers

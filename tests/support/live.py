@@ -1,0 +1,164 @@
+"""Driving a real `baton serve` as its users do."""
+
+import http.client
+import json
+import os
+import secrets
+import signal
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+import grpc
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from loadgen.clients.local_cluster import LocalCluster
+from protos.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
+from protos.inference_pb2_grpc import InferenceStub
+
+WAYS_TO_ASK = ("grpc-stream", "grpc-unary", "http-stream", "http-whole")
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def concurrently(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def greedy(prompt_ids, max_tokens, cache_salt="", **sampling):
+    params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens} | sampling)
+    return GenerateRequest(token_ids=TokenIds(ids=prompt_ids), sampling=params, cache_salt=cache_salt)
+
+
+def fresh_salt():
+    """Keeps a request from whatever earlier tests left in the prefix cache."""
+    return secrets.token_hex(8)
+
+
+def survivors(processes):
+    running = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process.cmdline())
+    return running
+
+
+@contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+class Client:
+    """What a test does with a router's two ports."""
+
+    http_url: str
+    grpc_url: str
+
+    @cached_property
+    def grpc(self):
+        return InferenceStub(grpc.insecure_channel(self.grpc_url.removeprefix("grpc://")))
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.http_url}/v1", api_key="unused", max_retries=0)
+
+    @cached_property
+    def model(self):
+        return self.openai.models.list().data[0].id
+
+    def get(self, path):
+        with urllib.request.urlopen(self.http_url + path) as response:
+            return response.read().decode()
+
+    def healthy(self):
+        with suppress(urllib.error.URLError):
+            return self.get("/health") is not None
+        return False
+
+    def workers(self, role=None):
+        return [w for w in json.loads(self.get("/v1/cluster"))["workers"] if role in (None, w["role"])]
+
+    def metric(self, name, **labels):
+        samples = [
+            s for family in text_string_to_metric_families(self.get("/metrics")) for s in family.samples
+        ]
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def rise(self, name, **labels):
+        """A function that gives how far a counter has risen since now."""
+        before = self.metric(name, **labels)
+        return lambda: self.metric(name, **labels) - before
+
+    def processes(self):
+        """Of a whole cluster, which has a `process`."""
+        command = psutil.Process(self.process.pid)
+        return [command, *command.children(recursive=True)]
+
+    def over_grpc(self, prompt_ids, max_tokens, **sampling):
+        messages = self.grpc.Generate(greedy(prompt_ids, max_tokens, **sampling))
+        return [token for message in messages for token in message.token_ids]
+
+    def over_http(self, prompt_ids, max_tokens, cache_salt=""):
+        chunks = self.openai.completions.create(
+            model=self.model,
+            prompt=prompt_ids,
+            max_tokens=max_tokens,
+            temperature=0,
+            stream=True,
+            extra_body={"ignore_eos": True, "return_token_ids": True}
+            | ({"cache_salt": cache_salt} if cache_salt else {}),
+        )
+        return [token for chunk in chunks for token in chunk.choices[0].token_ids]
+
+    def begin(self, api, prompt_ids, max_tokens):
+        """Sends a request in one of the `WAYS_TO_ASK`. Returns the function with which its client leaves."""
+        if api.startswith("grpc"):
+            method = self.grpc.Generate if api == "grpc-stream" else self.grpc.Complete.future
+            return method(greedy(prompt_ids, max_tokens, fresh_salt())).cancel
+        body = {"model": self.model, "prompt": prompt_ids, "max_tokens": max_tokens, "ignore_eos": True}
+        payload = json.dumps(body | {"stream": api == "http-stream", "cache_salt": fresh_salt()})
+        connection = http.client.HTTPConnection(self.http_url.removeprefix("http://"))
+        connection.request("POST", "/v1/completions", payload, {"Content-Type": "application/json"})
+        return connection.close
+
+    def assert_matches(self, cases, *apis):
+        """`cases` are (prompt ids, expected tokens), all sent at once through each API in turn. The first
+        round finds nothing in the prefix cache, and the later ones find the first."""
+        salt = fresh_salt()
+        for api in apis or (self.over_grpc, self.over_http):
+            answers = concurrently(lambda case, api=api: api(case[0], len(case[1]), cache_salt=salt), cases)
+            assert answers == [expected for _, expected in cases]
+        self.assert_clean()
+
+    def assert_clean(self):
+        eventually(
+            lambda: (
+                not any(w["kv_pages_held"] or w["running"] or w["waiting"] for w in self.workers())
+                and not self.metric("baton_open_transfers")
+            ),
+            seconds=10,  # Well inside a lease, so it is not expiry that cleans up.
+        )
+
+
+class Live(Client, LocalCluster):
+    """`baton serve` with these arguments, on Ray."""
+
+    def __init__(self, *arguments):
+        super().__init__([str(argument) for argument in arguments])

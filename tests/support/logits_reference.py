@@ -1,0 +1,41 @@
+"""What steering and scores should come to, worked out from transformers' logits and processors."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import reference_logits
+
+
+def steered(
+    logits, prompt, answer, *, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logit_bias=None
+):
+    """One row. The first two steps are transformers' own, in its order; the last is OpenAI's formula."""
+    tokens, logits = torch.tensor([[*prompt, *answer]]), logits.float()[None].clone()
+    if logit_bias:
+        biases = {(token,): float(bias) for token, bias in logit_bias.items()}
+        logits = transformers.SequenceBiasLogitsProcessor(biases)(tokens, logits)
+    logits = transformers.RepetitionPenaltyLogitsProcessor(float(repetition_penalty))(tokens, logits)[0]
+    for token, count in Counter(answer).items():
+        logits[token] -= presence_penalty + count * frequency_penalty
+    return logits
+
+
+def processed_tokens(folder, prompt, count, **logits_processing):
+    """Greedy, with no stop at EOS."""
+    answer = []
+    for _ in range(count):
+        logits = reference_logits(folder, [*prompt, *answer])[-1]
+        answer.append(int(steered(logits, prompt, answer, **logits_processing).argmax()))
+    return answer
+
+
+def reference_logprobs(folder, token_ids):
+    """Row i is the distribution of token i + 1."""
+    return reference_logits(folder, token_ids).log_softmax(1)
+
+
+def close(expected):
+    return pytest.approx(expected.tolist(), abs=5e-4)

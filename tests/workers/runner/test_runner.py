@@ -1,0 +1,171 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cluster.errors import SetupError
+from cluster.model import memory
+from cluster.model.memory import GIB, MIB
+from cluster.model.sharding import shard_of
+from cluster.model.spec import read_model_spec, spec_from_config
+from cluster.requests import Sampling
+from tests.support.checkpoints import LLAMA_70B, TINY_CONFIG, tiny_checkpoint
+from tests.support.runner_driver import (
+    CPU,
+    generate,
+    make_batch,
+    meta_decoder,
+    on_ranks,
+    options,
+    poisoned_runner,
+    random_prompts,
+    slots_of,
+)
+from workers.kernels.select import resolve_dtype, select_kernels
+from workers.process.lone_rank import LoneRank
+from workers.runner import sizing
+from workers.runner.batch import Draw
+from workers.runner.model_runner import ModelRunner
+
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, head size, float32
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+def test_a_seed_gives_the_same_tokens_alone_batched_resumed_and_split(folder):
+    prompts = random_prompts(20, 5, 33)
+    samplings = [Sampling(1.0, top_p=0.9, seed=7), Sampling(), Sampling(1.5, top_k=20, seed=7)]
+    runner = poisoned_runner(folder)
+    [alone] = generate(runner, prompts[:1], 16, samplings=samplings)
+    assert alone != generate(runner, prompts[:1], 16)[0]
+    assert generate(runner, [prompts[0] + alone[:6]], 10, samplings=samplings) == [alone[6:]]
+    batched = generate(runner, prompts, 16, chunk=7, samplings=samplings)
+    assert batched[0] == alone
+
+    def split(group):
+        return generate(poisoned_runner(folder, group, graphs=True), prompts, 16, samplings=samplings)
+
+    assert on_ranks(2, split)[0] == batched
+
+
+def test_static_buffers_never_move(folder, monkeypatch):
+    """A captured graph would go on reading the addresses and integers of its first run."""
+    runner, seen = poisoned_runner(folder, graphs=True), {}
+    forward = runner.decoder.forward
+
+    def spy(token_ids, metadata, cache, rows=None):
+        if metadata.max_query_len == 1:
+            tensors = (metadata.positions, metadata.slots, metadata.context_lens, metadata.page_table, cache)
+            frozen = tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
+            seen.setdefault(metadata.decode_count, set()).add(frozen)
+        return forward(token_ids, metadata, cache, rows)
+
+    monkeypatch.setattr(runner.decoder, "forward", spy)
+    for count in (2, 3, 5, 8):
+        generate(runner, random_prompts(*range(1, 4 * count, 4)), 20, samplings=[Sampling(1.0)] * count)
+    assert set(seen) == {1, 2, 4, 8}
+    assert all(len(variants) == 1 for variants in seen.values())
+
+
+def test_misuse_is_caught_before_it_reaches_a_kernel(folder):
+    runner = poisoned_runner(folder)
+    with pytest.raises(ValueError, match="2 draws for 1"):
+        runner.launch(make_batch([(0, 0, [1, 2])]), [Draw(Sampling(), 2)] * 2)
+    kv = runner.gather(slots_of(0, range(3)))
+    for slots, first_head, wrong in [(2, 0, kv), (3, 1, kv), (3, 0, kv.half())]:
+        with pytest.raises(ValueError, match="does not fit"):
+            runner.scatter(slots_of(0, range(slots)), first_head, wrong)
+    with pytest.raises(SetupError, match="2048"):
+        poisoned_runner(folder, max_model_len=4096)
+
+
+def test_one_rank_runs_without_peers_or_a_checkpoint(folder, tmp_path):
+    runner = ModelRunner(options(tmp_path), LoneRank(0, 2), random_spec=read_model_spec(folder))
+    logits = runner.logits(make_batch([(0, 0, [1, 2, 3])]))
+    assert len(runner.shard.kv_heads) == 1
+    assert logits.shape == (1, 259) and logits.isfinite().all() and logits.std() > 0.1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "qwen2"},
+        {"model_type": "qwen3"},
+    ],
+)
+def test_the_account_of_weights_is_exact(config):
+    spec = spec_from_config(TINY_CONFIG | config)
+    for rank, size in [(0, 1), (0, 3), (1, 3), (2, 3)]:
+        expected = memory.weight_bytes(spec, shard_of(spec, rank, size), 2)
+        assert meta_decoder(spec, rank, size).weight_bytes == expected
+
+
+def test_the_pool_follows_available_memory(folder, monkeypatch):
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: 20 * MIB)
+    assert ModelRunner(options(folder, kv_tokens=None)).page_count == 8 * 128 // 16
+    assert ModelRunner(options(folder, kv_tokens=100)).page_count == 7
+    roomy = options(folder, kv_tokens=None, max_model_len=2048, max_batch_size=64)
+    alone, shared = (ModelRunner(replace(roomy, sharers=n)).cache.nbytes for n in (1, 2))
+    assert 14 * MIB < alone < 16 * MIB and shared == alone - 8 * MIB
+    staged = ModelRunner(replace(roomy, staging_tokens=1024)).cache.nbytes
+    assert staged == alone - 1024 * TOKEN_BYTES
+
+
+def test_ranks_agree_on_the_smallest_pool(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: 20 * MIB)
+    spec = spec_from_config(
+        TINY_CONFIG | {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
+    )
+    roomy = options(tmp_path, kv_tokens=None, max_model_len=2048, max_batch_size=64)
+    alone = [ModelRunner(roomy, LoneRank(rank, 2), random_spec=spec).page_count for rank in range(2)]
+    assert alone[0] > alone[1]
+    assert on_ranks(2, lambda group: ModelRunner(roomy, group, random_spec=spec).page_count) == [alone[1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("available", "kv_tokens", "message"),
+    [
+        (1000, None, "weights take"),
+        (MIB // 2, None, "128 KV tokens .* room for 0 .*smaller model"),
+        (20 * MIB, 1 << 20, "1,048,576 KV tokens take 512 MiB.*lower --kv-tokens"),
+    ],
+)
+def test_too_little_memory_is_one_clear_error(folder, monkeypatch, available, kv_tokens, message):
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: available)
+    with pytest.raises(SetupError, match=message):
+        ModelRunner(options(folder, kv_tokens=kv_tokens))
+
+
+@pytest.mark.parametrize(("sharers", "others", "card_share"), [(1, 0, 200), (1, 30, 170), (2, 30, 100)])
+def test_a_gpu_pool_is_sized_from_the_measured_peak(tmp_path, monkeypatch, sharers, others, card_share):
+    spec = spec_from_config(LLAMA_70B)
+    limits = options(tmp_path, staging_tokens=4096, channel_count=2).limits
+    estimate = memory.footprint(spec, shard_of(spec, 0, 2), 2, limits, gpu=True)
+    peak = estimate.weights + 3 * GIB
+    free = (200 - others) * GIB - peak - estimate.runtime
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 200 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: peak)
+    used, room = sizing.measure_gpu(estimate, torch.device("cuda", 0), sharers)
+    assert used.activations == 3 * GIB
+    set_aside = estimate.runtime + estimate.graphs + 200 * MIB + 4096 * 160 * 1024 + 2 * GIB // sharers
+    assert room == card_share * GIB - peak - set_aside
+
+
+def test_choosing_kernels_and_dtype(monkeypatch):
+    for features, expected in [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)]:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
+        assert resolve_dtype("auto", CPU) == expected
+    with pytest.raises(SetupError, match="int8"):
+        resolve_dtype("int8", CPU)
+    monkeypatch.delenv("BATON_KERNELS", raising=False)
+    monkeypatch.setitem(sys.modules, "workers.kernels.cpu", None)
+    assert select_kernels(CPU).name == "pytorch"
+    monkeypatch.setenv("BATON_KERNELS", "fast")
+    with pytest.raises(SetupError, match="BATON_KERNELS"):
+        select_kernels(CPU)

@@ -1,0 +1,1 @@
+"""The engine loop, its gRPC service, and the assembly of a rank's process."""

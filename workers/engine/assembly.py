@@ -1,0 +1,166 @@
+"""Putting one rank together from settings: model, links, gRPC server and, on rank 0, the engine."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from cluster import rpc
+from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.model.hub import weights_fingerprint
+from cluster.model.memory import limits_of
+from cluster.model.sharding import shards_of
+from cluster.model.spec import read_model_spec
+from protos import worker_pb2_grpc
+from protos.control_pb2 import Compatibility, Profile
+from protos.rank_pb2 import RankLaunch, TransferEvent
+from workers.engine.executor import Rank
+from workers.engine.loop import Engine, Inbox
+from workers.engine.service import WorkerService
+from workers.kv_transfer.channel import TransferEndpoint
+from workers.kv_transfer.receiver import KvReceiver
+from workers.kv_transfer.sender import KvSender
+from workers.process.groups import Group, host_store, join_group, join_store
+from workers.runner.model_runner import ModelRunner, RunnerOptions
+from workers.sampling.processors import LogitsProcessorFactory
+from workers.scheduling.scheduler import Limits, Scheduler
+
+# Ranks meet again after loading, and one may read its weights much more slowly than another.
+TP_TIMEOUT_S = 3600.0
+# One for each router's session and each incoming link. Threads are made only when needed.
+SERVER_THREADS = 1024
+
+
+class AssembledRank:
+    """`peers` are rank 0's sockets to the other ranks, or another rank's one socket to rank 0."""
+
+    def __init__(self, launch: RankLaunch, peers: Sequence[Connection]) -> None:
+        settings = Settings.from_mapping(json.loads(launch.settings_json))
+        tp = settings.tp_of(launch.role)
+        self._peers = peers
+        self._peer_lock = threading.Lock()
+        self._options = options = _runner_options(launch, settings)
+        self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
+
+        on_gpu = runner.device.type == "cuda"
+        self._local_prefill_tokens = settings.local_prefill_budget(on_gpu) if launch.role == "decode" else 0
+
+        inbox = Inbox()
+        notify: Callable[[TransferEvent], None] = self._tell_leader if launch.rank else inbox.put
+        end = TransferEndpoint(
+            worker_id=launch.worker_id,
+            rank=launch.rank,
+            host=launch.host,
+            spec=runner.spec,
+            heads=runner.shard.kv_heads,
+            device=runner.device,
+            dtype=runner.dtype,
+            nccl_permits=threading.Semaphore(options.channel_count),
+        )
+        # Half, because on a GPU a buffer that was taken lasts until its queued copy has run.
+        receiver = KvReceiver(end, options.staging_tokens // 2, notify)
+        self._rank = Rank(runner, receiver, KvSender(end, tp, notify), () if launch.rank else peers)
+        self._engine = None if launch.rank else self._build_engine(settings, inbox)
+
+        self._server = rpc.server(SERVER_THREADS)
+        if launch.role == "decode":
+            worker_pb2_grpc.add_KvTransferServicer_to_server(receiver, self._server)
+        if self._engine:
+            worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine), self._server)
+        self.address = rpc.address(launch.host, self._server.add_insecure_port(rpc.address(launch.host, 0)))
+        self._server.start()
+
+    def run(self) -> None:
+        """Ends only by raising, as it does when another rank has gone."""
+        if self._engine is None:
+            self._rank.follow(self._peers[0].recv_bytes)
+            return
+        for peer in self._peers:
+            threading.Thread(target=_relay_notices, args=(peer, self._engine.inbox), daemon=True).start()
+        self._engine.run()
+
+    def profile(self) -> Profile:
+        runner = self._runner
+        shape = json.dumps(asdict(runner.spec), default=sorted)
+        return Profile(
+            compatibility=Compatibility(
+                protocol_version=rpc.PROTOCOL_VERSION,
+                dtype=str(runner.dtype).removeprefix("torch."),
+                page_size=PAGE_SIZE,
+                max_model_len=self._options.max_model_len,
+                model_config=hashlib.sha256(shape.encode()).hexdigest()[:16],
+                weights=weights_fingerprint(self._options.folder),
+            ),
+            kv_pages_total=runner.page_count,
+            device=str(runner.device),
+            kernels=runner.kernels.name,
+            max_batch_size=self._options.max_batch_size,
+            max_step_tokens=self._options.max_step_tokens,
+            local_prefill_tokens=self._local_prefill_tokens,
+        )
+
+    def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
+        runner, options, spec = self._runner, self._options, self._runner.spec
+        stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size))
+        head_token_bytes = spec.layers * 2 * spec.head_dim * runner.dtype.itemsize
+        page_bytes = PAGE_SIZE * stored_heads * head_token_bytes
+        limits = Limits(
+            page_count=runner.page_count,
+            page_size=PAGE_SIZE,
+            max_model_len=options.max_model_len,
+            max_batch_size=options.max_batch_size,
+            max_step_tokens=options.max_step_tokens,
+            staging_tokens=options.staging_tokens,
+            ranks=runner.shard.size,
+            stored_heads=stored_heads,
+            local_prefill_tokens=self._local_prefill_tokens,
+            cache_pages=settings.cache_pages(
+                runner.page_count, page_bytes, on_gpu=runner.device.type == "cuda"
+            ),
+        )
+        scheduler = Scheduler(limits, settings.batching, settings.batch_wait)
+        processors = LogitsProcessorFactory(options.folder, spec.vocab_size)
+        return Engine(scheduler, self._rank, inbox, spec.vocab_size, head_token_bytes, processors.build)
+
+    def _tell_leader(self, event: TransferEvent) -> None:
+        with self._peer_lock:
+            self._peers[0].send_bytes(event.SerializeToString())
+
+
+def _relay_notices(follower: Connection, inbox: Inbox) -> None:
+    try:
+        while True:
+            inbox.put(TransferEvent.FromString(follower.recv_bytes()))
+    except (EOFError, OSError):
+        return  # The supervisor ends the whole worker when any rank ends.
+
+
+def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
+    folder, device = Path(settings.model), torch.device(launch.device)
+    limits = limits_of(settings, launch.role, read_model_spec(folder), gpu=device.type == "cuda")
+    return RunnerOptions(
+        folder=folder,
+        device=device,
+        dtype=settings.dtype,
+        page_size=PAGE_SIZE,
+        kv_tokens=settings.kv_tokens,
+        sharers=launch.sharers,
+        graphs=False if launch.role == "prefill" else None,
+        **asdict(limits),
+    )
+
+
+def _tensor_group(launch: RankLaunch, tp: int, peers: Sequence[Connection]) -> Group:
+    """A worker's ranks share a machine, so they meet on loopback."""
+    if launch.rank:
+        store = join_store("127.0.0.1", int(peers[0].recv_bytes()), TP_TIMEOUT_S)
+    else:
+        store = host_store("127.0.0.1", TP_TIMEOUT_S)
+        for peer in peers:
+            peer.send_bytes(str(store.port).encode())
+    return join_group(store, launch.rank, tp, torch.device(launch.device), "127.0.0.1", TP_TIMEOUT_S)

@@ -1,0 +1,233 @@
+"""The loop at the heart of a worker: take messages, plan, run, commit, report.
+
+One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, links and the
+thread that compiles grammars reach it through `inbox`, and it answers through each session's `reports`.
+Routers bound the first by what they admit, and the links by their staging caps; leases bound the second,
+since a router that stops reading stops renewing.
+"""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from cluster.errors import InvalidRequest
+from cluster.timeouts import ENGINE_WAKE_S
+from protos.rank_pb2 import ChunkReceived, ChunkSent, Send, Store, TransferEvent
+from protos.worker_pb2 import Commands, Load, Submit
+from workers.engine.reports import Reports, Session
+from workers.runner.batch import Details, Draw, ForwardBatch
+from workers.scheduling import sequence as scheduling
+from workers.scheduling.plan import StepPlan
+from workers.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from workers.sampling.processors import LogitsProcessor
+
+GRAMMAR_THREADS = 2
+
+
+class Step(Protocol):
+    def result(self) -> list[int]: ...
+
+    def details(self) -> Details: ...
+
+
+class Executor(Protocol):
+    overlaps: bool  # whether `execute` returns while the step still runs
+
+    def execute(
+        self,
+        stores: Sequence[Store],
+        sends: Sequence[Send],
+        batch: ForwardBatch | None,
+        draws: Sequence[Draw],
+    ) -> Step | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    session: Session
+    commands: Commands | None  # None once the stream has ended
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    submit: Submit
+    processor: "Future[LogitsProcessor]"
+
+
+Inbox = queue.SimpleQueue[Delivery | TransferEvent | Compiled]
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        inbox: Inbox,
+        vocab_size: int,
+        head_token_bytes: int,
+        build_processor: Callable[[Submit], "LogitsProcessor"],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.inbox = inbox
+        self._scheduler = scheduler
+        self._executor = executor
+        self._vocab_size = vocab_size
+        self._head_token_bytes = head_token_bytes
+        self._build_processor = build_processor
+        self._clock = clock
+        self._reports = Reports()
+        self._compiler = ThreadPoolExecutor(GRAMMAR_THREADS, thread_name_prefix="grammar")
+        self._compiling: dict[int, Future[LogitsProcessor]] = {}
+        self._stores: list[Store] = []
+        self._in_flight: list[tuple[StepPlan, Step]] = []
+        self._next_sweep = 0.0
+        self._turns = 0
+
+    def run(self) -> None:
+        while True:
+            if not self.step():
+                self._wait_for_message()
+
+    def step(self) -> bool:
+        """False if there was nothing to compute."""
+        now = self._clock()
+        self._turns += 1
+        while not self.inbox.empty():
+            self._handle(self.inbox.get(), now)
+        self._expire_leases(now)
+
+        plan = self._scheduler.plan(now)
+        for attempt_id, tokens in plan.cached.items():
+            self._reports.about(attempt_id).cached_tokens[attempt_id] = tokens
+        for attempt_id in plan.admitted:
+            self._reports.about(attempt_id).admitted.append(attempt_id)
+        self._reports.flush()
+
+        stores, self._stores = self._stores, []
+        if step := self._executor.execute(stores, plan.sends, plan.batch, plan.draws):
+            self._in_flight.append((plan, step))
+        if not self._in_flight:
+            return False
+        left_running = bool(step) and self._executor.overlaps and not plan.steered
+        while len(self._in_flight) > left_running:
+            self._commit(*self._in_flight.pop(0))
+        self._scheduler.counters.busy_seconds += self._clock() - now
+        return True
+
+    def load(self) -> Load:
+        """Safe from any thread."""
+        load = self._scheduler.load()
+        load.waiting += len(self._compiling)
+        load.open_transfers += len(self._stores)
+        load.turns = self._turns
+        load.counters.update(asdict(self._scheduler.counters))
+        return load
+
+    def _commit(self, plan: StepPlan, step: Step) -> None:
+        token_ids = step.result()
+        if plan.detailed:
+            details = step.details()
+            for row, reason in details.failures.items():
+                self._fail(plan.sampled[row].attempt_id, reason, invalid=True)
+            drawn = [((plan.sampled[r], plan.draws[r].position), s) for r, s in details.draw_logprobs.items()]
+            for (sequence, position), score in [
+                *zip(plan.scored, details.prompt_logprobs, strict=True),
+                *drawn,
+            ]:
+                if not sequence.finished:
+                    self._reports.add_logprobs(sequence.attempt_id, position, score)
+        self._reports.add_tokens(self._scheduler.commit(plan, token_ids))
+        self._reports.flush()
+
+    def _wait_for_message(self) -> None:
+        timeout = min(self._scheduler.wake_at(), self._next_sweep) - self._clock()
+        try:
+            message = self.inbox.get(timeout=max(timeout, 0))
+        except queue.Empty:
+            return
+        self._handle(message, self._clock())
+
+    def _handle(self, message: Delivery | TransferEvent | Compiled, now: float) -> None:
+        if isinstance(message, Compiled):
+            if self._compiling.get(message.submit.attempt_id) is message.processor:
+                del self._compiling[message.submit.attempt_id]
+                self._add(message.submit, lambda _: message.processor.result(), now)
+        elif isinstance(message, TransferEvent):
+            if message.HasField("received"):
+                self._arrived(message.received)
+            else:
+                self._departed(message.sent, now)
+        elif message.commands is None:
+            for attempt_id in [t for t, owner in self._reports.owners.items() if owner is message.session]:
+                self._drop(attempt_id)
+        else:
+            for submit in message.commands.submits:
+                self._submit(message.session, submit, now)
+            for attempt_id in message.commands.local_prefills:
+                self._scheduler.prefill_locally(attempt_id)
+            for attempt_id in message.commands.cancels:
+                self._drop(attempt_id)
+            for attempt_id in message.commands.renewals:
+                self._scheduler.renew(attempt_id, now)
+
+    def _submit(self, session: Session, submit: Submit, now: float) -> None:
+        if submit.attempt_id in self._reports.owners:
+            return
+        self._reports.owners[submit.attempt_id] = session
+        if submit.logits_processing.grammar:
+            processor = self._compiling[submit.attempt_id] = self._compiler.submit(
+                self._build_processor, submit
+            )
+            processor.add_done_callback(lambda _: self.inbox.put(Compiled(submit, processor)))
+        else:
+            self._add(submit, self._build_processor, now)
+
+    def _add(self, submit: Submit, processor_of: Callable[[Submit], "LogitsProcessor"], now: float) -> None:
+        sequence = scheduling.Sequence.submitted(submit, self._vocab_size)
+        try:
+            if max(sequence.tokens, default=0) >= self._vocab_size:
+                raise InvalidRequest("a token is outside the vocabulary")
+            if submit.HasField("logits_processing"):
+                sequence.processor = processor_of(submit)
+            self._scheduler.add(sequence, now)
+        except InvalidRequest as error:
+            self._fail(submit.attempt_id, str(error), invalid=True)
+
+    def _arrived(self, received: ChunkReceived) -> None:
+        chunk = received.chunk
+        slots, complete = self._scheduler.receive(received)
+        self._stores.append(Store(rank=received.rank, buffer_id=received.buffer_id, slots=slots))
+        self._scheduler.counters.kv_transfer_bytes += (
+            chunk.head_count * chunk.token_count * self._head_token_bytes
+        )
+        if complete:
+            self._reports.about(chunk.attempt_id).kv_received.append(chunk.attempt_id)
+
+    def _departed(self, sent: ChunkSent, now: float) -> None:
+        attempt_id = self._scheduler.window.close(sent.send_id, now)
+        if sent.failure:
+            self._fail(attempt_id, sent.failure)
+
+    def _expire_leases(self, now: float) -> None:
+        if now >= self._next_sweep:
+            self._next_sweep = now + ENGINE_WAKE_S
+            for attempt_id in self._scheduler.expire(now):
+                self._fail(attempt_id, "its lease expired")
+
+    def _fail(self, attempt_id: int, reason: str, *, invalid: bool = False) -> None:
+        if attempt_id in self._reports.owners:
+            self._reports.about(attempt_id).failures.add(
+                attempt_id=attempt_id, reason=reason, invalid=invalid
+            )
+            self._drop(attempt_id)
+
+    def _drop(self, attempt_id: int) -> None:
+        self._scheduler.cancel(attempt_id)
+        self._reports.owners.pop(attempt_id, None)
+        if processor := self._compiling.pop(attempt_id, None):
+            processor.cancel()

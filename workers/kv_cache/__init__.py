@@ -1,0 +1,1 @@
+"""The KV cache: the pool of pages, and the tensors that hold them."""

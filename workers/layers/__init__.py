@@ -1,0 +1,1 @@
+"""The layers that models are made of. Each loads its own rank's slice of the checkpoint."""

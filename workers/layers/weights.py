@@ -1,0 +1,112 @@
+"""Where a rank's weights come from: its slices of a safetensors checkpoint, or random numbers."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cluster.errors import SetupError
+from cluster.model.spec import read_json_object
+
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True, slots=True)
+class WeightSlice:
+    """Part of a checkpoint's tensor: the indices `keep` along `dim`."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    keep: range
+    dim: int = 0
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], len(self.keep), *self.shape[self.dim + 1 :])
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def fill(self, out: Tensor, part: WeightSlice) -> None: ...
+
+
+class Checkpoint:
+    """Maps a file anew for each piece: the pages of a lasting mapping would stay resident, and a column
+    slice touches them all, so every rank would seem to hold the whole model."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            with _opened(path, "its header") as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def fill(self, out: Tensor, part: WeightSlice) -> None:
+        if part.name not in self._files:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {part.name}")
+        with _opened(self._files[part.name], part.name) as file:
+            stored = file.get_slice(part.name)
+            if tuple(stored.get_shape()) != part.shape:
+                raise SetupError(
+                    f"tensor {part.name} has shape {stored.get_shape()}, "
+                    f"but config.json implies {list(part.shape)}"
+                )
+            if stored.get_dtype() not in FLOAT_TYPES:
+                raise SetupError(
+                    f"tensor {part.name} is {stored.get_dtype()}; Baton runs unquantized weights only"
+                )
+            keep = slice(part.keep.start, part.keep.stop)
+            out.copy_(stored[keep] if part.dim == 0 else stored[:, keep])
+        if out.numel() and not torch.stack(out.aminmax()).isfinite().all():
+            raise SetupError(f"tensor {part.name} has values that are not finite as {out.dtype}")
+
+
+class RandomWeights:
+    """For benchmarks and the meta device. Scaled so that activations stay in range at any depth."""
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def fill(self, out: Tensor, part: WeightSlice) -> None:
+        if out.is_meta:
+            return
+        if part.name.endswith("norm.weight"):
+            out.fill_(1)
+        else:
+            bound = part.shape[-1] ** -0.5
+            out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(_seed(part)))
+
+
+def _seed(part: WeightSlice) -> int:
+    return zlib.crc32(repr(part).encode())
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise SetupError(f"{index} has no weight_map")
+    return sorted({folder / str(name) for name in files.values()})
+
+
+@contextmanager
+def _opened(path: Path, wanted: str) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"{path} is missing or corrupt; reading {wanted} gave: {error}") from None

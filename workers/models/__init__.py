@@ -1,0 +1,1 @@
+"""One file for each model family, and the registry that finds it."""

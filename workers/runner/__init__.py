@@ -1,0 +1,1 @@
+"""Running a forward batch on one rank: inputs, CUDA graphs, pool sizing and warm-up."""

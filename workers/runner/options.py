@@ -1,0 +1,37 @@
+"""The settings of one rank's runner."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cluster.model.memory import Limits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunnerOptions:
+    folder: Path
+    device: torch.device
+    dtype: str
+    page_size: int
+    max_model_len: int
+    max_batch_size: int
+    max_step_tokens: int
+    kv_tokens: int | None  # None takes what memory allows
+    staging_tokens: int  # KV tokens that may sit in transfer buffers
+    channel_count: int  # the most NCCL links that may be open
+    sharers: int  # rank processes, this one included, that start together on this device's memory
+    graphs: bool | None = None  # decode through static buffers; None does so where they can be captured
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            max_model_len=self.max_model_len,
+            max_batch_size=self.max_batch_size,
+            max_step_tokens=self.max_step_tokens,
+            staging_tokens=self.staging_tokens,
+            channel_count=self.channel_count,
+        )
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)

@@ -1,1 +1,0 @@
-"""Changing logits before a draw: penalties, biases and grammars."""
