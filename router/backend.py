@@ -13,7 +13,7 @@ class TokenStream(Protocol):
     """One request's tokens. Whoever opens it must close it."""
 
     id: str
-    scores: list[Logprobs]  # if asked for: one for each token, here before that token is read
+    logprobs: list[Logprobs]  # if asked for: one for each token, here before that token is read
     prompt_logprobs: list[
         Logprobs
     ]  # likewise from the prompt's second token, all here before any token is read

@@ -60,7 +60,7 @@ class RouterBoard(RoutersServicer):
         self._aggregator.record(state.id, report.totals.series)
         reply = RouterReply(board_id=self._id, routers=self._live_routers())
         reply.settled = time.monotonic() >= self._settled_at
-        if report.HasField("books"):
+        if report.HasField("counters"):
             self._aggregator.record(self._id, self._decisions)
             self._retire_silent_sources()
             reply.counters.CopyFrom(self._aggregator.counters)

@@ -24,7 +24,7 @@ class Request:
         self.id = secrets.token_hex(12)
         self.ask = ask
         self.tokens: list[int] = []
-        self.scores: list[Logprobs] = []
+        self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.ended = False
@@ -129,7 +129,7 @@ class Request:
     def append(self, token_id: int, now: float) -> bool:
         """True if the token is the answer's last."""
         if self.ask.top_logprobs is not None:
-            self.scores.append(self._early_logprobs.pop(self.length))
+            self.logprobs.append(self._early_logprobs.pop(self.length))
         self.tokens.append(token_id)
         self.last_token_at = now
         self._news.set()

@@ -87,5 +87,5 @@ def test_no_order_of_events_doubles_a_count_or_sets_it_back(events):
 
 def test_books_are_sent_only_to_a_router_that_sent_its_own():
     board = RouterBoard()
-    assert not board.exchange(RouterReport()).HasField("books")
-    assert board.exchange(RouterReport(counters=AggregatedCounters())).HasField("books")
+    assert not board.exchange(RouterReport()).HasField("counters")
+    assert board.exchange(RouterReport(counters=AggregatedCounters())).HasField("counters")

@@ -64,7 +64,7 @@ async def check(request, was_closed):
     assert got == (expected[: len(got)] if was_closed else expected)
     tokens, start = ask.prompt_ids + got, len(ask.prompt_ids)
     for scores, asked, positions in [
-        (request.scores, ask.top_logprobs is not None, range(start, len(tokens))),
+        (request.logprobs, ask.top_logprobs is not None, range(start, len(tokens))),
         (request.prompt_logprobs, ask.prompt_top_logprobs is not None and got, range(1, start)),
     ]:
         if asked:
