@@ -1,6 +1,7 @@
 """The one path from a request to its answer, behind both APIs.
 
-Everything runs on the event loop, except work on long texts (`router.inputs.tokenizer_pool`) and compiling grammars.
+Everything runs on the event loop, except tokenising long texts (`router.inputs.tokenizer_pool`) and
+compiling grammars (`router.inputs.schemas.checker`).
 """
 
 import hashlib
@@ -18,21 +19,21 @@ from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from router.backend import Backend, TokenStream
 from router.inputs import prompts, validation
-from router.inputs.chat import Chat
-from router.inputs.prompts import Encoded
+from router.inputs.conversation import Conversation
+from router.inputs.prompts import EncodedPrompt
 from router.inputs.request import GenerationRequest
-from router.inputs.sampling import logits_processing_for, samplings_for
+from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
 from router.inputs.schemas.checker import GrammarChecker
 from router.inputs.schemas.grammar import grammar_for
 from router.inputs.template import read_template
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.tokenizer_pool import TokenizerPool
 from router.inputs.validation import LengthLimit
 from router.outputs.answer import Answer
 from router.outputs.choice import Choice
 from router.outputs.detokenizer import Detokenizer
 from router.outputs.generation import Generation
-from router.outputs.tool_parser import CallParser
+from router.outputs.tool_parser import ToolCallParser
 
 
 class Service:
@@ -60,8 +61,8 @@ class Service:
         self._max_queue = max_queue
         self._key_digest = None if api_key is None else _digest(api_key)
         self._defaults = read_sampling_defaults(folder)
-        self._tokenizer = Tokenizer(folder, read_template(chat_template) if chat_template else None)
-        self._lanes = TokenizerPool()
+        self._tokenizer = ModelTokenizer(folder, read_template(chat_template) if chat_template else None)
+        self._tokenizer_pool = TokenizerPool()
         self._grammars = GrammarChecker()
         self.token_bytes = self._tokenizer.full_spellings
 
@@ -85,10 +86,12 @@ class Service:
         status.max_model_len = self.length_limit().tokens
         return status
 
-    async def tokenize(self, model: str, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
+    async def tokenize(
+        self, model: str, prompt: str | Conversation, add_special_tokens: bool | None
+    ) -> list[int]:
         """The context does not limit this: it is how a client learns that a prompt is too long."""
         self.check_model(model or self.model_name)
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, Conversation):
             validation.check_chat(prompt)
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
 
@@ -98,7 +101,7 @@ class Service:
             validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
             return encoding.ids
 
-        return await self._lanes.run(prompts.weight(prompt), encode)
+        return await self._tokenizer_pool.run(prompts.weight(prompt), encode)
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         self.check_model(model or self.model_name)
@@ -108,7 +111,7 @@ class Service:
             validation.check_ids("tokens", ids := list(token_ids), self._vocab_size)
             return self._tokenizer.decode(ids)
 
-        return await self._lanes.run(len(token_ids), decode)
+        return await self._tokenizer_pool.run(len(token_ids), decode)
 
     async def start(self, request: GenerationRequest) -> Generation:
         """Validates a request and hands it to the cluster."""
@@ -118,7 +121,7 @@ class Service:
         validation.check_fits_queue(request, self._max_queue)
         _time_left(request)
         limit = self.length_limit()
-        encoded, grammar = await self._lanes.run(
+        encoded, grammar = await self._tokenizer_pool.run(
             prompts.total_weight(request), lambda: self._prepare(request, limit)
         )
         lengths = [validation.answer_length(request, len(prompt.ids), limit) for prompt in encoded]
@@ -132,12 +135,12 @@ class Service:
                 raise
             raise Overloaded(f"this request needs {places} places, one for each choice: {error}") from None
 
-    def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[Encoded], str]:
+    def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[EncodedPrompt], str]:
         grammar = grammar_for(request, self._tokenizer)
         return prompts.encode_all(self._tokenizer, request, self._vocab_size, limit), grammar
 
     def _open(
-        self, request: GenerationRequest, encoded: list[Encoded], lengths: list[int], grammar: str
+        self, request: GenerationRequest, encoded: list[EncodedPrompt], lengths: list[int], grammar: str
     ) -> Generation:
         """Opens every choice's stream, or none."""
         stop_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._eos_ids)
@@ -149,7 +152,7 @@ class Service:
         with ExitStack() as undo:
             for prompt, length in zip(encoded, lengths, strict=True):
                 leader: Choice | None = None
-                for sampling in samplings_for(request, self._defaults, self._vocab_size):
+                for sampling in sampling_for_each_choice(request, self._defaults, self._vocab_size):
                     ask = TokenRequest(
                         prompt.ids,
                         max(length, 1),  # A worker always draws a token, which a bare echo drops.
@@ -176,7 +179,7 @@ class Service:
         index: int,
         stream: TokenStream,
         request: GenerationRequest,
-        prompt: Encoded,
+        prompt: EncodedPrompt,
         length: int,
         stop_ids: frozenset[int],
         leader: Choice | None,
@@ -184,12 +187,14 @@ class Service:
         spellings, parser, answer = self._tokenizer.spellings, None, None
         if (chat := request.chat) and chat.offered_tools:
             spellings = self._tokenizer.spellings_with_tool_tags
-            parser = CallParser(self._tokenizer.tool_format, {tool.name for tool in chat.tools})
+            parser = ToolCallParser(self._tokenizer.tool_format, {tool.name for tool in chat.tools})
         if length:
             detokenizer = Detokenizer(spellings, continues=prompt.continues)
             answer = Answer(detokenizer, stop=request.stop, stop_ids=stop_ids, max_tokens=length)
-        scores = request.logprobs is not None
-        return Choice(index, stream, prompt, answer, leader=leader, scores=scores, parser=parser)
+        with_logprobs = request.logprobs is not None
+        return Choice(
+            index, stream, prompt, answer, leader=leader, with_logprobs=with_logprobs, parser=parser
+        )
 
 
 def build_service(backend: Backend, settings: Settings) -> Service:

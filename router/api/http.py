@@ -20,8 +20,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cluster.errors import BatonError, Unauthenticated, Unavailable
 from router.api.body import BodyReader
 from router.api.openai.errors import Json, describe_error, error_body
-from router.api.openai.requests import Call, read_chat, read_completion, read_detokenize, read_tokenize
-from router.api.openai.responses import BodyWriter, EventWriter, event
+from router.api.openai.requests import ApiRequest, read_chat, read_completion, read_detokenize, read_tokenize
+from router.api.openai.writers import BodyWriter, EventWriter, event
 from router.api.proto_json import as_json
 from router.inputs.validation import quoted
 from router.outputs.generation import Generation
@@ -123,7 +123,7 @@ class _RequireKey:
 class _Generate:
     """A completion endpoint. It speaks ASGI itself, to see a client leave at any stage, streamed or not."""
 
-    def __init__(self, service: Service, bodies: BodyReader, read: Callable[[bytes], Call]) -> None:
+    def __init__(self, service: Service, bodies: BodyReader, read: Callable[[bytes], ApiRequest]) -> None:
         self._service = service
         self._bodies = bodies
         self._read = read
@@ -141,7 +141,7 @@ class _Generate:
         if answering.done():
             answering.result()
 
-    async def _answer(self, call: Call, send: Send) -> None:
+    async def _answer(self, call: ApiRequest, send: Send) -> None:
         model, token_bytes = self._service.model_name, self._service.token_bytes
         with await self._service.start(call.request) as generation:
             if call.stream:

@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from cluster import rpc
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from router.api.grpc.health import HealthServicer
+from router.api.grpc.health import BackendHealthServicer
 from router.api.grpc.servicer import ADMIN, INFERENCE, handlers
 from router.api.http import build_app
 from router.api.http_connection import BoundedConnection
@@ -55,7 +55,7 @@ class Listeners:
     grpc_port: int
     _http: "_HttpServer"
     _grpc: grpc.aio.Server
-    _health: HealthServicer
+    _health: BackendHealthServicer
 
     @classmethod
     async def from_settings(cls, service: Service, settings: Settings) -> Self:
@@ -80,7 +80,7 @@ class Listeners:
         """
         if tls:
             tls.check()
-        health_servicer = HealthServicer(service)
+        health_servicer = BackendHealthServicer(service)
         with ExitStack() as undo:
             http_socket = undo.enter_context(_listen(host, http_port, shared))
             address, http_port = http_socket.getsockname()[:2]
@@ -173,7 +173,7 @@ def _bound_socket(host: str, port: int, purpose: str, shared: bool) -> socket.so
     return bound
 
 
-def _grpc_server(service: Service, health_servicer: HealthServicer, shared: bool) -> grpc.aio.Server:
+def _grpc_server(service: Service, health_servicer: BackendHealthServicer, shared: bool) -> grpc.aio.Server:
     options = [
         ("grpc.so_reuseport", int(shared)),
         ("grpc.max_receive_message_length", MAX_BODY_BYTES),

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from router.inputs import validation
-from router.inputs.chat import Chat
-from router.inputs.request import GenerationRequest, Prompt
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.conversation import Conversation
+from router.inputs.request import GenerationRequest, PromptInput
+from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.validation import LengthLimit
 from router.outputs.detokenizer import Detokenizer
 
@@ -22,17 +22,17 @@ class Echo:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncodedPrompt:
     ids: list[int]
     continues: bool  # its answer carries on its text, so a leading space belongs to that answer
     echo: Echo | None
 
 
-def weight(prompt: Prompt, *, echo: bool = False) -> int:
+def weight(prompt: PromptInput, *, echo: bool = False) -> int:
     """The work of preparing a prompt, in characters."""
     if isinstance(prompt, str):
         return len(prompt)
-    if not isinstance(prompt, Chat):
+    if not isinstance(prompt, Conversation):
         return len(prompt) if echo else len(prompt) // _IDS_A_CHAR
     texts = [prompt.template_kwargs]
     for message in prompt.messages:
@@ -48,11 +48,11 @@ def total_weight(request: GenerationRequest) -> int:
 
 
 def encode_all(
-    tokenizer: Tokenizer, request: GenerationRequest, vocab_size: int, limit: LengthLimit
-) -> list[Encoded]:
+    tokenizer: ModelTokenizer, request: GenerationRequest, vocab_size: int, limit: LengthLimit
+) -> list[EncodedPrompt]:
     encoded, tokens = [], 0
     for prompt in request.prompts:
-        if isinstance(prompt, str | Chat):
+        if isinstance(prompt, str | Conversation):
             encoded.append(_from_text(tokenizer, prompt, request.echo, vocab_size, limit))
         else:
             encoded.append(_from_ids(tokenizer, prompt, request.echo, vocab_size, limit))
@@ -62,8 +62,8 @@ def encode_all(
 
 
 def _from_text(
-    tokenizer: Tokenizer, prompt: str | Chat, echo: bool, vocab_size: int, limit: LengthLimit
-) -> Encoded:
+    tokenizer: ModelTokenizer, prompt: str | Conversation, echo: bool, vocab_size: int, limit: LengthLimit
+) -> EncodedPrompt:
     field, is_text = validation.prompt_field(prompt), isinstance(prompt, str)
     text = prompt if isinstance(prompt, str) else tokenizer.render(prompt)
     validation.check_text_could_fit(field, text, tokenizer.longest_token_chars, limit)
@@ -73,23 +73,23 @@ def _from_text(
     validation.check_ids(field, ids := encoding.ids, vocab_size)
     # A token that the tokenizer adds at the end claims to start at 0.
     echoed = Echo(text, list(accumulate((start for start, _ in encoding.offsets), max))) if echo else None
-    return Encoded(ids, is_text and _has_text(tokenizer, ids), echoed)
+    return EncodedPrompt(ids, is_text and _has_text(tokenizer, ids), echoed)
 
 
 def _from_ids(
-    tokenizer: Tokenizer, prompt: Sequence[int], echo: bool, vocab_size: int, limit: LengthLimit
-) -> Encoded:
+    tokenizer: ModelTokenizer, prompt: Sequence[int], echo: bool, vocab_size: int, limit: LengthLimit
+) -> EncodedPrompt:
     validation.check_prompt_length("prompt", len(prompt), limit)
     ids = list(prompt)
     validation.check_ids("prompt", ids, vocab_size)
-    return Encoded(ids, _has_text(tokenizer, ids), _decoded(tokenizer, ids) if echo else None)
+    return EncodedPrompt(ids, _has_text(tokenizer, ids), _decoded(tokenizer, ids) if echo else None)
 
 
-def _decoded(tokenizer: Tokenizer, ids: list[int]) -> Echo:
+def _decoded(tokenizer: ModelTokenizer, ids: list[int]) -> Echo:
     detokenizer = Detokenizer(tokenizer.spellings, continues=False)
     pieces = [detokenizer.push(token_id) for token_id in ids]
     return Echo("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces[:-1]))])
 
 
-def _has_text(tokenizer: Tokenizer, ids: list[int]) -> bool:
+def _has_text(tokenizer: ModelTokenizer, ids: list[int]) -> bool:
     return any(tokenizer.spellings[token_id] for token_id in ids)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from router.inputs.chat import Chat
+from router.inputs.conversation import Conversation
 
-Prompt = str | Sequence[int] | Chat
+PromptInput = str | Sequence[int] | Conversation
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class JsonFormat:
 
 @dataclass(slots=True, kw_only=True)  # Not frozen, which would cost every request a call for each field.
 class GenerationRequest:
-    prompts: Sequence[Prompt]  # a chat comes alone
+    prompts: Sequence[PromptInput]  # a chat comes alone
     n: int = 1  # answers to each
     model: str = ""  # empty is whichever is served
     max_tokens: int | None = None  # None is up to the limit
@@ -44,5 +44,5 @@ class GenerationRequest:
     deadline: float | None = None  # on the clock of time.monotonic
 
     @property
-    def chat(self) -> Chat | None:
-        return first if isinstance(first := self.prompts[0], Chat) else None
+    def chat(self) -> Conversation | None:
+        return first if isinstance(first := self.prompts[0], Conversation) else None

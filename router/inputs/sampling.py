@@ -8,7 +8,9 @@ from cluster.requests import LogitsProcessing, Sampling
 from router.inputs.request import GenerationRequest
 
 
-def samplings_for(request: GenerationRequest, defaults: SamplingDefaults, vocab_size: int) -> list[Sampling]:
+def sampling_for_each_choice(
+    request: GenerationRequest, defaults: SamplingDefaults, vocab_size: int
+) -> list[Sampling]:
     """One for each of a prompt's `n` answers. A prompt draws the same in a list as it does alone."""
     seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
     top_k = defaults.top_k if request.top_k is None else request.top_k

@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from cluster.errors import InvalidRequest, SetupError
-from router.inputs.chat import Chat, Message, Tool, ToolCall
 from router.inputs.client_json import read_object
+from router.inputs.conversation import Conversation, ConversationMessage, FunctionCall, ToolDefinition
 
 MAX_REASON_CHARS = 300
 
@@ -34,7 +34,7 @@ class ChatTemplate:
         except TemplateError as error:
             raise SetupError(f"the chat template does not compile: {error}") from None
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         """The prompt that asks for the assistant's next turn."""
         variables = {
             "add_generation_prompt": True,
@@ -64,7 +64,7 @@ def read_template(path: str) -> str:
     return source
 
 
-def tool_values(tools: Sequence[Tool]) -> list[dict[str, object]]:
+def tool_values(tools: Sequence[ToolDefinition]) -> list[dict[str, object]]:
     """In OpenAI's shape, which is what templates expect."""
     return [
         {
@@ -79,13 +79,13 @@ def tool_values(tools: Sequence[Tool]) -> list[dict[str, object]]:
     ]
 
 
-def parameters_of(tool: Tool) -> dict:
+def parameters_of(tool: ToolDefinition) -> dict:
     return read_object(
         tool.parameters or '{"type":"object","properties":{}}', f"tools.{tool.name}.parameters"
     )
 
 
-def arguments_of(call: ToolCall) -> object:
+def arguments_of(call: FunctionCall) -> object:
     """Templates expect an object. What a model once wrote amiss is shown to it as it was."""
     try:
         return read_object(call.arguments or "{}", "arguments")
@@ -101,7 +101,7 @@ def _read_kwargs(text: str) -> dict:
     return kwargs
 
 
-def _message_value(message: Message) -> dict[str, object]:
+def _message_value(message: ConversationMessage) -> dict[str, object]:
     # Few templates know OpenAI's newer word for the system role.
     role = "system" if message.role == "developer" else message.role
     value: dict[str, object] = {"role": role, "content": message.content}

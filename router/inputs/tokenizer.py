@@ -10,13 +10,13 @@ import tokenizers
 
 from cluster.errors import InvalidRequest, SetupError
 from router.inputs import tokenizer_export as export
-from router.inputs.chat import Chat
+from router.inputs.conversation import Conversation
 from router.inputs.template import ChatTemplate
-from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, TAUGHT, ToolTemplate
+from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, PROMPTED, ToolTemplate
 from router.outputs.detokenizer import Spellings
 
 
-class Tokenizer:
+class ModelTokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
@@ -36,7 +36,7 @@ class Tokenizer:
             self._tool_template = ToolTemplate(
                 ChatTemplate(chat_template or exported["tool_template"], names)
             )
-        self.tool_format = self._tool_template.tool_format if self._tool_template else TAUGHT
+        self.tool_format = self._tool_template.tool_format if self._tool_template else PROMPTED
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}
@@ -46,7 +46,7 @@ class Tokenizer:
         self.spellings_with_tool_tags = Spellings(self._tokenizer, hidden=special - tags)
         self.full_spellings = Spellings(self._tokenizer, hidden=())
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         if self._template is None or self._tool_template is None:
             raise InvalidRequest(
                 "this model has no chat template: send a prompt, or serve it with --chat-template", "messages"

@@ -21,8 +21,8 @@ QUEUED_CHARS = 64 * 2**20  # in each lane
 
 class TokenizerPool:
     def __init__(self) -> None:
-        self._ordinary = Lane(ORDINARY_THREADS, QUEUED_CHARS, "prompts waiting to be tokenised")
-        self._huge = Lane(1, QUEUED_CHARS, "huge prompts waiting to be tokenised")
+        self._ordinary = BoundedExecutor(ORDINARY_THREADS, QUEUED_CHARS, "prompts waiting to be tokenised")
+        self._huge = BoundedExecutor(1, QUEUED_CHARS, "huge prompts waiting to be tokenised")
 
     async def run(self, chars: int, job: Callable[[], T]) -> T:
         """Raises `Overloaded` at once if the lane is full. A job whose caller leaves first never starts."""
@@ -31,7 +31,7 @@ class TokenizerPool:
         return await (self._huge if chars > HUGE_CHARS else self._ordinary).run(chars, job)
 
 
-class Lane:
+class BoundedExecutor:
     """Threads, behind a queue that holds jobs of `capacity` in total size."""
 
     def __init__(self, threads: int, capacity: int, what: str) -> None:

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from cluster.errors import InvalidRequest
-from router.inputs.chat import Chat, Message, Tool, ToolCall, ToolMode
+from router.inputs.conversation import (
+    Conversation,
+    ConversationMessage,
+    FunctionCall,
+    ToolChoice,
+    ToolDefinition,
+)
 from router.inputs.template import ChatTemplate, arguments_of, tool_values
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
@@ -22,15 +28,15 @@ class ToolCallFormat:
 QWEN = ToolCallFormat(tagged=True, arguments_key="arguments", several=True)
 LLAMA = ToolCallFormat(tagged=False, arguments_key="parameters", several=False)
 # For a model that is taught by its prompt alone. Given the chance, it would go on calling until its limit.
-TAUGHT = replace(QWEN, several=False)
+PROMPTED = replace(QWEN, several=False)
 
-_SAMPLE = Chat(
+_SAMPLE = Conversation(
     [
-        Message("user", "question"),
-        Message("assistant", "", tool_calls=[ToolCall("call12345", "called", '{"x": 1}')]),
-        Message("tool", "result", tool_call_id="call12345"),
+        ConversationMessage("user", "question"),
+        ConversationMessage("assistant", "", tool_calls=[FunctionCall("call12345", "called", '{"x": 1}')]),
+        ConversationMessage("tool", "result", tool_call_id="call12345"),
     ],
-    tools=[Tool("offered_function", "Does nothing.")],
+    tools=[ToolDefinition("offered_function", "Does nothing.")],
 )
 _SAMPLE_CALLS = {
     QWEN: re.compile(OPEN_TAG + r'\s*\{"name": ?"called", ?"arguments": ?\{'),
@@ -47,16 +53,16 @@ class ToolTemplate:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._native = _dialect_of(template)
-        self.tool_format = self._native or TAUGHT
+        self._native = _native_format(template)
+        self.tool_format = self._native or PROMPTED
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         if self._native is LLAMA:
             chat = _with_one_call_a_message(chat)
         return self._template.render(chat if self._native else _as_plain_messages(chat))
 
 
-def _dialect_of(template: ChatTemplate) -> ToolCallFormat | None:
+def _native_format(template: ChatTemplate) -> ToolCallFormat | None:
     try:
         text = template.render(_SAMPLE)
     except InvalidRequest:
@@ -66,37 +72,37 @@ def _dialect_of(template: ChatTemplate) -> ToolCallFormat | None:
     return next((tool_format for tool_format, call in _SAMPLE_CALLS.items() if call.search(text)), None)
 
 
-def _with_one_call_a_message(chat: Chat) -> Chat:
+def _with_one_call_a_message(chat: Conversation) -> Conversation:
     """Llama's template refuses more."""
-    messages: list[Message] = []
+    messages: list[ConversationMessage] = []
     for message in chat.messages:
         messages += [replace(message, content="", tool_calls=[call]) for call in message.tool_calls[:-1]]
         messages.append(replace(message, tool_calls=message.tool_calls[-1:]))
     return replace(chat, messages=messages)
 
 
-def _as_plain_messages(chat: Chat) -> Chat:
-    messages: list[Message] = []
+def _as_plain_messages(chat: Conversation) -> Conversation:
+    messages: list[ConversationMessage] = []
     for are_results, run in groupby(chat.messages, lambda message: message.role == "tool"):
         if are_results:  # One turn for them all, since some templates insist that roles alternate.
             results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
-            messages.append(Message("user", "\n".join(results)))
+            messages.append(ConversationMessage("user", "\n".join(results)))
         else:
             messages += map(_with_calls_as_text, run)
     if chat.offered_tools:  # Not as a system message, which some templates refuse.
         messages[0] = replace(messages[0], content=f"{_instructions(chat)}\n\n{messages[0].content}")
-    return Chat(messages, template_kwargs=chat.template_kwargs)
+    return Conversation(messages, template_kwargs=chat.template_kwargs)
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def _with_calls_as_text(message: ConversationMessage) -> ConversationMessage:
     calls = (_tagged(_dumps({"name": c.name, "arguments": arguments_of(c)})) for c in message.tool_calls)
-    return Message(message.role, "\n".join(filter(None, [message.content, *calls])), message.name)
+    return ConversationMessage(message.role, "\n".join(filter(None, [message.content, *calls])), message.name)
 
 
-def _instructions(chat: Chat) -> str:
+def _instructions(chat: Conversation) -> str:
     functions = "\n".join(_dumps(tool["function"]) for tool in tool_values(chat.tools))
     example = _tagged('{"name": FUNCTION_NAME, "arguments": JSON_OBJECT}')
-    otherwise = "\nIf no function helps, answer in words." if chat.tool_mode is ToolMode.AUTO else ""
+    otherwise = "\nIf no function helps, answer in words." if chat.tool_choice is ToolChoice.AUTO else ""
     return f"You can call these functions:\n{functions}\nTo call one, write:\n{example}{otherwise}"
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from cluster.config.settings import queue_places
 from cluster.errors import InvalidRequest
-from router.inputs.chat import Chat, ToolMode
-from router.inputs.request import GenerationRequest, Prompt
+from router.inputs.conversation import Conversation, ToolChoice
+from router.inputs.request import GenerationRequest, PromptInput
 
 MAX_BODY_BYTES = 8 * 2**20
 UNREAD_S = 300  # A client that reads nothing for so long is cut off.
@@ -58,8 +58,8 @@ def quoted(text: str) -> str:
     return _quoting.repr(text)
 
 
-def prompt_field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+def prompt_field(prompt: PromptInput) -> str:
+    return "messages" if isinstance(prompt, Conversation) else "prompt"
 
 
 def check_request(request: GenerationRequest, vocab_size: int) -> None:
@@ -100,7 +100,7 @@ def check_fits_queue(request: GenerationRequest, max_queue: int) -> None:
         )
 
 
-def check_chat(chat: Chat) -> None:
+def check_chat(chat: Conversation) -> None:
     if not chat.messages:
         raise InvalidRequest("messages must not be empty", "messages")
     check_count("messages", len(chat.messages), MAX_MESSAGES)
@@ -185,7 +185,7 @@ def _check_prompts(request: GenerationRequest) -> None:
             raise InvalidRequest("echo is for prompts, not for messages", "echo")
 
 
-def _check_tools(chat: Chat) -> None:
+def _check_tools(chat: Conversation) -> None:
     check_count("tools", len(chat.tools), MAX_TOOLS)
     names: set[str] = set()
     for tool in chat.tools:
@@ -200,7 +200,7 @@ def _check_tools(chat: Chat) -> None:
         raise InvalidRequest(
             f"tool_choice names {quoted(chat.tool_name)}, which is not in tools", "tool_choice"
         )
-    if chat.tool_mode is ToolMode.REQUIRED and not names:
+    if chat.tool_choice is ToolChoice.REQUIRED and not names:
         raise InvalidRequest("tool_choice requires a call, but there are no tools", "tool_choice")
 
 

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from cluster.errors import Unavailable
 from protos.worker_pb2 import Logprobs
 from router.backend import TokenStream
-from router.inputs.prompts import Encoded
+from router.inputs.prompts import EncodedPrompt
 from router.outputs.answer import Answer, Finish
-from router.outputs.tool_parser import CallParser, CallPiece
+from router.outputs.tool_parser import ToolCallDelta, ToolCallParser
 
 # The most tokens in a delta. Other streams get their turn between two, however much has piled up.
 SLICE_TOKENS = 512
-SCORED_SLICE_TOKENS = 32
+LOGPROBS_SLICE_TOKENS = 32
 
 
-class Scored(NamedTuple):
+class TokenWithLogprobs(NamedTuple):
     token_id: int
     offset: int  # of its first character in the choice's text
-    score: Logprobs | None  # None for a prompt's first token
+    logprobs: Logprobs | None  # None for a prompt's first token
 
 
 @dataclass(slots=True)
@@ -31,8 +31,10 @@ class Delta:
     text: str
     token_ids: Sequence[int]
     finish: Finish | None = None
-    scored: Sequence[Scored] = ()  # if asked for: one for each of `token_ids`, or tokens of the prompt
-    calls: Sequence[CallPiece] = ()
+    logprobs: Sequence[
+        TokenWithLogprobs
+    ] = ()  # if asked for: one for each of `token_ids`, or tokens of the prompt
+    calls: Sequence[ToolCallDelta] = ()
     is_echo: bool = False
 
 
@@ -41,12 +43,12 @@ class Choice:
         self,
         index: int,
         stream: TokenStream,
-        prompt: Encoded,
+        prompt: EncodedPrompt,
         answer: Answer | None,
         *,
         leader: "Choice | None",
-        scores: bool,
-        parser: CallParser | None,
+        with_logprobs: bool,
+        parser: ToolCallParser | None,
     ) -> None:
         """With no `answer`, only the prompt is wanted. `leader` is the first choice of the same prompt."""
         self.stream = stream
@@ -54,9 +56,9 @@ class Choice:
         self.leader = leader
         self._index = index
         self._answer = answer
-        self._scores = scores
+        self._with_logprobs = with_logprobs
         self._parser = parser
-        self._prompt_scored = asyncio.Event() if prompt.echo else None
+        self._prompt_logprobs_ready = asyncio.Event() if prompt.echo else None
 
     @property
     def token_count(self) -> int:
@@ -64,7 +66,7 @@ class Choice:
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         answer, echoed = self._answer, self.prompt.echo is None
-        size = SCORED_SLICE_TOKENS if self._scores else SLICE_TOKENS
+        size = LOGPROBS_SLICE_TOKENS if self._with_logprobs else SLICE_TOKENS
         async for arrived in self.stream:
             if not echoed:
                 echoed = True
@@ -88,8 +90,8 @@ class Choice:
         raise Unavailable("the request was ended before its answer was complete")
 
     def _read(self, answer: Answer, token_ids: list[int]) -> Delta:
-        if self._scores:
-            delta = self._read_scored(answer, token_ids)
+        if self._with_logprobs:
+            delta = self._read_with_logprobs(answer, token_ids)
         else:
             delta = Delta(self._index, *answer.extend(token_ids), answer.finish)
         if self._parser:
@@ -98,32 +100,37 @@ class Choice:
                 delta.finish = Finish.TOOL_CALLS
         return delta
 
-    def _read_scored(self, answer: Answer, token_ids: list[int]) -> Delta:
+    def _read_with_logprobs(self, answer: Answer, token_ids: list[int]) -> Delta:
         start = len(self.prompt.echo.text) if self.prompt.echo else 0
-        text, scored = "", []
+        text, entries = "", []
         for token_id in token_ids:
-            scored.append(Scored(token_id, start + answer.char_count, self.stream.scores[answer.token_count]))
+            entries.append(
+                TokenWithLogprobs(
+                    token_id, start + answer.char_count, self.stream.logprobs[answer.token_count]
+                )
+            )
             text += answer.extend([token_id])[0]
             if answer.finish:
                 break
-        return Delta(self._index, text, token_ids[: len(scored)], answer.finish, scored)
+        return Delta(self._index, text, token_ids[: len(entries)], answer.finish, entries)
 
     async def _echo(self) -> AsyncGenerator[Delta, None]:
         """Only a leader has its prompt scored, and those scores are in by its first token."""
         source, echo, ids = self.leader or self, self.prompt.echo, self.prompt.ids
-        assert echo and self._prompt_scored and source._prompt_scored
-        self._prompt_scored.set()
-        if not self._scores:
+        assert echo and self._prompt_logprobs_ready and source._prompt_logprobs_ready
+        self._prompt_logprobs_ready.set()
+        if not self._with_logprobs:
             yield Delta(self._index, echo.text, (), is_echo=True)
             return
-        await source._prompt_scored.wait()
-        scores, sent = source.stream.prompt_logprobs, 0
-        for start in range(0, len(ids), SCORED_SLICE_TOKENS):
-            end = min(start + SCORED_SLICE_TOKENS, len(ids))
-            scored = [
-                Scored(ids[i], echo.offsets[i], scores[i - 1] if i else None) for i in range(start, end)
+        await source._prompt_logprobs_ready.wait()
+        prompt_logprobs, sent = source.stream.prompt_logprobs, 0
+        for start in range(0, len(ids), LOGPROBS_SLICE_TOKENS):
+            end = min(start + LOGPROBS_SLICE_TOKENS, len(ids))
+            entries = [
+                TokenWithLogprobs(ids[i], echo.offsets[i], prompt_logprobs[i - 1] if i else None)
+                for i in range(start, end)
             ]
             reached = echo.offsets[end] if end < len(ids) else len(echo.text)
-            yield Delta(self._index, echo.text[sent:reached], (), scored=scored, is_echo=True)
+            yield Delta(self._index, echo.text[sent:reached], (), logprobs=entries, is_echo=True)
             sent = reached
             await asyncio.sleep(0)

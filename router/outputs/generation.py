@@ -10,7 +10,7 @@ from router.outputs.choice import Choice, Delta
 
 
 @dataclass(frozen=True, slots=True)
-class Totals:
+class FinalStats:
     usage: Usage
     timings: StageTimings  # of the choice that ended last
 
@@ -42,11 +42,11 @@ class Generation:
     def __aiter__(self) -> AsyncIterator[Delta]:
         return self._deltas
 
-    def totals(self, delta: Delta) -> Totals | None:
+    def final_stats(self, delta: Delta) -> FinalStats | None:
         """None unless `delta`, the one just read, is the request's last."""
         if not delta.finish or self._unfinished:
             return None
-        return Totals(self.usage(), self._choices[delta.index].stream.timings())
+        return FinalStats(self.usage(), self._choices[delta.index].stream.timings())
 
     async def _merged(self) -> AsyncGenerator[Delta, None]:
         # One place only: the reader then lets other streams run between deltas, however many choices wait.

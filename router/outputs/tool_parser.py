@@ -19,7 +19,7 @@ _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)
 
 
 @dataclass(slots=True)
-class CallPiece:
+class ToolCallDelta:
     """More of a call's arguments. Its first piece has the id and the name."""
 
     index: int
@@ -28,7 +28,7 @@ class CallPiece:
     name: str = ""
 
 
-def whole_calls(pieces: Iterable[CallPiece]) -> list[CallPiece]:
+def merge_call_deltas(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
     runs = (list(run) for _, run in groupby(pieces, lambda piece: piece.index))
     return [replace(run[0], arguments="".join(piece.arguments for piece in run)) for run in runs]
 
@@ -51,7 +51,7 @@ class _Nesting:
             self.depth += (character == "{") - (character == "}")
 
 
-class CallParser:
+class ToolCallParser:
     def __init__(self, tool_format: ToolCallFormat, names: Collection[str]) -> None:
         self.call_count = 0
         self._tagged = tool_format.tagged
@@ -63,9 +63,9 @@ class CallParser:
         self._head_tried = False
         self._tag_chars = 0  # how much of a tag `_held` ends with
         self._content: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[ToolCallDelta] = []
 
-    def push(self, text: str, *, last: bool) -> tuple[str, list[CallPiece]]:
+    def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCallDelta]]:
         """The content and the pieces of calls that are now certain."""
         for character in text:
             self._state(character)
@@ -120,7 +120,7 @@ class CallParser:
 
     def _in_arguments(self, character: str) -> None:
         if not self._pieces:
-            self._pieces.append(CallPiece(self.call_count - 1, ""))
+            self._pieces.append(ToolCallDelta(self.call_count - 1, ""))
         self._pieces[-1].arguments += character
         self._nesting.take(character)
         if self._nesting.depth == 1:
@@ -160,7 +160,7 @@ class CallParser:
         self._held, self._tag_chars = [], 0
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self.call_count, arguments, f"call_{secrets.token_hex(12)}", name))
+        self._pieces.append(ToolCallDelta(self.call_count, arguments, f"call_{secrets.token_hex(12)}", name))
         self.call_count += 1
         self._held = []
 

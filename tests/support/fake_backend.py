@@ -12,8 +12,8 @@ HANG = object()
 TIMINGS = {"queue_seconds": 0.25, "prefill_seconds": 0.5, "transfer_seconds": 0.0, "decode_seconds": 2.0}
 
 
-def score_at(position, alternatives):
-    """Token 10 + k is always the kth likeliest, and the scored token is less likely than those."""
+def logprobs_at(position, alternatives):
+    """Token 10 + k is always the kth likeliest, and the sampled token is less likely than those."""
     top = range(alternatives)
     return Logprobs(
         position=position,
@@ -29,7 +29,7 @@ class FakeStream:
         self.request = request
         self.leader = leader
         self.cached_tokens = cached_tokens
-        self.scores, self.prompt_logprobs = [], []
+        self.logprobs, self.prompt_logprobs = [], []
         self.closed = asyncio.Event()
         self.hanging = asyncio.Event()
         self._script = script
@@ -47,18 +47,18 @@ class FakeStream:
             if isinstance(step, asyncio.Event):
                 await step.wait()
             else:
-                self._score(step)
+                self._add_logprobs(step)
                 yield step
 
-    def _score(self, token_ids):
+    def _add_logprobs(self, token_ids):
         length, ask = len(self.request.prompt_ids), self.request
         if ask.prompt_top_logprobs is not None and not self.prompt_logprobs:
             self.prompt_logprobs += [
-                score_at(position, ask.prompt_top_logprobs) for position in range(1, length)
+                logprobs_at(position, ask.prompt_top_logprobs) for position in range(1, length)
             ]
         if ask.top_logprobs is not None:
             for _ in token_ids:
-                self.scores.append(score_at(length + len(self.scores), ask.top_logprobs))
+                self.logprobs.append(logprobs_at(length + len(self.logprobs), ask.top_logprobs))
 
     def timings(self):
         return StageTimings(**TIMINGS)

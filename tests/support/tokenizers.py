@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from router.inputs import tokenizer as tokenizer_module
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from router.service import Service
 
 KINDS = ["byte_level", "byte_fallback"]
@@ -91,13 +91,13 @@ def folder(kind):
 
 @cache
 def _tokenizer(path):
-    return Tokenizer(path)
+    return ModelTokenizer(path)
 
 
 def load_tokenizer(path, chat_template=None):
     """The slow step, exporting from transformers, happens once for each folder."""
     with patch("router.inputs.tokenizer._export", _export):
-        return Tokenizer(path, chat_template) if chat_template else _tokenizer(path)
+        return ModelTokenizer(path, chat_template) if chat_template else _tokenizer(path)
 
 
 _export = cache(tokenizer_module._export)
@@ -135,7 +135,7 @@ def byte_tokens(kind, data):
 
 
 def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, **settings):
-    with patch("router.service.Tokenizer", load_tokenizer):  # only to load each kind once
+    with patch("router.service.ModelTokenizer", load_tokenizer):  # only to load each kind once
         return Service(
             backend,
             model_name="org/tiny",

@@ -14,7 +14,7 @@ from router.service import Service
 HEALTH_WATCH_INTERVAL_S = 0.25
 
 
-class HealthServicer(health_pb2_grpc.HealthServicer):
+class BackendHealthServicer(health_pb2_grpc.HealthServicer):
     """Asks the backend each time, where the stock servicer would need telling of every change."""
 
     def __init__(self, service: Service) -> None:

@@ -3,19 +3,25 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from google.protobuf.message import Message as ProtoMessage
+from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from cluster.errors import InvalidRequest
 from protos import inference_pb2 as pb
 from router.inputs import validation
-from router.inputs.chat import Chat, Message, Tool, ToolCall, ToolMode
-from router.inputs.request import GenerationRequest, JsonFormat, Prompt
+from router.inputs.conversation import (
+    Conversation,
+    ConversationMessage,
+    FunctionCall,
+    ToolChoice,
+    ToolDefinition,
+)
+from router.inputs.request import GenerationRequest, JsonFormat, PromptInput
 from router.inputs.validation import check_count
 from router.outputs.answer import Finish
 from router.outputs.choice import Delta
 from router.outputs.generation import Generation
-from router.outputs.tool_parser import CallPiece, whole_calls
+from router.outputs.tool_parser import ToolCallDelta, merge_call_deltas
 
 _FINISH_REASONS = {
     Finish.STOP: pb.FINISH_REASON_STOP,
@@ -23,10 +29,10 @@ _FINISH_REASONS = {
     Finish.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 _TOOL_MODES = {
-    pb.TOOL_MODE_UNSPECIFIED: ToolMode.AUTO,
-    pb.TOOL_MODE_AUTO: ToolMode.AUTO,
-    pb.TOOL_MODE_NONE: ToolMode.NONE,
-    pb.TOOL_MODE_REQUIRED: ToolMode.REQUIRED,
+    pb.TOOL_MODE_UNSPECIFIED: ToolChoice.AUTO,
+    pb.TOOL_MODE_AUTO: ToolChoice.AUTO,
+    pb.TOOL_MODE_NONE: ToolChoice.NONE,
+    pb.TOOL_MODE_REQUIRED: ToolChoice.REQUIRED,
 }
 
 
@@ -63,7 +69,7 @@ def read_request(request: pb.GenerateRequest, deadline: float | None) -> Generat
     )
 
 
-def read_chat(chat: pb.Chat) -> Chat:
+def read_chat(chat: pb.Chat) -> Conversation:
     check_count("messages", len(chat.messages), validation.MAX_MESSAGES)
     check_count("tool_calls", sum(len(m.tool_calls) for m in chat.messages), validation.MAX_TOOL_CALLS)
     check_count("tools", len(chat.tools), validation.MAX_TOOLS)
@@ -71,21 +77,24 @@ def read_chat(chat: pb.Chat) -> Chat:
     if chat.tool_mode not in _TOOL_MODES:
         raise InvalidRequest(f"tool_mode {chat.tool_mode} is not supported", "tool_mode")
     name = optional(chat, "tool_name")
-    return Chat(
+    return Conversation(
         [_read_message(message) for message in chat.messages],
-        tools=[Tool(tool.name, tool.description, tool.parameters_json, tool.strict) for tool in chat.tools],
-        tool_mode=_TOOL_MODES[chat.tool_mode] if name is None else ToolMode.REQUIRED,
+        tools=[
+            ToolDefinition(tool.name, tool.description, tool.parameters_json, tool.strict)
+            for tool in chat.tools
+        ],
+        tool_choice=_TOOL_MODES[chat.tool_mode] if name is None else ToolChoice.REQUIRED,
         tool_name=name,
         parallel_tool_calls=optional(chat, "parallel_tool_calls") is not False,
         template_kwargs=chat.template_kwargs_json,
     )
 
 
-def optional(message: ProtoMessage, name: str) -> Any:  # noqa: ANN401
+def optional(message: Message, name: str) -> Any:  # noqa: ANN401
     return getattr(message, name) if message.HasField(name) else None
 
 
-def refuse_unknown_fields(*messages: ProtoMessage) -> None:
+def refuse_unknown_fields(*messages: Message) -> None:
     """A client with newer stubs may ask for something that would otherwise be dropped in silence."""
     for message in messages:
         if unknown := UnknownFieldSet(message):
@@ -93,7 +102,7 @@ def refuse_unknown_fields(*messages: ProtoMessage) -> None:
             raise InvalidRequest(f"field number {unknown[0].field_number} of {name} is not supported")
 
 
-def _read_prompts(request: pb.GenerateRequest) -> list[Prompt]:
+def _read_prompts(request: pb.GenerateRequest) -> list[PromptInput]:
     match request.WhichOneof("input"):
         case "prompt":
             return [request.prompt]
@@ -109,10 +118,12 @@ def _read_prompts(request: pb.GenerateRequest) -> list[Prompt]:
     raise InvalidRequest("one of prompt, token_ids, chat and prompts is required", "input")
 
 
-def _read_message(message: pb.ChatMessage) -> Message:
+def _read_message(message: pb.ChatMessage) -> ConversationMessage:
     refuse_unknown_fields(*message.tool_calls)
-    calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
-    return Message(message.role, message.content, message.name or None, calls, message.tool_call_id or None)
+    calls = [FunctionCall(call.id, call.name, call.arguments) for call in message.tool_calls]
+    return ConversationMessage(
+        message.role, message.content, message.name or None, calls, message.tool_call_id or None
+    )
 
 
 def _read_json_format(request: pb.GenerateRequest) -> JsonFormat | None:
@@ -127,13 +138,13 @@ def streamed_response(
     response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
     if delta.index:
         response.index = delta.index
-    if delta.scored:
-        _add_scores(response, delta, token_bytes)
+    if delta.logprobs:
+        _add_logprobs(response, delta, token_bytes)
     if delta.calls:
         _add_calls(response, delta.calls)
     if delta.finish:
         response.finish_reason = _FINISH_REASONS[delta.finish]
-        _add_totals(response, delta, generation)
+        _add_final_stats(response, delta, generation)
     return response
 
 
@@ -141,39 +152,39 @@ async def whole_response(generation: Generation, token_bytes: Mapping[int, bytes
     first = pb.GenerateResponse()
     responses = [first, *(first.other_choices.add(index=i) for i in range(1, generation.choice_count))]
     texts: list[list[str]] = [[] for _ in responses]
-    pieces: list[list[CallPiece]] = [[] for _ in responses]
+    pieces: list[list[ToolCallDelta]] = [[] for _ in responses]
     async for delta in generation:
         response = responses[delta.index]
         texts[delta.index].append(delta.text)
         pieces[delta.index] += delta.calls
         response.token_ids.extend(delta.token_ids)
-        if delta.scored:
-            _add_scores(response, delta, token_bytes)
+        if delta.logprobs:
+            _add_logprobs(response, delta, token_bytes)
         if delta.finish:
             response.finish_reason = _FINISH_REASONS[delta.finish]
             response.text = "".join(texts[delta.index])
-            _add_calls(response, whole_calls(pieces[delta.index]))
-            _add_totals(first, delta, generation)
+            _add_calls(response, merge_call_deltas(pieces[delta.index]))
+            _add_final_stats(first, delta, generation)
     return first
 
 
-def _add_scores(response: pb.GenerateResponse, delta: Delta, token_bytes: Mapping[int, bytes]) -> None:
+def _add_logprobs(response: pb.GenerateResponse, delta: Delta, token_bytes: Mapping[int, bytes]) -> None:
     entries = response.prompt_logprobs if delta.is_echo else response.logprobs
-    for token_id, _, score in delta.scored:
+    for token_id, _, logprobs in delta.logprobs:
         entry = entries.add(token_id=token_id, token=token_bytes[token_id])
-        if score:
-            entry.logprob = score.logprob
-            for other, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+        if logprobs:
+            entry.logprob = logprobs.logprob
+            for other, logprob in zip(logprobs.top_ids, logprobs.top_logprobs, strict=True):
                 entry.top.add(token_id=other, token=token_bytes[other], logprob=logprob)
 
 
-def _add_calls(response: pb.GenerateResponse, pieces: Iterable[CallPiece]) -> None:
+def _add_calls(response: pb.GenerateResponse, pieces: Iterable[ToolCallDelta]) -> None:
     for piece in pieces:
         response.tool_calls.add(index=piece.index, id=piece.id, name=piece.name, arguments=piece.arguments)
 
 
-def _add_totals(response: pb.GenerateResponse, delta: Delta, generation: Generation) -> None:
-    if totals := generation.totals(delta):
-        response.usage.CopyFrom(totals.usage)
-        response.timings.CopyFrom(totals.timings)
+def _add_final_stats(response: pb.GenerateResponse, delta: Delta, generation: Generation) -> None:
+    if stats := generation.final_stats(delta):
+        response.usage.CopyFrom(stats.usage)
+        response.timings.CopyFrom(stats.timings)
         response.request_id = generation.id

@@ -2,21 +2,27 @@
 
 from cluster.errors import InvalidRequest
 from router.api.openai.fields import Fields
-from router.inputs.chat import Chat, Message, Tool, ToolCall, ToolMode
+from router.inputs.conversation import (
+    Conversation,
+    ConversationMessage,
+    FunctionCall,
+    ToolChoice,
+    ToolDefinition,
+)
 from router.inputs.validation import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS, check_count, quoted
 
 MAX_CONTENT_PARTS = 16384  # in all of a request's messages together
 
 
-def read_conversation(fields: Fields, messages: list) -> Chat:
+def read_conversation(fields: Fields, messages: list) -> Conversation:
     check_count("messages", len(messages), MAX_MESSAGES)  # before converting a million
     _check_total(messages, "content", MAX_CONTENT_PARTS, "content parts")
     _check_total(messages, "tool_calls", MAX_TOOL_CALLS, "tool calls")
     mode, name = _read_tool_choice(fields)
-    return Chat(
+    return Conversation(
         [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
         tools=[_read_tool(tool) for tool in fields.take_objects("tools", MAX_TOOLS)],
-        tool_mode=mode,
+        tool_choice=mode,
         tool_name=name,
         parallel_tool_calls=fields.take("parallel_tool_calls", bool, True),
         template_kwargs=fields.take_json_text("chat_template_kwargs"),
@@ -29,7 +35,7 @@ def _check_total(messages: list, key: str, limit: int, what: str) -> None:
         raise InvalidRequest(f"messages has more than {limit} {what}", "messages")
 
 
-def _read_message(value: object, path: str) -> Message:
+def _read_message(value: object, path: str) -> ConversationMessage:
     fields = Fields(value, path)
     role, name, content = fields.require("role", str), fields.take("name", str), fields.take_any("content")
     calls = [_read_call(call) for call in fields.take_objects("tool_calls", MAX_TOOL_CALLS)]
@@ -42,7 +48,7 @@ def _read_message(value: object, path: str) -> Message:
         content = ""
     if not isinstance(content, str):
         raise fields.error("content", "must be a string or an array of text parts")
-    return Message(role, content, name, calls, call_id)
+    return ConversationMessage(role, content, name, calls, call_id)
 
 
 def _read_part(value: object, path: str) -> str:
@@ -54,9 +60,9 @@ def _read_part(value: object, path: str) -> str:
     return text
 
 
-def _read_call(fields: Fields) -> ToolCall:
+def _read_call(fields: Fields) -> FunctionCall:
     function = _function_of(fields)
-    call = ToolCall(
+    call = FunctionCall(
         fields.take("id", str, ""), function.require("name", str), function.take("arguments", str, "")
     )
     fields.refuse_rest(frozenset({"index"}))
@@ -64,9 +70,9 @@ def _read_call(fields: Fields) -> ToolCall:
     return call
 
 
-def _read_tool(fields: Fields) -> Tool:
+def _read_tool(fields: Fields) -> ToolDefinition:
     function = _function_of(fields)
-    tool = Tool(
+    tool = ToolDefinition(
         function.require("name", str),
         function.take("description", str, ""),
         function.take_json_text("parameters"),
@@ -77,12 +83,12 @@ def _read_tool(fields: Fields) -> Tool:
     return tool
 
 
-def _read_tool_choice(fields: Fields) -> tuple[ToolMode, str | None]:
+def _read_tool_choice(fields: Fields) -> tuple[ToolChoice, str | None]:
     choice = fields.take_any("tool_choice")
     if choice is None:
-        return ToolMode.AUTO, None
-    if isinstance(choice, str) and choice in list(ToolMode):
-        return ToolMode(choice), None
+        return ToolChoice.AUTO, None
+    if isinstance(choice, str) and choice in list(ToolChoice):
+        return ToolChoice(choice), None
     if not isinstance(choice, dict):
         raise fields.error(
             "tool_choice", 'must be "none", "auto", "required" or an object that names a function'
@@ -91,7 +97,7 @@ def _read_tool_choice(fields: Fields) -> tuple[ToolMode, str | None]:
     name = function.require("name", str)
     outer.refuse_rest()
     function.refuse_rest()
-    return ToolMode.REQUIRED, name
+    return ToolChoice.REQUIRED, name
 
 
 def _function_of(fields: Fields) -> Fields:

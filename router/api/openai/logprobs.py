@@ -2,44 +2,44 @@
 
 from collections.abc import Mapping, Sequence
 
-from router.outputs.choice import Scored
+from router.outputs.choice import TokenWithLogprobs
 
 Columns = dict[str, list]
 
 LOWEST = -9999.0  # JSON has no minus infinity.
 
 
-def chat_columns(scored: Sequence[Scored], token_bytes: Mapping[int, bytes]) -> Columns:
+def chat_columns(tokens: Sequence[TokenWithLogprobs], token_bytes: Mapping[int, bytes]) -> Columns:
     def entry(token_id: int, logprob: float) -> dict[str, object]:
         spelling = token_bytes[token_id]
         return {"token": _name(spelling), "logprob": max(LOWEST, logprob), "bytes": list(spelling)}
 
     return {
         "content": [
-            entry(token_id, score.logprob)
-            | {"top_logprobs": list(map(entry, score.top_ids, score.top_logprobs))}
-            for token_id, _, score in scored
-            if score
+            entry(token_id, logprobs.logprob)
+            | {"top_logprobs": list(map(entry, logprobs.top_ids, logprobs.top_logprobs))}
+            for token_id, _, logprobs in tokens
+            if logprobs
         ]
     }
 
 
-def completion_columns(scored: Sequence[Scored], token_bytes: Mapping[int, bytes]) -> Columns:
-    def alternatives(token: Scored) -> dict[str, float] | None:
-        if token.score is None:
+def completion_columns(tokens: Sequence[TokenWithLogprobs], token_bytes: Mapping[int, bytes]) -> Columns:
+    def alternatives(token: TokenWithLogprobs) -> dict[str, float] | None:
+        if token.logprobs is None:
             return None
         top: dict[str, float] = {}
-        pairs = zip(token.score.top_ids, token.score.top_logprobs, strict=True)
-        for token_id, logprob in [*pairs, (token.token_id, token.score.logprob)]:
+        pairs = zip(token.logprobs.top_ids, token.logprobs.top_logprobs, strict=True)
+        for token_id, logprob in [*pairs, (token.token_id, token.logprobs.logprob)]:
             # Two tokens may have one name. The likelier keeps it, so that the maximum is the greedy choice's.
             top.setdefault(_name(token_bytes[token_id]), max(LOWEST, logprob))
         return top
 
     return {
-        "tokens": [_name(token_bytes[token.token_id]) for token in scored],
-        "token_logprobs": [token.score and max(LOWEST, token.score.logprob) for token in scored],
-        "top_logprobs": [alternatives(token) for token in scored],
-        "text_offset": [token.offset for token in scored],
+        "tokens": [_name(token_bytes[token.token_id]) for token in tokens],
+        "token_logprobs": [token.logprobs and max(LOWEST, token.logprobs.logprob) for token in tokens],
+        "top_logprobs": [alternatives(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
     }
 
 

@@ -6,8 +6,8 @@ from typing import cast
 
 from router.api.openai.chat import read_conversation
 from router.api.openai.fields import Fields, all_are
-from router.inputs.chat import Chat
-from router.inputs.request import GenerationRequest, JsonFormat, Prompt
+from router.inputs.conversation import Conversation
+from router.inputs.request import GenerationRequest, JsonFormat, PromptInput
 from router.inputs.validation import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -47,7 +47,7 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ApiRequest:
     """A request, and how its answer is to be written."""
 
     request: GenerationRequest
@@ -57,7 +57,7 @@ class Call:
     return_token_ids: bool
 
 
-def read_completion(body: bytes) -> Call:
+def read_completion(body: bytes) -> ApiRequest:
     fields = Fields.parse(body)
     prompts, logprobs = _read_prompts(fields), fields.take_any("logprobs")
     if logprobs is False:
@@ -67,7 +67,7 @@ def read_completion(body: bytes) -> Call:
     return _read_call(fields, prompts, logprobs, DEFAULT_COMPLETION_TOKENS)
 
 
-def read_chat(body: bytes) -> Call:
+def read_chat(body: bytes) -> ApiRequest:
     fields = Fields.parse(body)
     chat = read_conversation(fields, fields.require("messages", list))
     scored, alternatives = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
@@ -76,7 +76,7 @@ def read_chat(body: bytes) -> Call:
     return _read_call(fields, [chat], alternatives if scored else None, None)
 
 
-def read_tokenize(body: bytes) -> tuple[str, str | Chat, bool | None]:
+def read_tokenize(body: bytes) -> tuple[str, str | Conversation, bool | None]:
     """The model, the text or chat, and whether to add special tokens."""
     fields = Fields.parse(body)
     messages = fields.take("messages", list)
@@ -97,8 +97,8 @@ def read_detokenize(body: bytes) -> tuple[str, list[int]]:
 
 
 def _read_call(
-    fields: Fields, prompts: list[Prompt], logprobs: int | None, default_max_tokens: int | None
-) -> Call:
+    fields: Fields, prompts: list[PromptInput], logprobs: int | None, default_max_tokens: int | None
+) -> ApiRequest:
     lengths = {fields.take("max_tokens", int), fields.take("max_completion_tokens", int)} - {None}
     if len(lengths) > 1:
         raise fields.error("max_completion_tokens", "and max_tokens differ: give only one")
@@ -132,7 +132,7 @@ def _read_call(
         raise fields.error("best_of", "is not supported: leave it out or set it to n")
     options = Fields(fields.take("stream_options", dict, {}), "stream_options")
     include_usage = options.take("include_usage", bool, False)
-    call = Call(
+    call = ApiRequest(
         request,
         stream=fields.take("stream", bool, False),
         include_usage=include_usage,
@@ -144,7 +144,7 @@ def _read_call(
     return call
 
 
-def _read_prompts(fields: Fields) -> list[Prompt]:
+def _read_prompts(fields: Fields) -> list[PromptInput]:
     value = fields.take_any("prompt")
     if value is None:
         raise fields.error("prompt", "is required")
@@ -152,7 +152,7 @@ def _read_prompts(fields: Fields) -> list[Prompt]:
     check_count("prompt", len(prompts), MAX_CHOICES)
     check_tokens_in_all("prompt", sum(len(prompt) for prompt in prompts if isinstance(prompt, list)))
     if all(isinstance(p, str) or (isinstance(p, list) and all_are(int, p)) for p in prompts):
-        return cast(list[Prompt], prompts)
+        return cast(list[PromptInput], prompts)
     raise fields.error("prompt", "must be a string, an array of token ids, or an array of either")
 
 

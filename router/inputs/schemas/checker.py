@@ -15,7 +15,7 @@ from pathlib import Path
 import orjson
 
 from cluster.errors import InvalidRequest, Unavailable
-from router.inputs.tokenizer_pool import Lane
+from router.inputs.tokenizer_pool import BoundedExecutor
 
 MAX_GRAMMAR_CHARS = 512 * 1024
 COMPILE_CPU_S = 0.5
@@ -27,7 +27,7 @@ _OWN_FAULTS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  #
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._lane = Lane(1, MAX_WAITING, "schemas waiting to be compiled")
+        self._executor = BoundedExecutor(1, MAX_WAITING, "schemas waiting to be compiled")
         self._faults: dict[bytes, str] = {}  # by digest, oldest first; only the lane's thread changes it
         self._child: _Child | None = None
 
@@ -36,7 +36,7 @@ class GrammarChecker:
             raise InvalidRequest(f"{field} makes a grammar of over {MAX_GRAMMAR_CHARS} characters", field)
         digest = hashlib.sha256(grammar.encode()).digest()
         if (fault := self._faults.get(digest)) is None:
-            fault = await self._lane.run(1, lambda: self._try(digest, grammar))
+            fault = await self._executor.run(1, lambda: self._try(digest, grammar))
         if fault:
             raise InvalidRequest(f"{field} cannot be enforced: {fault}", field)
 
@@ -54,7 +54,7 @@ class _Child:
     """It leaves when its input closes, so it never outlives the router."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py")), str(COMPILE_CPU_S)]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("compiler.py")), str(COMPILE_CPU_S)]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         weakref.finalize(self, self._process.__exit__, None, None, None)

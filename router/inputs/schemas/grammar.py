@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import orjson
 
-from router.inputs.chat import Chat, Tool, ToolMode
 from router.inputs.client_json import read_object
+from router.inputs.conversation import Conversation, ToolChoice, ToolDefinition
 from router.inputs.request import GenerationRequest, JsonFormat
 from router.inputs.template import parameters_of
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, ToolCallFormat
 
 # One optional space after a comma or a colon, and no other: small models pad with white space for ever.
@@ -18,19 +18,22 @@ _THINKING_TAGS = ("<think>", "</think>")
 _PYTHON_TAG = "<|python_tag|>"  # Llama may begin a call with it.
 
 
-def grammar_for(request: GenerationRequest, tokenizer: Tokenizer) -> str:
+def grammar_for(request: GenerationRequest, tokenizer: ModelTokenizer) -> str:
     """Empty if the model may write anything, as with `auto` unless something is promised of its calls."""
     chat, json_format = request.chat, request.json_format
     if not chat or not chat.offered_tools:
         return f"start: {_content(json_format)}" if json_format else ""
     promised = any(tool.strict for tool in chat.tools) or not chat.parallel_tool_calls
-    if json_format or promised or chat.tool_mode is ToolMode.REQUIRED:
+    if json_format or promised or chat.tool_choice is ToolChoice.REQUIRED:
         return _tools_grammar(chat, json_format, tokenizer.tool_format, tokenizer.added_tokens)
     return ""
 
 
 def _tools_grammar(
-    chat: Chat, json_format: JsonFormat | None, tool_format: ToolCallFormat, added_tokens: Mapping[str, int]
+    chat: Conversation,
+    json_format: JsonFormat | None,
+    tool_format: ToolCallFormat,
+    added_tokens: Mapping[str, int],
 ) -> str:
     """llguidance matches an added token such as Qwen's tags by its id only, never by its text."""
 
@@ -47,7 +50,7 @@ def _tools_grammar(
     else:
         rules["calls"] = f"{tag(_PYTHON_TAG)}? call" if _PYTHON_TAG in added_tokens else "call"
 
-    if chat.tool_mode is ToolMode.REQUIRED:
+    if chat.tool_choice is ToolChoice.REQUIRED:
         start = "calls"
     elif json_format:
         start, rules["content"] = "calls | content", _content(json_format)
@@ -62,7 +65,7 @@ def _tools_grammar(
     return "\n".join(f"{name}: {body}" for name, body in {"start": start, **rules}.items())
 
 
-def _call_rules(tools: Sequence[Tool], tool_format: ToolCallFormat) -> dict[str, str]:
+def _call_rules(tools: Sequence[ToolDefinition], tool_format: ToolCallFormat) -> dict[str, str]:
     rules, calls = {}, []
     for index, tool in enumerate(tools):
         head = f'{{"name": "{tool.name}", "{tool_format.arguments_key}": '
@@ -71,7 +74,7 @@ def _call_rules(tools: Sequence[Tool], tool_format: ToolCallFormat) -> dict[str,
     return {"call": " | ".join(calls), **rules}
 
 
-def _arguments_schema(tool: Tool) -> dict:
+def _arguments_schema(tool: ToolDefinition) -> dict:
     """Arguments are an object, and a function takes only those that it lists unless it says otherwise."""
     schema = parameters_of(tool) | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])

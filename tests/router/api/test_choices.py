@@ -108,7 +108,7 @@ async def test_a_client_that_leaves_stops_every_choice_and_task(server):
     assert not [task for task in asyncio.all_tasks() if "_forward" in repr(task) and not task.cancelling()]
 
 
-async def test_steering_reaches_the_workers_and_a_plain_request_has_none(server):
+async def test_logits_processing_reaches_the_workers_and_a_plain_request_has_none(server):
     server.backend.play([EOS])
     fields = {"presence_penalty": 1.5, "frequency_penalty": -2, "repetition_penalty": 1.25, "min_tokens": 20}
     fields["logit_bias"] = {7: -100}
@@ -122,7 +122,7 @@ async def test_steering_reaches_the_workers_and_a_plain_request_has_none(server)
         ) * 4
 
 
-async def test_each_steering_field_counts_alone(server):
+async def test_each_logits_processor_field_counts_alone(server):
     server.backend.play([EOS])
     fields = {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2, "min_tokens": 1}
     for name, value in {**fields, "logit_bias": {7: 1}}.items():

@@ -7,7 +7,7 @@ from protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest
 from protos.worker_pb2 import Logprobs
 from router.api.openai.logprobs import completion_columns
 from router.inputs.request import GenerationRequest
-from router.outputs.choice import SCORED_SLICE_TOKENS, Scored
+from router.outputs.choice import LOGPROBS_SLICE_TOKENS, TokenWithLogprobs
 from tests.router.api.harness import Refused, serving
 from tests.support.fake_backend import HANG, FakeBackend
 from tests.support.tokenizers import BOS, EOS, byte_tokens, make_service, one_shot, tokens
@@ -25,7 +25,7 @@ def joined(chunks, index=0):
 
 
 @pytest.mark.parametrize("prompt", ["hello world", [BOS, HELLO, WORLD]])
-async def test_echo_scores_the_prompt_then_the_answer_streamed_or_not(server, prompt):
+async def test_echo_gives_logprobs_for_the_prompt_then_the_answer_streamed_or_not(server, prompt):
     server.backend.play([OK, EOS])
     body = {"prompt": prompt, "echo": True, "logprobs": 1}
     names, logprobs = ["<s>", "hello", " world", "ok", "</s>"], [None, -101, -102, -103, -104]
@@ -58,14 +58,14 @@ async def test_with_max_tokens_0_only_the_prompt_comes_back(server):
     assert [(top.token_id, top.logprob) for top in second.top] == [(10, -0.25), (11, -0.5)]
 
 
-async def test_echo_alone_scores_nothing(server):
+async def test_echo_alone_asks_for_no_logprobs(server):
     server.backend.play([OK, EOS])
     [choice] = (await server.post("/v1/completions", prompt="a</s>é", echo=True))["choices"]
     assert (choice["text"], choice["logprobs"]) == ("a</s>éok", None)
     assert server.backend.last_request.prompt_top_logprobs is None
 
 
-async def test_a_prompt_is_scored_once_for_all_its_choices_even_if_another_starts_first(server):
+async def test_prompt_logprobs_are_computed_once_for_all_choices_even_if_another_starts_first(server):
     server.backend.play([EOS])
     server.backend.scripts[0] = [*[ready := asyncio.Event()] * 9, [EOS]]
     ready.set()
@@ -74,7 +74,7 @@ async def test_a_prompt_is_scored_once_for_all_its_choices_even_if_another_start
     assert [stream.request.prompt_top_logprobs for stream in server.backend.streams] == [1, None]
 
 
-async def test_chat_scores_have_bytes_and_end_with_a_stop_string(server):
+async def test_chat_logprobs_have_bytes_and_end_with_a_stop_string(server):
     ids = [*byte_tokens(KIND, "é".encode()), OK]
     server.backend.script = [[*ids, HELLO], HANG]
     ask = {"model": "org/tiny", "messages": [{"role": "user", "content": "a"}], "stop": "k"}
@@ -97,20 +97,20 @@ async def test_chat_scores_have_bytes_and_end_with_a_stop_string(server):
 
 
 def test_of_two_tokens_with_one_name_the_likelier_is_listed_and_infinity_is_a_number():
-    score = Logprobs(logprob=-math.inf, top_ids=[1, 2], top_logprobs=[-1, -2])
-    columns = completion_columns([Scored(3, 0, score)], {1: b"a", 2: b"a", 3: b"b"})
+    logprobs = Logprobs(logprob=-math.inf, top_ids=[1, 2], top_logprobs=[-1, -2])
+    columns = completion_columns([TokenWithLogprobs(3, 0, logprobs)], {1: b"a", 2: b"a", 3: b"b"})
     assert (columns["top_logprobs"], columns["token_logprobs"]) == ([{"a": -1, "b": -9999}], [-9999])
 
 
-async def test_a_pile_of_scores_comes_in_slices_and_others_run_between_them():
+async def test_a_backlog_of_logprobs_comes_in_slices_and_others_run_between_them():
     backend, turns = FakeBackend(), []
     backend.script = [[OK] * 999 + [EOS]]
     request = GenerationRequest(prompts=[[OK] * 1000], echo=True, logprobs=20)
     with await make_service(backend, max_model_len=4096).start(request) as generation:
         async for delta in generation:
-            assert len(delta.scored) <= SCORED_SLICE_TOKENS
-            asyncio.get_running_loop().call_soon(turns.append, len(delta.scored))
-    assert sum(turns) >= 2000 - SCORED_SLICE_TOKENS
+            assert len(delta.logprobs) <= LOGPROBS_SLICE_TOKENS
+            asyncio.get_running_loop().call_soon(turns.append, len(delta.logprobs))
+    assert sum(turns) >= 2000 - LOGPROBS_SLICE_TOKENS
 
 
 async def test_a_body_of_many_writes_is_whole_and_an_echo_too_large_is_refused():

@@ -16,7 +16,7 @@ from protos.inference_pb2_grpc import InferenceStub
 from router.api import body
 from router.api.grpc.size import check_field_count
 from router.inputs.request import GenerationRequest
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
 from tests.support.fake_backend import HANG, FakeBackend
 from tests.support.tokenizers import EOS, make_service
@@ -39,7 +39,7 @@ async def begin_post(server, content, length=None):
 
 
 async def test_a_full_queue_refuses_before_tokenising_and_before_the_body_arrives(server, monkeypatch):
-    monkeypatch.delattr(Tokenizer, "encode")
+    monkeypatch.delattr(ModelTokenizer, "encode")
     server.backend.room[True] = 0
     with pytest.raises(Refused, match="queue is full"):
         await server.post("/v1/completions", prompt="a", service_tier="flex")
@@ -53,7 +53,7 @@ async def test_a_full_queue_refuses_before_tokenising_and_before_the_body_arrive
 
 
 async def test_a_request_that_expires_before_or_during_tokenising_opens_nothing(monkeypatch):
-    service, encode = make_service(backend := FakeBackend()), Tokenizer.encode
+    service, encode = make_service(backend := FakeBackend()), ModelTokenizer.encode
     deadline = time.monotonic() + 0.05
 
     def slowly(*args, **kwargs):
@@ -61,7 +61,7 @@ async def test_a_request_that_expires_before_or_during_tokenising_opens_nothing(
         return encode(*args, **kwargs)
 
     for replacement in (slowly, None):
-        monkeypatch.setattr(Tokenizer, "encode", replacement)
+        monkeypatch.setattr(ModelTokenizer, "encode", replacement)
         with pytest.raises(Unavailable, match="deadline"):
             await service.start(GenerationRequest(prompts=["a"], deadline=deadline))
     assert not backend.streams
@@ -126,8 +126,8 @@ async def flood_is_held_back_and_delays_nobody(server):
     await server.backend.opened.wait()
     server.backend.play([EOS])
     flooded, taken = server.backend.streams[0], -1
-    while taken != len(flooded.scores):
-        taken = len(flooded.scores)
+    while taken != len(flooded.logprobs):
+        taken = len(flooded.logprobs)
         for way in WAYS:
             assert (await server.ask(way)).finish == "stop"
     assert taken < FLOOD_TOKENS / 5

@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from router.inputs.chat import Chat, Message, Tool, ToolMode
+from router.inputs.conversation import Conversation, ConversationMessage, ToolChoice, ToolDefinition
 from router.inputs.request import GenerationRequest, JsonFormat
 from router.inputs.schemas.grammar import grammar_for
-from router.outputs.tool_parser import CallParser, whole_calls
+from router.outputs.tool_parser import ToolCallParser, merge_call_deltas
 from tests.support import templates
 from tests.support.tokenizers import EOS, KINDS, VOCAB_SIZE, byte_tokens, folder, load_tokenizer
 
@@ -21,8 +21,8 @@ SCHEMA = {
     "required": ["city"],
     "$defs": {"City": {"enum": ["Bern", "Zürich"]}},
 }
-TOOLS = [Tool("weather", parameters=json.dumps(SCHEMA)), Tool("time")]
-STRICT = [Tool("weather", parameters=json.dumps(SCHEMA), strict=True)]
+TOOLS = [ToolDefinition("weather", parameters=json.dumps(SCHEMA)), ToolDefinition("time")]
+STRICT = [ToolDefinition("weather", parameters=json.dumps(SCHEMA), strict=True)]
 WEATHER = '{"name": "weather", "arguments": {"city": "Bern"}}'
 TAGGED = f"<tool_call>\n{WEATHER}\n</tool_call>"
 BARE = WEATHER.replace("arguments", "parameters")
@@ -39,7 +39,9 @@ def tokenizer(kind, template):
 
 
 def grammar(kind, template, json_format=None, **chat):
-    request = GenerationRequest(prompts=[Chat([Message("user", "a")], **chat)], json_format=json_format)
+    request = GenerationRequest(
+        prompts=[Conversation([ConversationMessage("user", "a")], **chat)], json_format=json_format
+    )
     return grammar_for(request, tokenizer(kind, template))
 
 
@@ -72,15 +74,15 @@ def random_answer(kind, source, rng):
 @pytest.mark.parametrize("kind", KINDS)
 def test_whatever_a_model_draws_under_required_is_parsed_as_valid_calls(kind, template):
     source, rng, names = (
-        grammar(kind, template, tools=TOOLS, tool_mode=ToolMode.REQUIRED),
+        grammar(kind, template, tools=TOOLS, tool_choice=ToolChoice.REQUIRED),
         random.Random(0),
         [],
     )
     for _ in range(8):
-        parser = CallParser(tokenizer(kind, template).tool_format, {"weather", "time"})
+        parser = ToolCallParser(tokenizer(kind, template).tool_format, {"weather", "time"})
         content, pieces = parser.push(random_answer(kind, source, rng), last=True)
         assert pieces and not content
-        for call in whole_calls(pieces):
+        for call in merge_call_deltas(pieces):
             jsonschema.validate(
                 json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}}
             )
@@ -91,7 +93,7 @@ def test_whatever_a_model_draws_under_required_is_parsed_as_valid_calls(kind, te
 @pytest.mark.parametrize("kind", KINDS)
 def test_how_many_calls_and_of_which_tool(kind):
     def allowed(template=templates.QWEN, **choice):
-        source = grammar(kind, template, tools=TOOLS, tool_mode=ToolMode.REQUIRED, **choice)
+        source = grammar(kind, template, tools=TOOLS, tool_choice=ToolChoice.REQUIRED, **choice)
         return [accepts(kind, source, text) for text in ("hello", TAGGED, f"{TAGGED}\n{TAGGED}")]
 
     assert allowed() == [False, True, True]

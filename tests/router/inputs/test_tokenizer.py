@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from cluster.errors import InvalidRequest, SetupError
 from cluster.model.hub import fetch_model
-from router.inputs.chat import Chat, Message
+from router.inputs.conversation import Conversation, ConversationMessage
 from router.inputs.template import ChatTemplate
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from router.outputs.detokenizer import Detokenizer
 from tests.support.tokenizers import BOS, KINDS, folder, load_tokenizer, reference, write_tokenizer
 
@@ -20,7 +20,7 @@ CONVERSATION = [
     {"role": "assistant", "content": "world"},
     {"role": "user", "content": "{{ 1 + 1 }}", "name": "ann"},
 ]
-CHAT = Chat([Message(**message) for message in CONVERSATION])
+CHAT = Conversation([ConversationMessage(**message) for message in CONVERSATION])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -45,9 +45,9 @@ def test_a_real_model_agrees_on_its_template_and_on_every_token():
     from transformers import AutoTokenizer
 
     path = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
-    ours, theirs = Tokenizer(path), AutoTokenizer.from_pretrained(path)
+    ours, theirs = ModelTokenizer(path), AutoTokenizer.from_pretrained(path)
     expected = theirs.apply_chat_template(CONVERSATION[1:], add_generation_prompt=True)["input_ids"]
-    assert ours.encode(ours.render(Chat(CHAT.messages[1:])), add_special_tokens=False).ids == expected
+    assert ours.encode(ours.render(Conversation(CHAT.messages[1:])), add_special_tokens=False).ids == expected
 
     every_token = list(range(len(theirs)))
     detokenizer = Detokenizer(ours.spellings, continues=False)
@@ -65,7 +65,7 @@ def test_a_real_model_agrees_on_its_template_and_on_every_token():
         "{{ tools is none }} {{ documents is none }} {{ strftime_now('%Y') | length }} {{ dict(a=1) }}",
     ],
 )
-def test_the_template_dialect_is_that_of_transformers(source):
+def test_templates_render_as_in_transformers(source):
     expected = reference("byte_level").apply_chat_template(CONVERSATION, chat_template=source, tokenize=False)
     assert ChatTemplate(source, {}).render(CHAT) == expected
 
@@ -86,7 +86,7 @@ def test_a_broken_template_is_a_setup_error():
 def test_a_folder_without_a_tokenizer_is_a_setup_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(SetupError, match="cannot load the tokenizer"):
-        Tokenizer(tmp_path)
+        ModelTokenizer(tmp_path)
 
 
 def test_the_router_loads_neither_torch_nor_a_models_code_and_prints_nothing(tmp_path):
@@ -100,15 +100,16 @@ import asyncio, pathlib, sys
 import router.api.listeners
 from cluster.errors import InvalidRequest
 from router.service import Service
-from router.inputs.chat import Chat, Message
+from router.inputs.conversation import Conversation, ConversationMessage
 from router.inputs.request import GenerationRequest
 class Backend:
     def kv_token_limit(self): return None
     def check_room(self, background): pass
 service = Service(Backend(), model_name="m", folder=pathlib.Path(sys.argv[1]), vocab_size=400,
                   eos_ids=frozenset(), max_model_len=64, api_key=None)
+chat = Conversation([ConversationMessage("user", "hello")])
 try:
-    asyncio.run(service.start(GenerationRequest(prompts=[Chat([Message("user", "hello")])])))
+    asyncio.run(service.start(GenerationRequest(prompts=[chat])))
 except InvalidRequest as error:
     print(error)
 assert not {"torch", "transformers"} & set(sys.modules)

@@ -5,14 +5,14 @@ import pytest
 
 from cluster.errors import InvalidRequest, NotFound, SetupError, Unauthenticated
 from cluster.requests import Sampling
-from router.inputs.chat import Chat, Message
+from router.inputs.conversation import Conversation, ConversationMessage
 from router.inputs.request import GenerationRequest
-from router.inputs.tokenizer import Tokenizer
+from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.validation import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS
 from tests.support.fake_backend import FakeBackend
 from tests.support.tokenizers import EOS, SECOND_EOS, VOCAB_SIZE, make_service
 
-HELLO = Message("user", "hello")
+HELLO = ConversationMessage("user", "hello")
 
 
 async def accepted(backend=None, max_model_len=64, prompt=(5, 6), **fields):
@@ -58,13 +58,13 @@ async def test_a_bad_value_is_refused_by_name_before_any_work(field, values):
     [
         ([], "must not be empty"),
         ([HELLO] * (MAX_MESSAGES + 1), f"the limit is {MAX_MESSAGES}"),
-        ([HELLO, Message("function", "")], r"messages\[1\].role"),
-        ([HELLO, Message("system", "")], "the system message must come first"),
+        ([HELLO, ConversationMessage("function", "")], r"messages\[1\].role"),
+        ([HELLO, ConversationMessage("system", "")], "the system message must come first"),
     ],
 )
 async def test_a_bad_conversation_is_refused(messages, complaint):
     with pytest.raises(InvalidRequest, match=complaint):
-        await accepted(prompt=Chat(messages))
+        await accepted(prompt=Conversation(messages))
 
 
 async def test_another_model_is_not_found_and_its_name_is_cut_short():
@@ -102,18 +102,18 @@ async def test_the_tighter_length_limit_applies_and_is_named(kv_tokens, limit, n
 
 
 async def test_long_prompts_are_tokenised_off_the_loop_and_hopeless_ones_not_at_all(monkeypatch):
-    threads, encode = [], Tokenizer.encode
+    threads, encode = [], ModelTokenizer.encode
 
     def noting_the_thread(*args, **kwargs):
         threads.append(threading.current_thread())
         return encode(*args, **kwargs)
 
-    monkeypatch.setattr(Tokenizer, "encode", noting_the_thread)
-    for prompt in ("x" * 100_000, Chat([Message("user", "x" * 100_000)])):
+    monkeypatch.setattr(ModelTokenizer, "encode", noting_the_thread)
+    for prompt in ("x" * 100_000, Conversation([ConversationMessage("user", "x" * 100_000)])):
         with pytest.raises(InvalidRequest, match="characters, which cannot fit"):
             await accepted(prompt=prompt)
     assert not threads
-    for prompt in ("x" * 5000, Chat([Message("user", "x" * 5000)])):
+    for prompt in ("x" * 5000, Conversation([ConversationMessage("user", "x" * 5000)])):
         assert len((await accepted(max_model_len=8192, prompt=prompt)).prompt_ids) > 5000
     assert len(threads) == 2
     assert threading.current_thread() not in threads

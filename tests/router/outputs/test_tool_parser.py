@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from router.inputs.tool_format import LLAMA, QWEN
-from router.outputs.tool_parser import CallParser, whole_calls
+from router.outputs.tool_parser import ToolCallParser, merge_call_deltas
 
 ARGUMENTS = r'{"a": {"b": "} \" </tool_call>\\"}}'
 CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
@@ -12,9 +12,9 @@ F = ("f", ARGUMENTS)
 
 
 def parsed(tool_format, pieces):
-    parser = CallParser(tool_format, {"f", "g"})
+    parser = ToolCallParser(tool_format, {"f", "g"})
     results = [*(parser.push(piece, last=False) for piece in pieces), parser.push("", last=True)]
-    calls = whole_calls(piece for _, new in results for piece in new)
+    calls = merge_call_deltas(piece for _, new in results for piece in new)
     assert [call.index for call in calls] == list(range(parser.call_count))
     assert len({call.id for call in calls}) == len(calls)
     return "".join(content for content, _ in results), [(call.name, call.arguments) for call in calls]
@@ -60,7 +60,7 @@ def test_what_is_no_call_is_content_unchanged(tool_format, text):
 
 
 def test_content_and_arguments_flow_before_the_answer_ends():
-    parser = CallParser(QWEN, {"f"})
+    parser = ToolCallParser(QWEN, {"f"})
     assert parser.push("So <tool", last=False) == ("So", [])
     _, [first] = parser.push('_call>{"name": "f", "arguments": {"a', last=False)
     _, [second] = parser.push('": 1', last=False)

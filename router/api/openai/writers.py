@@ -9,11 +9,11 @@ import orjson
 from protos.inference_pb2 import StageTimings, Usage
 from router.api.openai.errors import Json
 from router.api.openai.logprobs import chat_columns, completion_columns
-from router.api.openai.requests import Call
+from router.api.openai.requests import ApiRequest
 from router.outputs.answer import Finish
 from router.outputs.choice import Delta
-from router.outputs.generation import Generation, Totals
-from router.outputs.tool_parser import CallPiece, whole_calls
+from router.outputs.generation import FinalStats, Generation
+from router.outputs.tool_parser import ToolCallDelta, merge_call_deltas
 
 DONE = b"data: [DONE]\n\n"
 _STAGES = tuple(stage.name for stage in StageTimings.DESCRIPTOR.fields)
@@ -35,7 +35,7 @@ def _one_line(value: object) -> bytes:
 
 class _Writer:
     def __init__(
-        self, call: Call, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
+        self, call: ApiRequest, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
     ) -> None:
         self._call = call
         self._generation = generation
@@ -72,16 +72,16 @@ class EventWriter(_Writer):
 
     def events(self, delta: Delta) -> bytes:
         """The chunk for a delta and, after the last, the events that end the stream."""
-        if self._around_text and not (delta.finish or delta.scored or delta.calls):
+        if self._around_text and not (delta.finish or delta.logprobs or delta.calls):
             return _one_line(delta.text).join(self._around_text)
         chunk = self._chunk(delta)
-        if (totals := self._generation.totals(delta)) is None:
+        if (stats := self._generation.final_stats(delta)) is None:
             self._around_text = self._around_text or self._plain_chunk()
             return chunk
         self.ended = True
         if not self._call.include_usage:
             return chunk + DONE
-        return chunk + event({**self._head, "choices": [], **_totals(totals)}) + DONE
+        return chunk + event({**self._head, "choices": [], **_stats(stats)}) + DONE
 
     def _plain_chunk(self) -> tuple[bytes, bytes] | None:
         """What stands before and after a chunk's text, if nothing else changes from one chunk to the next."""
@@ -109,8 +109,8 @@ class EventWriter(_Writer):
             choice["delta"] = message
         else:
             choice["text"] = delta.text
-        if delta.scored:
-            choice["logprobs"] = self._columns(delta.scored, self._token_bytes)
+        if delta.logprobs:
+            choice["logprobs"] = self._columns(delta.logprobs, self._token_bytes)
         if self._call.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
@@ -120,7 +120,7 @@ class EventWriter(_Writer):
 class _Gathered:
     texts: list[str] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
-    calls: list[CallPiece] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
     columns: dict[str, list[bytes]] = field(default_factory=dict)  # runs of encoded items
     finish: Finish | None = None
 
@@ -137,13 +137,13 @@ class BodyWriter(_Writer):
             choice.token_ids += delta.token_ids
             choice.calls += delta.calls
             choice.finish = delta.finish
-            if delta.scored:
-                for name, items in self._columns(delta.scored, self._token_bytes).items():
+            if delta.logprobs:
+                for name, items in self._columns(delta.logprobs, self._token_bytes).items():
                     runs = choice.columns.setdefault(name, [])
                     runs.append((b"," if runs else b"") + orjson.dumps(items)[1:-1])
-        totals = self._generation.totals(delta)
-        assert totals
-        pieces = [_left_open(self._head | _totals(totals)), b'"choices":[']
+        stats = self._generation.final_stats(delta)
+        assert stats
+        pieces = [_left_open(self._head | _stats(stats)), b'"choices":[']
         for index, choice in enumerate(choices):
             pieces += [b"," if index else b"", _left_open(self._choice(index, choice)), b'"logprobs":']
             pieces += [*_joined_columns(choice.columns), b"}"]
@@ -155,7 +155,7 @@ class BodyWriter(_Writer):
         if not self._chat:
             choice["text"] = text
         elif gathered.calls:
-            calls = [_call(call) for call in whole_calls(gathered.calls)]
+            calls = [_call(call) for call in merge_call_deltas(gathered.calls)]
             choice["message"] = {"role": "assistant", "content": text or None, "tool_calls": calls}
         else:
             choice["message"] = {"role": "assistant", "content": text}
@@ -175,7 +175,7 @@ def _joined_columns(columns: Mapping[str, Sequence[bytes]]) -> Iterator[bytes]:
     yield b"]}" if columns else b"null"
 
 
-def _call(piece: CallPiece) -> Json:
+def _call(piece: ToolCallDelta) -> Json:
     if not piece.id:
         return {"function": {"arguments": piece.arguments}}
     return {
@@ -194,6 +194,6 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _totals(totals: Totals) -> Json:
-    timings = {stage: getattr(totals.timings, stage) for stage in _STAGES}
-    return {"usage": _usage(totals.usage), "timings": timings}
+def _stats(stats: FinalStats) -> Json:
+    timings = {stage: getattr(stats.timings, stage) for stage in _STAGES}
+    return {"usage": _usage(stats.usage), "timings": timings}

@@ -6,48 +6,48 @@ from enum import StrEnum
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
+class FunctionCall:
     id: str
     name: str
     arguments: str  # JSON text
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ConversationMessage:
     role: str
     content: str
     name: str | None = None
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[FunctionCall] = ()
     tool_call_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class ToolDefinition:
     name: str
     description: str = ""
     parameters: str = ""  # a JSON Schema's text; empty if it takes none
     strict: bool = False
 
 
-class ToolMode(StrEnum):
+class ToolChoice(StrEnum):
     NONE = "none"
     AUTO = "auto"
     REQUIRED = "required"
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
-    messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
-    tool_mode: ToolMode = ToolMode.AUTO
+class Conversation:
+    messages: Sequence[ConversationMessage]
+    tools: Sequence[ToolDefinition] = ()
+    tool_choice: ToolChoice = ToolChoice.AUTO
     tool_name: str | None = None  # with REQUIRED: exactly one call, of this tool
     parallel_tool_calls: bool = True
     template_kwargs: str = ""  # a JSON object's text
 
     @property
-    def offered_tools(self) -> Sequence[Tool]:
+    def offered_tools(self) -> Sequence[ToolDefinition]:
         """Those that the model is shown."""
-        return () if self.tool_mode is ToolMode.NONE else self.tools
+        return () if self.tool_choice is ToolChoice.NONE else self.tools
 
     @property
     def involves_tools(self) -> bool:
