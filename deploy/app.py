@@ -8,7 +8,8 @@ import ray
 from ray import serve
 from ray._private.state import state as cluster_state
 
-from cluster.config.settings import Role, Settings, canonical_keys
+from cluster.config.parsing import canonical_keys, parse_settings
+from cluster.config.settings import DECLARATIONS, Role, Settings
 from cluster.errors import SetupError
 from cluster.timeouts import SHUTDOWN_GRACE_S
 from deploy.ray import scaling
@@ -31,7 +32,7 @@ def build(args: Mapping[str, object]) -> serve.Application:
 
     The router opens ports of its own only if one is named, since the defaults are those of Serve's proxies.
     """
-    values = {"api_key": os.environ.get("BATON_API_KEY") or None, **canonical_keys(args)}
+    values = _from_environment() | canonical_keys(args)
     listen = bool({"http_port", "grpc_port"} & set(values))
     if "ray_address" in values:
         raise SetupError("ray_address is for `baton serve`: Serve's own commands take --address")
@@ -39,9 +40,14 @@ def build(args: Mapping[str, object]) -> serve.Application:
         raise SetupError("tls_cert is for the router's own ports, so it needs http_port and grpc_port")
     if "host" in values and not listen:
         logging.getLogger("ray.serve").warning("host has no effect without http_port or grpc_port")
-    settings = Settings.from_mapping(values)
+    settings = parse_settings(values)
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpu_count(settings)
     return application(settings, choose_devices(settings, gpus, may_grow=True), listen=listen)
+
+
+def _from_environment() -> dict[str, object]:
+    variables = {name: declared.envvar for name, declared in DECLARATIONS.items() if declared.envvar}
+    return {name: os.environ[variable] for name, variable in variables.items() if os.environ.get(variable)}
 
 
 def cluster_gpu_count() -> int:

@@ -16,7 +16,8 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingP
 from ray.serve.context import _get_global_client
 from ray.serve.schema import DeploymentDetails, ServeInstanceDetails
 
-from cluster.config.settings import MAX_POOL_SIZE, Role, Settings
+from cluster.config.declaration import MAX_POOL_SIZE
+from cluster.config.settings import Role, Settings
 from cluster.timeouts import LEAVING_GRACE_S
 from protos.control_pb2 import ScalingRecord
 

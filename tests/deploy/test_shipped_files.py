@@ -19,7 +19,8 @@ from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
 import deploy
-from cluster.config.settings import Settings, read_config
+from cluster.config.file import read_config
+from cluster.config.parsing import parse_settings
 from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.spec import read_model_spec
@@ -45,8 +46,8 @@ def no_ray(monkeypatch):
 
 def settings_of(name):
     if name in SERVE_CONFIGS:
-        return Settings.from_mapping(SERVE_CONFIGS[name]["applications"][0]["args"])
-    return Settings.from_mapping(read_config(DEPLOY / "configs" / name))
+        return parse_settings(SERVE_CONFIGS[name]["applications"][0]["args"])
+    return parse_settings(read_config(DEPLOY / "configs" / name))
 
 
 def deployments(args):

@@ -1,23 +1,17 @@
-import inspect
-from dataclasses import fields
+import traceback
 
 import pytest
 
-from cluster.config.settings import Settings, read_config
+from cluster.config.file import read_config
+from cluster.config.parsing import parse_settings
+from cluster.config.settings import DECLARATIONS, Settings
 from cluster.errors import SetupError
-from deploy.cli.serve import serve
 
 
 def from_file(tmp_path, content):
     path = tmp_path / "baton.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Settings.from_mapping(read_config(path))
-
-
-def test_every_setting_is_a_flag():
-    assert set(inspect.signature(serve).parameters) - {"context", "config"} == {
-        f.name for f in fields(Settings)
-    }
+    return parse_settings(read_config(path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -51,6 +45,24 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("http_port: 9000", "both 9000"),
         ("grpc_port: 70000", "at most 65535"),
         ("kv_tokens: 3", "at least one page"),
+        (
+            "assist-tokens: 8\nlocal_prefill_tokens: 8",
+            "given twice, as 'assist-tokens' and as 'local_prefill_tokens'",
+        ),
+        ("asist_tokens: 8", "did you mean 'local_prefill_tokens'"),
+        ("decode: 1.5", "--decode must be a whole number"),
+        ("decode: true", "--decode must be a whole number"),
+        ("tp: '2'", "--tp must be a whole number from 1 up, not '2'"),
+        ("tp: 2.0", "--tp must be a whole number"),
+        ("threads: 0", "--threads must be a whole number from 1 up, not 0"),
+        ("worker_wait: 3601", "--worker-wait must be from 0 to 3600 seconds"),
+        ("worker_wait: .nan", "--worker-wait must be from 0 to 3600 seconds"),
+        ("worker_wait: true", "--worker-wait must be from 0 to 3600 seconds"),
+        ("host: ''", "--host must be text that is not empty"),
+        ("api_key: ''", "--api-key must be printable"),
+        ('api_key: "abc\\n"', "--api-key must be printable"),
+        ("max_batch_size: 9\nmax_step_tokens: 8", "must be at least --max-batch-size"),
+        ("batch_wait: 1", "no meaning with --batching continuous"),
         ("format_version: 2", "this release reads 1"),
         ("- decode", "lines such as"),
         ("decode: [", "cannot read"),
@@ -68,9 +80,10 @@ def test_pool_bounds_are_not_read_as_minutes_and_seconds(tmp_path):
 
 def test_the_api_key_is_never_shown(tmp_path):
     assert "hunter2" not in repr(Settings(api_key="hunter2"))
-    with pytest.raises(SetupError) as raised:
-        Settings(api_key=31337)
-    assert "31337" not in str(raised.value)
+    for key in (31337, "31337 x", ["31337"]):
+        with pytest.raises(SetupError, match="--api-key") as raised:
+            parse_settings({"api_key": key})
+        assert "31337" not in "".join(traceback.format_exception(raised.value))
     with pytest.raises(SetupError, match="line 1") as raised:
         from_file(tmp_path, "api_key: hunter2: x")
     assert "hunter2" not in str(raised.value)
@@ -79,3 +92,26 @@ def test_the_api_key_is_never_shown(tmp_path):
 def test_a_step_always_has_room_for_a_token_of_every_sequence():
     assert Settings(max_batch_size=512).step_size(on_gpu=False) == (512, 1024)
     assert Settings(max_step_tokens=8).step_size(on_gpu=False) == (8, 8)
+
+
+@pytest.mark.parametrize("key", ["local_prefill_tokens", "assist_tokens", "assist-tokens"])
+def test_a_renamed_setting_keeps_its_old_keys(tmp_path, key):
+    assert from_file(tmp_path, f"{key}: 8") == Settings(local_prefill_tokens=8)
+
+
+def test_every_default_is_within_its_own_range():
+    assert parse_settings({name: declared.default for name, declared in DECLARATIONS.items()}) == Settings()
+
+
+def test_a_rank_gets_the_same_settings_from_json():
+    settings = parse_settings({"decode": "1:4", "prefill": 2, "worker-wait": 3, "prefix_cache": False})
+    assert Settings.from_json(settings.to_json()) == settings
+
+
+@pytest.mark.parametrize(
+    ("settings", "pages"),
+    [(Settings(), 100), (Settings(prefix_cache=False), 0), (Settings(colocated=1, batching="static"), 0)],
+)
+def test_the_prefix_cache_is_off_by_its_flag_and_for_the_padded_baselines(settings, pages):
+    assert settings.cache_pages(100, page_bytes=1024, on_gpu=False) == pages
+    assert settings.caches_prefixes == bool(pages)

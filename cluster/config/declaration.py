@@ -1,0 +1,49 @@
+"""What a field of `Settings` declares beside its type and default: its range, help and aliases."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_POOL_SIZE = 1024
+API_KEY_PATTERN = r"^[!-~]+$"  # HTTP headers and gRPC metadata both carry these characters unchanged.
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a setting accepts, among those of its type."""
+
+    metavar: str  # stands for the value in `--help`
+    wanted: str = ""  # completes the error "--flag must be ..."; a `Literal` type lists its own choices
+    least: float | None = None
+    most: float | None = None
+    pattern: str | None = None
+
+
+def text(metavar: str) -> Range:
+    return Range(metavar, "text that is not empty (in a file, quote it)", pattern=r"(?s).")
+
+
+COUNT = Range("N", "a whole number from 1 up", least=1)
+SECONDS = Range("S", "from 0 to 3600 seconds", least=0, most=3600)
+PORT = Range("PORT", "a whole number, at least 1 and at most 65535", least=1, most=65535)
+SWITCH = Range("", "true or false")
+POOL_SIZE = Range("N|MIN:MAX", f"a whole number from 1 to {MAX_POOL_SIZE}, or MIN:MAX such as 0:4")
+API_KEY = Range("KEY", "printable ASCII with no spaces (in a file, quote it)", pattern=API_KEY_PATTERN)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    type: Any
+    default: Any
+    range: Range
+    panel: str  # the section of `--help`
+    help: str
+    chosen: str | None = None  # for `--help`: what Baton chooses when the default is None
+    aliases: tuple[str, ...] = ()  # names from earlier releases, which keep working as flags and as keys
+    envvar: str | None = None  # supplies the value when no flag or argument of `deploy.app:build` does
+    secret: bool = False  # kept out of `repr` and of error messages
+
+
+def setting(default: object, range: Range, panel: str, help: str, **more: object) -> Any:  # noqa: ANN401
+    """A dataclass field whose metadata holds the rest of its `Declaration`."""
+    metadata = {"range": range, "panel": panel, "help": help, **more}
+    return field(default=default, repr=not more.get("secret"), metadata=metadata)
