@@ -4,15 +4,14 @@ Everything runs on the event loop, except tokenising long texts (`router.inputs.
 compiling grammars (`router.inputs.schemas.checker`).
 """
 
-import hashlib
-import hmac
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from cluster.config.settings import Settings, is_valid_api_key
-from cluster.errors import NotFound, Overloaded, SetupError, Unauthenticated, Unavailable
+from cluster.errors import NotFound, Overloaded, SetupError, Unavailable
 from cluster.model.hub import fetch_model
 from cluster.model.spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
@@ -31,7 +30,7 @@ from router.inputs.tokenizer_pool import TokenizerPool
 from router.inputs.validation import LengthLimit
 from router.outputs.answer import Answer
 from router.outputs.choice import Choice
-from router.outputs.detokenizer import Detokenizer
+from router.outputs.detokenizer import Detokenizer, echo_of_ids
 from router.outputs.generation import Generation
 from router.outputs.tool_parser import ToolCallParser
 
@@ -55,24 +54,16 @@ class Service:
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
         self.model_name = model_name
+        self.api_key = api_key  # Each protocol checks it, with `router.api.auth`.
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
         self._max_queue = max_queue
-        self._key_digest = None if api_key is None else _digest(api_key)
         self._defaults = read_sampling_defaults(folder)
         self._tokenizer = ModelTokenizer(folder, read_template(chat_template) if chat_template else None)
         self._tokenizer_pool = TokenizerPool()
         self._grammars = GrammarChecker()
         self.token_bytes = self._tokenizer.full_spellings
-
-    def authenticate(self, authorization: str | None) -> None:
-        """Checks the value of an Authorization header."""
-        if self._key_digest is None:
-            return
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), self._key_digest):
-            raise Unauthenticated("the API key is wrong or missing: send it as `Authorization: Bearer KEY`")
 
     def check_model(self, name: str) -> None:
         if name != self.model_name:
@@ -137,7 +128,11 @@ class Service:
 
     def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[EncodedPrompt], str]:
         grammar = grammar_for(request, self._tokenizer)
-        return prompts.encode_all(self._tokenizer, request, self._vocab_size, limit), grammar
+        encoded = prompts.encode_all(self._tokenizer, request, self._vocab_size, limit)
+        if request.echo:
+            spellings = self._tokenizer.spellings
+            encoded = [replace(p, echo=p.echo or echo_of_ids(spellings, p.ids)) for p in encoded]
+        return encoded, grammar
 
     def _open(
         self, request: GenerationRequest, encoded: list[EncodedPrompt], lengths: list[int], grammar: str
@@ -220,8 +215,3 @@ def _time_left(request: GenerationRequest) -> float | None:
     if (left := request.deadline - time.monotonic()) <= 0:
         raise Unavailable("the request's deadline passed before it could start")
     return left
-
-
-def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not give the key's length away."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -6,10 +6,11 @@ from cluster.errors import InvalidRequest
 
 MAX_EMBEDDED_CHARS = 256 * 1024
 MAX_EMBEDDED_DEPTH = 64
+TOO_DEEP = f"is nested deeper than the limit of {MAX_EMBEDDED_DEPTH} levels"
 
 
 def read_object(text: str, field: str) -> dict:
-    """Within limits that whatever recurses over the value can bear."""
+    """Parses a JSON object, bounding its size and depth because templates and compilers recurse over it."""
     if len(text) > MAX_EMBEDDED_CHARS:
         raise InvalidRequest(
             f"{field} has {len(text)} characters, and the limit is {MAX_EMBEDDED_CHARS}", field
@@ -25,8 +26,4 @@ def read_object(text: str, field: str) -> dict:
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return value
-    raise too_deep(field)
-
-
-def too_deep(field: str) -> InvalidRequest:
-    return InvalidRequest(f"{field} is nested deeper than the limit of {MAX_EMBEDDED_DEPTH} levels", field)
+    raise InvalidRequest(f"{field} {TOO_DEEP}", field)

@@ -9,7 +9,6 @@ from router.inputs.conversation import Conversation
 from router.inputs.request import GenerationRequest, PromptInput
 from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.validation import LengthLimit
-from router.outputs.detokenizer import Detokenizer
 
 _ITEM_CHARS = 48  # What a prompt, a message, a call or a tool costs beyond its text.
 _IDS_A_CHAR = 8  # Checking this many ids costs as much as tokenising a character.
@@ -55,7 +54,7 @@ def encode_all(
         if isinstance(prompt, str | Conversation):
             encoded.append(_from_text(tokenizer, prompt, request.echo, vocab_size, limit))
         else:
-            encoded.append(_from_ids(tokenizer, prompt, request.echo, vocab_size, limit))
+            encoded.append(_from_ids(tokenizer, prompt, vocab_size, limit))
         validation.check_tokens_in_all("prompt", tokens := tokens + len(encoded[-1].ids))
     validation.check_echo_size(request, tokens)
     return encoded
@@ -77,18 +76,12 @@ def _from_text(
 
 
 def _from_ids(
-    tokenizer: ModelTokenizer, prompt: Sequence[int], echo: bool, vocab_size: int, limit: LengthLimit
+    tokenizer: ModelTokenizer, prompt: Sequence[int], vocab_size: int, limit: LengthLimit
 ) -> EncodedPrompt:
     validation.check_prompt_length("prompt", len(prompt), limit)
     ids = list(prompt)
     validation.check_ids("prompt", ids, vocab_size)
-    return EncodedPrompt(ids, _has_text(tokenizer, ids), _decoded(tokenizer, ids) if echo else None)
-
-
-def _decoded(tokenizer: ModelTokenizer, ids: list[int]) -> Echo:
-    detokenizer = Detokenizer(tokenizer.spellings, continues=False)
-    pieces = [detokenizer.push(token_id) for token_id in ids]
-    return Echo("".join(pieces) + detokenizer.flush(), [0, *accumulate(map(len, pieces[:-1]))])
+    return EncodedPrompt(ids, _has_text(tokenizer, ids), None)
 
 
 def _has_text(tokenizer: ModelTokenizer, ids: list[int]) -> bool:

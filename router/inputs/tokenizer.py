@@ -11,9 +11,9 @@ import tokenizers
 from cluster.errors import InvalidRequest, SetupError
 from router.inputs import tokenizer_export as export
 from router.inputs.conversation import Conversation
+from router.inputs.spellings import Spellings
 from router.inputs.template import ChatTemplate
 from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, PROMPTED, ToolTemplate
-from router.outputs.detokenizer import Spellings
 
 
 class ModelTokenizer:

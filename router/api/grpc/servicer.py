@@ -23,7 +23,8 @@ from protos.inference_pb2 import (
     TokenizeRequest,
     TokenizeResponse,
 )
-from router.api.grpc import messages as messages
+from router.api.auth import check_api_key
+from router.api.grpc import messages
 from router.api.grpc.size import check_field_count
 from router.inputs.validation import UNREAD_S
 from router.service import Service
@@ -52,7 +53,8 @@ def status_code(error: errors.BatonError) -> grpc.StatusCode:
 
 
 def authenticate(service: Service, metadata: Metadata) -> None:
-    service.authenticate(next((str(value) for key, value in metadata or () if key == "authorization"), None))
+    authorization = next((str(value) for key, value in metadata or () if key == "authorization"), None)
+    check_api_key(service.api_key, authorization)
 
 
 async def generate(

@@ -1,7 +1,10 @@
-"""Reading a conversation: its messages, its tools and its template's variables."""
+"""The fields of a body that make up a conversation: messages, tools and the chat template's variables."""
 
-from cluster.errors import InvalidRequest
-from router.api.openai.fields import Fields
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationInfo
+
+from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most, must_be, only
 from router.inputs.conversation import (
     Conversation,
     ConversationMessage,
@@ -9,98 +12,128 @@ from router.inputs.conversation import (
     ToolChoice,
     ToolDefinition,
 )
-from router.inputs.validation import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS, check_count, quoted
+from router.inputs.validation import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 MAX_CONTENT_PARTS = 16384  # in all of a request's messages together
 
-
-def read_conversation(fields: Fields, messages: list) -> Conversation:
-    check_count("messages", len(messages), MAX_MESSAGES)  # before converting a million
-    _check_total(messages, "content", MAX_CONTENT_PARTS, "content parts")
-    _check_total(messages, "tool_calls", MAX_TOOL_CALLS, "tool calls")
-    mode, name = _read_tool_choice(fields)
-    return Conversation(
-        [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
-        tools=[_read_tool(tool) for tool in fields.take_objects("tools", MAX_TOOLS)],
-        tool_choice=mode,
-        tool_name=name,
-        parallel_tool_calls=fields.take("parallel_tool_calls", bool, True),
-        template_kwargs=fields.take_json_text("chat_template_kwargs"),
-    )
+FunctionType = Annotated[str, only("function")]
 
 
-def _check_total(messages: list, key: str, limit: int, what: str) -> None:
-    values = (message.get(key) for message in messages if isinstance(message, dict))
-    if sum(len(value) for value in values if isinstance(value, list)) > limit:
-        raise InvalidRequest(f"messages has more than {limit} {what}", "messages")
+class TextPartParam(JsonModel):
+    type: Annotated[str, only("text")]
+    text: str
+    cache_control: Ignored = None
+    id: Ignored = None
+    index: Ignored = None
 
 
-def _read_message(value: object, path: str) -> ConversationMessage:
-    fields = Fields(value, path)
-    role, name, content = fields.require("role", str), fields.take("name", str), fields.take_any("content")
-    calls = [_read_call(call) for call in fields.take_objects("tool_calls", MAX_TOOL_CALLS)]
-    call_id = fields.take("tool_call_id", str)
-    # Clients send an earlier answer back with the fields that their SDK gave it.
-    fields.refuse_rest(frozenset({"annotations", "parsed"}))
+class FunctionCallParam(JsonModel):
+    name: str
+    arguments: str = ""
+    parsed_arguments: Ignored = None
+
+
+class ToolCallParam(JsonModel):
+    type: FunctionType = "function"
+    function: FunctionCallParam
+    id: str = ""
+    index: Ignored = None
+
+
+_TEXT_PARTS = TypeAdapter(Array[TextPartParam])
+
+
+def _content_as_text(content: object, info: ValidationInfo) -> object:
+    """Joins text parts. Only a message that has tool calls may lack content."""
     if isinstance(content, list):
-        content = "".join(_read_part(part, f"{path}.content[{index}]") for index, part in enumerate(content))
-    elif content is None and calls:
-        content = ""
-    if not isinstance(content, str):
-        raise fields.error("content", "must be a string or an array of text parts")
-    return ConversationMessage(role, content, name, calls, call_id)
+        return "".join(part.text for part in _TEXT_PARTS.validate_python(content))
+    return "" if content is None and info.data.get("tool_calls") else content
 
 
-def _read_part(value: object, path: str) -> str:
-    fields = Fields(value, path)
-    if (kind := fields.require("type", str)) != "text":
-        raise fields.error("type", f"is {quoted(kind)}, and only text is supported")
-    text = fields.require("text", str)
-    fields.refuse_rest(frozenset({"cache_control", "id", "index"}))
-    return text
+class MessageParam(JsonModel):
+    role: str
+    name: str | None = None
+    tool_calls: Array[ToolCallParam] | None = None
+    tool_call_id: str | None = None
+    content: Annotated[
+        str,
+        must_be("a string or an array of text parts"),
+        BeforeValidator(_content_as_text),
+        Field(default=None, validate_default=True),
+    ]
+    # Clients send an earlier answer back with the fields that their SDK added to it.
+    annotations: Ignored = None
+    parsed: Ignored = None
+
+    def to_message(self) -> ConversationMessage:
+        calls = [FunctionCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()]
+        return ConversationMessage(self.role, self.content, self.name, calls, self.tool_call_id)
 
 
-def _read_call(fields: Fields) -> FunctionCall:
-    function = _function_of(fields)
-    call = FunctionCall(
-        fields.take("id", str, ""), function.require("name", str), function.take("arguments", str, "")
+class FunctionParam(JsonModel):
+    name: str
+    description: str = ""
+    parameters: ObjectText = ""
+    strict: bool = False
+
+
+class ToolParam(JsonModel):
+    type: FunctionType = "function"
+    function: FunctionParam
+    cache_control: Ignored = None
+
+
+class FunctionNameParam(JsonModel):
+    name: str
+
+
+class NamedToolChoiceParam(JsonModel):
+    type: FunctionType = "function"
+    function: FunctionNameParam
+
+
+def _read_tool_choice(choice: object) -> ToolChoice | NamedToolChoiceParam:
+    if isinstance(choice, dict):
+        return NamedToolChoiceParam.model_validate(choice)
+    if choice in list(ToolChoice):
+        return ToolChoice(str(choice))
+    raise ValueError('must be "none", "auto", "required" or an object that names a function')
+
+
+def _check_nested_counts(messages: object) -> object:
+    """Bounds the content parts and tool calls of all messages together, before any is converted."""
+    if not isinstance(messages, list):
+        return messages
+    for key, limit, what in (
+        ("content", MAX_CONTENT_PARTS, "content parts"),
+        ("tool_calls", MAX_TOOL_CALLS, "tool calls"),
+    ):
+        values = (message.get(key) for message in messages if isinstance(message, dict))
+        if sum(len(value) for value in values if isinstance(value, list)) > limit:
+            raise ValueError(f"has more than {limit} {what}")
+    return messages
+
+
+class ConversationFields(JsonModel):
+    # pydantic runs the last `BeforeValidator` first, so the messages are counted before they are searched.
+    messages: Annotated[Array[MessageParam], BeforeValidator(_check_nested_counts), at_most(MAX_MESSAGES)]
+    tools: Annotated[Array[ToolParam], at_most(MAX_TOOLS)] | None = None
+    tool_choice: Annotated[ToolChoice | NamedToolChoiceParam, PlainValidator(_read_tool_choice)] = (
+        ToolChoice.AUTO
     )
-    fields.refuse_rest(frozenset({"index"}))
-    function.refuse_rest(frozenset({"parsed_arguments"}))
-    return call
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: ObjectText = ""
 
-
-def _read_tool(fields: Fields) -> ToolDefinition:
-    function = _function_of(fields)
-    tool = ToolDefinition(
-        function.require("name", str),
-        function.take("description", str, ""),
-        function.take_json_text("parameters"),
-        function.take("strict", bool, False),
-    )
-    fields.refuse_rest(frozenset({"cache_control"}))
-    function.refuse_rest()
-    return tool
-
-
-def _read_tool_choice(fields: Fields) -> tuple[ToolChoice, str | None]:
-    choice = fields.take_any("tool_choice")
-    if choice is None:
-        return ToolChoice.AUTO, None
-    if isinstance(choice, str) and choice in list(ToolChoice):
-        return ToolChoice(choice), None
-    if not isinstance(choice, dict):
-        raise fields.error(
-            "tool_choice", 'must be "none", "auto", "required" or an object that names a function'
+    def to_conversation(self) -> Conversation:
+        choice, name = self.tool_choice, None
+        if not isinstance(choice, ToolChoice):
+            choice, name = ToolChoice.REQUIRED, choice.function.name
+        functions = (tool.function for tool in self.tools or ())
+        return Conversation(
+            [message.to_message() for message in self.messages],
+            tools=[ToolDefinition(f.name, f.description, f.parameters, f.strict) for f in functions],
+            tool_choice=choice,
+            tool_name=name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs,
         )
-    function = _function_of(outer := Fields(choice, "tool_choice"))
-    name = function.require("name", str)
-    outer.refuse_rest()
-    function.refuse_rest()
-    return ToolChoice.REQUIRED, name
-
-
-def _function_of(fields: Fields) -> Fields:
-    if (kind := fields.take("type", str, "function")) != "function":
-        raise fields.error("type", f"is {quoted(kind)}, and only function is supported")
-    return fields.require_object("function")

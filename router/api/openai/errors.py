@@ -1,8 +1,9 @@
 """Failures in OpenAI's shape."""
 
-from cluster import errors
+from starlette.responses import Response
 
-Json = dict[str, object]
+from cluster import errors
+from router.api.asgi import Json, json_response
 
 _STATUSES = {
     errors.InvalidRequest: 400,
@@ -22,10 +23,20 @@ _CODES = {
     500: "internal_error",
     503: "unavailable",
 }
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    500: {"Connection": "close"},  # uvicorn closes the connection after a bug, so clients must not reuse it.
+}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    return json_response(body, status, _HEADERS.get(status))
 
 
 def describe_error(error: Exception) -> tuple[int, Json]:
-    """The status and body for a failure. A bug's own message is not for clients."""
+    """Returns the status and body for a failure. The message of an unexpected exception is withheld."""
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     message = str(error) if isinstance(error, errors.BatonError) else "internal error; see the server's log"
     field = error.field if isinstance(error, errors.InvalidRequest) else None

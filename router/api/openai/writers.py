@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from protos.inference_pb2 import StageTimings, Usage
-from router.api.openai.errors import Json
+from router.api.asgi import Json
 from router.api.openai.logprobs import chat_columns, completion_columns
 from router.api.openai.requests import ApiRequest
 from router.outputs.answer import Finish
@@ -35,15 +35,15 @@ def _one_line(value: object) -> bytes:
 
 class _Writer:
     def __init__(
-        self, call: ApiRequest, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
+        self, asked: ApiRequest, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
     ) -> None:
-        self._call = call
+        self._asked = asked
         self._generation = generation
         self._token_bytes = token_bytes
-        self._chat = call.request.chat is not None
+        self._chat = asked.request.chat is not None
         self._columns = chat_columns if self._chat else completion_columns
         if self._chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if call.stream else "chat.completion"
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if asked.stream else "chat.completion"
         else:
             prefix, kind = "cmpl", "text_completion"
         self._head: Json = {
@@ -52,7 +52,7 @@ class _Writer:
             "created": int(time.time()),
             "model": model,
         }
-        if call.request.background:
+        if asked.request.background:
             self._head["service_tier"] = "flex"
 
 
@@ -79,22 +79,22 @@ class EventWriter(_Writer):
             self._around_text = self._around_text or self._plain_chunk()
             return chunk
         self.ended = True
-        if not self._call.include_usage:
+        if not self._asked.include_usage:
             return chunk + DONE
         return chunk + event({**self._head, "choices": [], **_stats(stats)}) + DONE
 
     def _plain_chunk(self) -> tuple[bytes, bytes] | None:
         """What stands before and after a chunk's text, if nothing else changes from one chunk to the next."""
-        if self._generation.choice_count > 1 or self._call.continuous_usage or self._call.return_token_ids:
+        if self._generation.choice_count > 1 or self._asked.continuous_usage or self._asked.return_token_ids:
             return None
         before, _, after = self._chunk(Delta(0, "", ())).rpartition(b'""')
         return before, after
 
     def _chunk(self, delta: Delta) -> bytes:
         chunk: Json = {**self._head, "choices": [self._choice(delta)]}
-        if self._call.continuous_usage:
+        if self._asked.continuous_usage:
             chunk["usage"] = _usage(self._generation.usage())
-        elif self._call.include_usage:
+        elif self._asked.include_usage:
             chunk["usage"] = None
         return event(chunk)
 
@@ -111,7 +111,7 @@ class EventWriter(_Writer):
             choice["text"] = delta.text
         if delta.logprobs:
             choice["logprobs"] = self._columns(delta.logprobs, self._token_bytes)
-        if self._call.return_token_ids:
+        if self._asked.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
 
@@ -159,7 +159,7 @@ class BodyWriter(_Writer):
             choice["message"] = {"role": "assistant", "content": text or None, "tool_calls": calls}
         else:
             choice["message"] = {"role": "assistant", "content": text}
-        if self._call.return_token_ids:
+        if self._asked.return_token_ids:
             choice["token_ids"] = gathered.token_ids
         return choice
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from cluster.errors import InvalidRequest, NotFound, SetupError, Unauthenticated
+from cluster.errors import InvalidRequest, NotFound
 from cluster.requests import Sampling
 from router.inputs.conversation import Conversation, ConversationMessage
 from router.inputs.request import GenerationRequest
@@ -117,27 +117,3 @@ async def test_long_prompts_are_tokenised_off_the_loop_and_hopeless_ones_not_at_
         assert len((await accepted(max_model_len=8192, prompt=prompt)).prompt_ids) > 5000
     assert len(threads) == 2
     assert threading.current_thread() not in threads
-
-
-def test_only_the_exact_bearer_key_passes():
-    service = make_service(FakeBackend(), api_key="s3cret")
-    service.authenticate("Bearer s3cret")
-    service.authenticate("bearer s3cret")
-    for header in (
-        None,
-        "",
-        "s3cret",
-        "Bearer",
-        "Bearer s3cre",
-        "Bearer s3crets",
-        "Basic s3cret",
-        "Bearer é",
-    ):
-        with pytest.raises(Unauthenticated):
-            service.authenticate(header)
-
-
-@pytest.mark.parametrize("key", ["", "two words", "clé"])
-def test_a_key_that_no_client_could_send_is_a_setup_error(key):
-    with pytest.raises(SetupError, match="API key"):
-        make_service(FakeBackend(), api_key=key)

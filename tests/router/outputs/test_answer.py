@@ -5,8 +5,9 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.inputs.spellings import Spellings
 from router.outputs.answer import Answer, Finish
-from router.outputs.detokenizer import Detokenizer, Spellings
+from router.outputs.detokenizer import Detokenizer
 from router.outputs.stops import StopMatcher
 from tests.support.tokenizers import (
     EOS,

@@ -1,0 +1,29 @@
+import pytest
+
+from cluster.errors import SetupError, Unauthenticated
+from router.api.auth import check_api_key
+from tests.support.fake_backend import FakeBackend
+from tests.support.tokenizers import make_service
+
+
+def test_only_the_exact_bearer_key_passes():
+    check_api_key("s3cret", "Bearer s3cret")
+    check_api_key("s3cret", "bearer s3cret")
+    for header in (
+        None,
+        "",
+        "s3cret",
+        "Bearer",
+        "Bearer s3cre",
+        "Bearer s3crets",
+        "Basic s3cret",
+        "Bearer é",
+    ):
+        with pytest.raises(Unauthenticated):
+            check_api_key("s3cret", header)
+
+
+@pytest.mark.parametrize("key", ["", "two words", "clé"])
+def test_a_key_that_no_client_could_send_is_a_setup_error(key):
+    with pytest.raises(SetupError, match="API key"):
+        make_service(FakeBackend(), api_key=key)
