@@ -1,7 +1,6 @@
-"""A request once it is tokens: what the router hands to the workers."""
+"""A tokenised request, as the router hands it to the workers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,11 +16,11 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class LogitsProcessing:
-    """What changes the logits before a draw. It follows from the tokens so far, so a retry rebuilds it."""
+    """Settings of the logits processors. Their state follows from the tokens, so a retry rebuilds it."""
 
-    presence_penalty: float = 0.0  # these two count the answer's tokens only
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # this one the prompt's too
+    presence_penalty: float = 0.0  # counts the answer's tokens only
+    frequency_penalty: float = 0.0  # counts the answer's tokens only
+    repetition_penalty: float = 1.0  # counts the prompt's tokens too
     logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0  # no stop id is drawn while the answer is shorter
     grammar: str = ""  # in llguidance's format; once it is complete, only a stop id may follow
@@ -34,15 +33,8 @@ class TokenRequest:
     stop_ids: frozenset[int] = frozenset()  # end-of-sequence ids included, unless they are ignored
     sampling: Sampling = Sampling()
     logits_processing: LogitsProcessing | None = None
-    top_logprobs: int | None = None  # score each new token, with this many alternatives
-    prompt_top_logprobs: int | None = None  # likewise the prompt's tokens, from the second on
+    top_logprobs: int | None = None  # return each new token's logprob, with this many alternatives
+    prompt_top_logprobs: int | None = None  # the same for the prompt's tokens, from the second on
     cache_salt: str = ""  # only requests with the same salt share cached pages
-    background: bool = False  # yields to all other requests
-    deadline_s: float | None = None  # from now; replaces --worker-wait
-
-
-class Held(NamedTuple):
-    """Requests that routers hold until a pool has a worker."""
-
-    requests: int
-    prompt_tokens: int
+    background: bool = False  # the lower priority class, which yields to all other requests
+    deadline_s: float | None = None  # counted from acceptance; replaces --worker-wait

@@ -34,13 +34,13 @@ _CHANNEL_OPTIONS = [
     *_SHARED,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
-    # Despite its name, how long a connection may take. A frozen peer's kernel accepts, and nothing follows.
+    # Despite its name, this is the connection timeout. A frozen peer's kernel accepts, but never answers.
     ("grpc.min_reconnect_backoff_ms", round(1000 * CONNECT_TIMEOUT_S)),
 ]
 
 
 def cluster_token() -> str:
-    """If the environment has none, this makes one, which the processes started afterwards inherit."""
+    """Returns the token from the environment. If there is none, makes one that child processes inherit."""
     return os.environ.get(TOKEN_VARIABLE) or _new_token()
 
 
@@ -50,19 +50,21 @@ def _new_token() -> str:
 
 
 def server(threads: int) -> grpc.Server:
-    return grpc.server(ThreadPoolExecutor(threads), interceptors=[_Guard()], options=_SERVER_OPTIONS)
+    return grpc.server(
+        ThreadPoolExecutor(threads), interceptors=[_TokenInterceptor()], options=_SERVER_OPTIONS
+    )
 
 
 def aio_server() -> grpc.aio.Server:
-    return grpc.aio.server(interceptors=[_AioGuard()], options=_SERVER_OPTIONS)
+    return grpc.aio.server(interceptors=[_AioTokenInterceptor()], options=_SERVER_OPTIONS)
 
 
 def channel(target: str) -> grpc.Channel:
-    return _presenting_token(grpc.insecure_channel(target, _CHANNEL_OPTIONS))
+    return _with_token(grpc.insecure_channel(target, _CHANNEL_OPTIONS))
 
 
 def aio_channel(target: str) -> grpc.aio.Channel:
-    return _presenting_token(grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS))
+    return _with_token(grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS))
 
 
 def address(host: str, port: int) -> str:
@@ -74,12 +76,15 @@ def host_of(address: str) -> str:
 
 
 def _credential() -> str:
-    """A digest, so that a token may hold characters that a header may not."""
+    """Returns a digest of the token, because a token may hold characters that a header may not."""
     return hashlib.sha256(os.fsencode(cluster_token())).hexdigest()
 
 
-def _presenting_token(bare: grpc.Channel) -> grpc.Channel:
-    """gRPC's call credentials need TLS, and its asyncio interceptors would handle every message."""
+def _with_token(bare: grpc.Channel) -> grpc.Channel:
+    """Makes every call on the channel carry the token.
+
+    gRPC's own means do not suit: call credentials need TLS, and asyncio interceptors run for every message.
+    """
     metadata = ((_TOKEN_HEADER, _credential()),)
 
     def method(make: Callable[..., Callable[..., object]], *args: object, **options: object) -> object:
@@ -90,13 +95,13 @@ def _presenting_token(bare: grpc.Channel) -> grpc.Channel:
     return bare
 
 
-def _admits(call: grpc.HandlerCallDetails, credential: str) -> bool:
+def _has_token(call: grpc.HandlerCallDetails, credential: str) -> bool:
     presented = dict(call.invocation_metadata).get(_TOKEN_HEADER, "")
     return hmac.compare_digest(presented.encode(errors="replace"), credential.encode())
 
 
-class _Guard(grpc.ServerInterceptor):
-    """Runs once for each call, before any of its messages is read."""
+class _TokenInterceptor(grpc.ServerInterceptor):
+    """Checks the token once for each call, before any of its messages is read."""
 
     def __init__(self) -> None:
         self._credential = _credential()
@@ -104,7 +109,7 @@ class _Guard(grpc.ServerInterceptor):
     def intercept_service(
         self, proceed: Callable[[grpc.HandlerCallDetails], object], call: grpc.HandlerCallDetails
     ) -> object:
-        if _admits(call, self._credential):
+        if _has_token(call, self._credential):
             return proceed(call)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -112,14 +117,14 @@ class _Guard(grpc.ServerInterceptor):
         context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
 
 
-class _AioGuard(grpc.aio.ServerInterceptor):
+class _AioTokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self) -> None:
         self._credential = _credential()
 
     async def intercept_service(
         self, proceed: Callable[[grpc.HandlerCallDetails], Awaitable[object]], call: grpc.HandlerCallDetails
     ) -> object:
-        if _admits(call, self._credential):
+        if _has_token(call, self._credential):
             return await proceed(call)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

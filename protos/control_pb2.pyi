@@ -59,6 +59,12 @@ class Compatibility(_message.Message):
     weights: str
     def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
 
+class RegisterResponse(_message.Message):
+    __slots__ = ("state",)
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    def __init__(self, state: _Optional[str] = ...) -> None: ...
+
 class HeartbeatRequest(_message.Message):
     __slots__ = ("id", "load")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -81,7 +87,7 @@ class DeregisterRequest(_message.Message):
     failure: str
     def __init__(self, id: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
 
-class Acknowledgement(_message.Message):
+class DeregisterResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

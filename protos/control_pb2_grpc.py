@@ -38,7 +38,7 @@ class ControlPlaneStub(object):
         self.Register = channel.unary_unary(
                 '/baton.internal.ControlPlane/Register',
                 request_serializer=protos_dot_control__pb2.Member.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.HeartbeatResponse.FromString,
+                response_deserializer=protos_dot_control__pb2.RegisterResponse.FromString,
                 _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/baton.internal.ControlPlane/Heartbeat',
@@ -48,7 +48,7 @@ class ControlPlaneStub(object):
         self.Deregister = channel.unary_unary(
                 '/baton.internal.ControlPlane/Deregister',
                 request_serializer=protos_dot_control__pb2.DeregisterRequest.SerializeToString,
-                response_deserializer=protos_dot_control__pb2.Acknowledgement.FromString,
+                response_deserializer=protos_dot_control__pb2.DeregisterResponse.FromString,
                 _registered_method=True)
         self.Watch = channel.unary_stream(
                 '/baton.internal.ControlPlane/Watch',
@@ -111,7 +111,7 @@ class ControlPlaneServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Members with their load, freshly asked of those that answer quickly.
+        """Lists the members and their load. A member that is slow to answer shows its last heartbeat's load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,7 +130,7 @@ def add_ControlPlaneServicer_to_server(servicer, server):
             'Register': grpc.unary_unary_rpc_method_handler(
                     servicer.Register,
                     request_deserializer=protos_dot_control__pb2.Member.FromString,
-                    response_serializer=protos_dot_control__pb2.HeartbeatResponse.SerializeToString,
+                    response_serializer=protos_dot_control__pb2.RegisterResponse.SerializeToString,
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
@@ -140,7 +140,7 @@ def add_ControlPlaneServicer_to_server(servicer, server):
             'Deregister': grpc.unary_unary_rpc_method_handler(
                     servicer.Deregister,
                     request_deserializer=protos_dot_control__pb2.DeregisterRequest.FromString,
-                    response_serializer=protos_dot_control__pb2.Acknowledgement.SerializeToString,
+                    response_serializer=protos_dot_control__pb2.DeregisterResponse.SerializeToString,
             ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
@@ -189,7 +189,7 @@ class ControlPlane(object):
             target,
             '/baton.internal.ControlPlane/Register',
             protos_dot_control__pb2.Member.SerializeToString,
-            protos_dot_control__pb2.HeartbeatResponse.FromString,
+            protos_dot_control__pb2.RegisterResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -243,7 +243,7 @@ class ControlPlane(object):
             target,
             '/baton.internal.ControlPlane/Deregister',
             protos_dot_control__pb2.DeregisterRequest.SerializeToString,
-            protos_dot_control__pb2.Acknowledgement.FromString,
+            protos_dot_control__pb2.DeregisterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Held(_message.Message):
+class PendingRequests(_message.Message):
     __slots__ = ("requests", "prompt_tokens")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -14,27 +14,27 @@ class Held(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("id", "unstarted", "pending", "held", "resident_memory_bytes", "open_files")
-    class HeldEntry(_message.Message):
+    __slots__ = ("id", "unstarted", "pending", "pending_by_role", "resident_memory_bytes", "open_files")
+    class PendingByRoleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Held
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
+        value: PendingRequests
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PendingRequests, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     UNSTARTED_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    PENDING_BY_ROLE_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     OPEN_FILES_FIELD_NUMBER: _ClassVar[int]
     id: str
     unstarted: int
     pending: int
-    held: _containers.MessageMap[str, Held]
+    pending_by_role: _containers.MessageMap[str, PendingRequests]
     resident_memory_bytes: int
     open_files: int
-    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., pending: _Optional[int] = ..., held: _Optional[_Mapping[str, Held]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., pending: _Optional[int] = ..., pending_by_role: _Optional[_Mapping[str, PendingRequests]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
 
 class CounterTotals(_message.Message):
     __slots__ = ("series",)
@@ -67,25 +67,25 @@ class AggregatedCounters(_message.Message):
     def __init__(self, sources: _Optional[_Mapping[str, CounterTotals]] = ..., retired: _Optional[_Union[CounterTotals, _Mapping]] = ..., retirements: _Optional[int] = ...) -> None: ...
 
 class RouterReport(_message.Message):
-    __slots__ = ("state", "totals", "counters", "leaving")
+    __slots__ = ("state", "totals", "counters", "deregister")
     STATE_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
-    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    DEREGISTER_FIELD_NUMBER: _ClassVar[int]
     state: RouterState
     totals: CounterTotals
     counters: AggregatedCounters
-    leaving: bool
-    def __init__(self, state: _Optional[_Union[RouterState, _Mapping]] = ..., totals: _Optional[_Union[CounterTotals, _Mapping]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., leaving: bool = ...) -> None: ...
+    deregister: bool
+    def __init__(self, state: _Optional[_Union[RouterState, _Mapping]] = ..., totals: _Optional[_Union[CounterTotals, _Mapping]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., deregister: bool = ...) -> None: ...
 
 class RouterReply(_message.Message):
-    __slots__ = ("board_id", "routers", "counters", "settled")
-    BOARD_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("control_plane_id", "routers", "counters", "settled")
+    CONTROL_PLANE_ID_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
-    board_id: str
+    control_plane_id: str
     routers: _containers.RepeatedCompositeFieldContainer[RouterState]
     counters: AggregatedCounters
     settled: bool
-    def __init__(self, board_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., settled: bool = ...) -> None: ...
+    def __init__(self, control_plane_id: _Optional[str] = ..., routers: _Optional[_Iterable[_Union[RouterState, _Mapping]]] = ..., counters: _Optional[_Union[AggregatedCounters, _Mapping]] = ..., settled: bool = ...) -> None: ...

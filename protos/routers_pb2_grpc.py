@@ -45,7 +45,7 @@ class RoutersServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Exchange(self, request, context):
-        """Tells the others about one router, and that router about the others.
+        """Takes one router's report, and returns the state of every router.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

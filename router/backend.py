@@ -13,11 +13,12 @@ class TokenStream(Protocol):
     """One request's tokens. Whoever opens it must close it."""
 
     id: str
-    logprobs: list[Logprobs]  # if asked for: one for each token, here before that token is read
-    prompt_logprobs: list[
-        Logprobs
-    ]  # likewise from the prompt's second token, all here before any token is read
-    cached_tokens: int  # of the prompt, that were not computed for this request
+    # If logprobs were asked for, each token's entry is here before that token is read.
+    logprobs: list[Logprobs]
+    # If asked for, these start at the prompt's second token, and are complete before the first read.
+    prompt_logprobs: list[Logprobs]
+    # The prompt tokens that came from the prefix cache.
+    cached_tokens: int
 
     def __aiter__(self) -> AsyncIterator[list[int]]:
         """Yields what has arrived since the last read, up to a stop id (included) or `max_tokens`.
@@ -39,12 +40,12 @@ class Backend(Protocol):
         """The most tokens, prompt and answer together, that every worker's pool holds. None until known."""
 
     def check_room(self, background: bool) -> None:
-        """Raises `Overloaded` if `open` would now."""
+        """Raises `Overloaded` if the queue has no room for a request of this priority class."""
 
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
         """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up.
 
-        `leader` is an open stream with the same prompt, whose prefill this one then shares.
+        `leader` is an open stream with the same prompt. The new request waits to reuse its cached KV.
         """
 
     async def status(self) -> ClusterStatus:

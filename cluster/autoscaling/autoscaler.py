@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from cluster.autoscaling import policy as policy
-from cluster.autoscaling.throughput import Pace
+from cluster.autoscaling import policy
+from cluster.autoscaling.throughput import ThroughputEstimator
 from cluster.config.settings import Bounds, Settings, parse_bounds
 from cluster.errors import InvalidRequest, SetupError
 from protos.admin_pb2 import PoolStatus, ScalingDecision
 from protos.control_pb2 import ScalingRecord
-from protos.routers_pb2 import Held
+from protos.routers_pb2 import PendingRequests
 
 log = logging.getLogger(__name__)
 
 DECISIONS_KEPT = 20
-# Prompt tokens a second, until the workers' own speed is known.
+# The prompt tokens a second that a worker is assumed to compute, until its speed has been measured.
 ASSUMED_CPU_SPEED = 500
 ASSUMED_GPU_SPEED = 20_000
 
@@ -25,13 +25,13 @@ ASSUMED_GPU_SPEED = 20_000
 @dataclass
 class _Pool:
     bounds: Bounds
-    course: policy.Course
+    target: policy.PoolTarget
     demand: policy.Demand = policy.IDLE
     unplaced: tuple[int, str] = (0, "")
 
 
 class Autoscaler:
-    """`most_ranks` limits later bounds where nothing else would, as on a machine's CPU."""
+    """`most_ranks` caps the ranks that new bounds may allow. It is for a CPU, where Ray sets no limit."""
 
     def __init__(
         self,
@@ -47,58 +47,62 @@ class Autoscaler:
         self.on_decision: Callable[[ScalingDecision], None] = lambda _: None
         self._settings, self._most_ranks, self._clock = settings, most_ranks, clock
         self._delays = policy.Delays(settings.scale_up_delay, settings.scale_down_delay)
-        self._seats, step_tokens = settings.step_size(on_gpu)
-        self._pace = Pace(
+        self._batch_slots, step_tokens = settings.step_size(on_gpu)
+        self._estimator = ThroughputEstimator(
             step_tokens, step_tokens / (ASSUMED_GPU_SPEED if on_gpu else ASSUMED_CPU_SPEED), now
         )
         self._configured = dict(record.configured)
         self._pools: dict[str, _Pool] = {
-            role: _Pool(bounds, policy.Course.at(bounds.least, now))
+            role: _Pool(bounds, policy.PoolTarget.at(bounds.least, now))
             for role, bounds in settings.bounds.items()
         }
         for pool in record.pools:
             self._pools[pool.role] = _Pool(
-                Bounds(pool.min_workers, pool.max_workers), policy.Course.at(pool.target_workers, now)
+                Bounds(pool.min_workers, pool.max_workers), policy.PoolTarget.at(pool.target_workers, now)
             )
 
-    def observe(self, workers: Mapping[str, policy.Reading], held: Mapping[str, Held]) -> None:
-        now, pace = self._clock(), self._pace
-        pace.update(workers, now)
-        seen = policy.Observation(
+    def observe(
+        self, workers: Mapping[str, policy.WorkerLoad], pending: Mapping[str, PendingRequests]
+    ) -> None:
+        now, estimator = self._clock(), self._estimator
+        estimator.update(workers, now)
+        observed = policy.Observation(
             workers=list(workers.values()),
-            held=held,
-            seats=self._seats,
-            prompt_speed=pace.speed,
-            prompt_flow=pace.flow,
-            stepped=pace.stepped,
-            prompted=pace.prompted,
+            pending=pending,
+            batch_slots=self._batch_slots,
+            prompt_speed=estimator.speed,
+            prompt_throughput=estimator.throughput,
+            active_roles=estimator.active_roles,
+            prefilling_roles=estimator.prefilling_roles,
             local_prefill=self._settings.disaggregate == "auto",
         )
         for role, pool in self._pools.items():
-            before, pool.demand = pool.course.target, policy.demand(role, seen)
-            pool.course = policy.steer(pool.course, pool.demand, pool.bounds, self._delays, now)
-            if pool.course.target != before:
-                self._decide(role, before, self._reason(pool, before))
+            before, pool.demand = pool.target.size, policy.demand(role, observed)
+            pool.target = policy.next_target(pool.target, pool.demand, pool.bounds, self._delays, now)
+            if pool.target.size != before:
+                self._record_decision(role, before, self._reason(pool, before))
 
     def _reason(self, pool: _Pool, before: int) -> str:
         if before == 0:
             return "a request needs it"
-        if pool.course.target > before:
+        if pool.target.size > before:
             return pool.demand.reason
         lasted = f"for {self._delays.down_s:g} s"
-        if pool.course.target == 0:
+        if pool.target.size == 0:
             return f"idle {lasted}"
-        return f"{pool.course.target} would have coped {lasted}; now {pool.demand.reason}"
+        return f"{pool.target.size} would have coped {lasted}; now {pool.demand.reason}"
 
     def set_bounds(self, role: str, size: object, source: str) -> None:
         """Raises `InvalidRequest`."""
         bounds = self._checked_bounds(role, size)
         pool = self._pools[role]
         if bounds != pool.bounds:
-            before, pool.bounds = pool.course.target, bounds
+            before, pool.bounds = pool.target.size, bounds
             if not bounds.least <= before <= bounds.most:
-                pool.course = policy.steer(pool.course, pool.demand, bounds, self._delays, self._clock())
-            self._decide(role, before, f"{source} set its size to {size}")
+                pool.target = policy.next_target(
+                    pool.target, pool.demand, bounds, self._delays, self._clock()
+                )
+            self._record_decision(role, before, f"{source} set its size to {size}")
 
     def _checked_bounds(self, role: str, size: object) -> Bounds:
         if role not in self._pools:
@@ -119,8 +123,10 @@ class Autoscaler:
         return bounds
 
     def configure(self, sizes: object) -> None:
-        """Takes a mapping of pool to size. Only what changed is applied, because every new control plane is
-        given it again, which must not undo a later `set_bounds`."""
+        """Takes a mapping of pool to size, and applies only the sizes that have changed.
+
+        Serve gives the mapping again to every new control plane, and that must not undo a later `set_bounds`.
+        """
         if not isinstance(sizes, Mapping):
             self._refuse("", 'it must hold lines such as `decode: "1:4"`')
             return
@@ -138,9 +144,9 @@ class Autoscaler:
         self._configured = {role: repr(size) for role, size in sizes.items()}
 
     def _refuse(self, role: str, why: str) -> None:
-        """Raising would make Serve restart the control plane over and over, so it goes on the record."""
+        """Records the refusal as a decision. Raising would make Serve restart the control plane for ever."""
         role = role if role in self._pools else next(iter(self._pools))
-        self._decide(role, self._pools[role].course.target, f"user_config was refused: {why}")
+        self._record_decision(role, self._pools[role].target.size, f"user_config was refused: {why}")
 
     def set_unplaced(self, role: str, count: int, reason: str) -> None:
         pool = self._pools[role]
@@ -148,13 +154,13 @@ class Autoscaler:
             log.warning("%d %s worker(s) not placed: %s", count, role, reason)
         pool.unplaced = (count, reason if count else "")
 
-    def _decide(self, role: str, before: int, reason: str) -> None:
+    def _record_decision(self, role: str, before: int, reason: str) -> None:
         decision = ScalingDecision(
             number=self.decisions[-1].number + 1 if self.decisions else 1,
             unix_time=time.time(),
             role=role,
             from_workers=before,
-            to_workers=self._pools[role].course.target,
+            to_workers=self._pools[role].target.size,
             reason=reason,
         )
         self.decisions.append(decision)
@@ -167,7 +173,7 @@ class Autoscaler:
                 role=role,
                 min_workers=pool.bounds.least,
                 max_workers=pool.bounds.most,
-                target_workers=pool.course.target,
+                target_workers=pool.target.size,
                 unplaced_workers=pool.unplaced[0],
                 unplaced_reason=pool.unplaced[1],
                 demand=round(pool.demand.workers, 2) if with_demand else 0,

@@ -1,4 +1,4 @@
-"""The cluster's counters, kept so that no restart doubles them or sets them back.
+"""Counter aggregation: sums the cluster's counters so that no restart doubles them or sets them back.
 
 Each process counts for itself, from zero, under an id that it never shares. A total is the sum, over those
 sources, of the highest value seen from each. Copies can therefore be merged in any order and any number of
@@ -31,8 +31,11 @@ class CounterAggregator:
         )
 
     def merge(self, other: AggregatedCounters) -> None:
-        """A source that only the older copy has may be in the newer one's `retired`, so it is left out.
-        If it is alive, it will be recorded again."""
+        """Merges another copy into this one.
+
+        If one copy has seen more retirements, a source that only the other has may already be in `retired`.
+        It is left out, so that it is not counted twice. If it is still alive, it will be recorded again.
+        """
         counters = self.counters
         if other.retirements > counters.retirements:
             counters.retirements = other.retirements
@@ -44,7 +47,7 @@ class CounterAggregator:
                 self.record(source, totals.series)
 
     def retire(self, sources: Iterable[str]) -> None:
-        """Keeps the books small. Only the control plane does this, to sources that will not count again."""
+        """Folds sources that have ended into one sum, to bound memory. Only the control plane does this."""
         for source in sources:
             for key, value in self.counters.sources[source].series.items():
                 self.counters.retired.series[key] += value

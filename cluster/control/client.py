@@ -1,4 +1,4 @@
-"""Calling the control plane, wherever it now runs."""
+"""The control plane's client, which follows it across restarts."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -45,10 +45,9 @@ class ControlClient:
 
     async def heartbeat(self, member_id: str, load: Load | None) -> str:
         """Returns the state in which the member is listed."""
+        request = pb.HeartbeatRequest(id=member_id, load=load)
         async with self._connection() as stub:
-            return (
-                await stub.Heartbeat(pb.HeartbeatRequest(id=member_id, load=load), timeout=CALL_TIMEOUT_S)
-            ).state
+            return (await stub.Heartbeat(request, timeout=CALL_TIMEOUT_S)).state
 
     async def leave(self, member_id: str, failure: str) -> None:
         async with self._connection() as stub:

@@ -1,9 +1,9 @@
-"""Who is in the cluster. It does no I/O and takes the clock as an argument."""
+"""The cluster's members and their latest load. The registry does no I/O and takes the time as an argument."""
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from cluster.autoscaling.policy import Reading
+from cluster.autoscaling.policy import WorkerLoad
 from cluster.errors import NotFound, SetupError
 from cluster.timeouts import SILENCE_LIMIT_S
 from protos.control_pb2 import Compatibility, DeregisterRequest, Member, Membership, Snapshot
@@ -42,7 +42,7 @@ class Registry:
         return entry.member.state
 
     def update_load(self, member_id: str, load: Load) -> None:
-        """Readings may overtake each other, so a counter keeps its highest."""
+        """A heartbeat and an inspection may arrive out of order, so each counter keeps its highest value."""
         if entry := self._entries.get(member_id):
             for name, value in entry.load.counters.items():
                 load.counters[name] = max(value, load.counters[name])
@@ -53,17 +53,16 @@ class Registry:
     def drain(self, member_id: str) -> None:
         self._entry(member_id).member.state = "draining"
 
-    def leave(self, farewell: DeregisterRequest) -> None:
-        if farewell.failure:
-            self._failures.append(farewell)
-        self._entries.pop(farewell.id, None)
+    def deregister(self, request: DeregisterRequest) -> None:
+        if request.failure:
+            self._failures.append(request)
+        self._entries.pop(request.id, None)
 
     def expire(self, now: float) -> None:
         for member_id, entry in list(self._entries.items()):
             if now - entry.heard_at > SILENCE_LIMIT_S:
-                self.leave(
-                    DeregisterRequest(id=member_id, failure=f"no heartbeat for {SILENCE_LIMIT_S:.0f} s")
-                )
+                failure = f"no heartbeat for {SILENCE_LIMIT_S:.0f} s"
+                self.deregister(DeregisterRequest(id=member_id, failure=failure))
 
     def silent(self, seconds: float, now: float) -> list[Member]:
         return [entry.member for entry in self._entries.values() if now - entry.heard_at > seconds]
@@ -71,10 +70,10 @@ class Registry:
     def role_of(self, member_id: str) -> str:
         return self._entry(member_id).member.role
 
-    def readings(self) -> dict[str, Reading]:
-        """Of the members that have loaded."""
+    def worker_loads(self) -> dict[str, WorkerLoad]:
+        """Returns the load of each member that has loaded its model."""
         return {
-            member_id: Reading(entry.member.role, entry.member.profile, entry.load)
+            member_id: WorkerLoad(entry.member.role, entry.member.profile, entry.load)
             for member_id, entry in self._entries.items()
             if entry.member.profile.kv_pages_total
         }

@@ -1,4 +1,4 @@
-"""Where routers meet: the control plane's record of their queues, and of everything the cluster counts."""
+"""The control plane's record of the routers' queues, and its copy of the cluster's aggregated counters."""
 
 import secrets
 import time
@@ -10,14 +10,14 @@ from grpc.aio import ServicerContext as Context
 
 from cluster.control.aggregation import CounterAggregator, series_key
 from cluster.timeouts import ROUTER_SILENCE_S, SETTLING_S
-from protos.routers_pb2 import Held, RouterReply, RouterReport, RouterState
+from protos.routers_pb2 import PendingRequests, RouterReply, RouterReport, RouterState
 from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_server
 
 RETIRE_AFTER_S = 3600.0
 SCALING_DECISIONS = "baton_scaling_decisions_total"
 
 
-class RouterBoard(RoutersServicer):
+class RouterRegistry(RoutersServicer):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._id = f"control-{secrets.token_hex(4)}"
         self._clock = clock
@@ -30,13 +30,13 @@ class RouterBoard(RoutersServicer):
     def attach(self, server: grpc.aio.Server) -> None:
         add_RoutersServicer_to_server(self, server)
 
-    def held(self) -> dict[str, Held]:
-        """By role, summed over live routers. Any role may be looked up."""
-        sums: dict[str, Held] = defaultdict(Held)
+    def pending_by_role(self) -> dict[str, PendingRequests]:
+        """Sums the live routers' pending requests. A role that has none reads as zero."""
+        sums: dict[str, PendingRequests] = defaultdict(PendingRequests)
         for router in self._live_routers():
-            for role, held in router.held.items():
-                sums[role].requests += held.requests
-                sums[role].prompt_tokens += held.prompt_tokens
+            for role, pending in router.pending_by_role.items():
+                sums[role].requests += pending.requests
+                sums[role].prompt_tokens += pending.prompt_tokens
         return sums
 
     def count_worker(self, worker_id: str, role: str, counters: Mapping[str, float]) -> None:
@@ -54,11 +54,11 @@ class RouterBoard(RoutersServicer):
         state = report.state
         self._routers.pop(state.id, None)
         self._heard_at[state.id] = self._clock()
-        if not report.leaving:
+        if not report.deregister:
             self._routers[state.id] = state
         self._aggregator.merge(report.counters)
         self._aggregator.record(state.id, report.totals.series)
-        reply = RouterReply(board_id=self._id, routers=self._live_routers())
+        reply = RouterReply(control_plane_id=self._id, routers=self._live_routers())
         reply.settled = time.monotonic() >= self._settled_at
         if report.HasField("counters"):
             self._aggregator.record(self._id, self._decisions)
@@ -73,7 +73,7 @@ class RouterBoard(RoutersServicer):
 
     def _retire_silent_sources(self) -> None:
         now = self._heard_at[self._id] = self._clock()
-        # A source that came in another's copy has been silent, as far as we know, since then.
+        # A source that is known only from a router's copy counts as silent from when it was first seen here.
         silent = [
             source
             for source in self._aggregator.counters.sources

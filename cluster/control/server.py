@@ -18,7 +18,7 @@ from grpc.aio import ServicerContext as Context
 from cluster import rpc
 from cluster.autoscaling.autoscaler import Autoscaler
 from cluster.control.registry import Registry
-from cluster.control.routers import RouterBoard
+from cluster.control.routers import RouterRegistry
 from cluster.errors import InvalidRequest, NotFound, SetupError
 from cluster.timeouts import HEARTBEAT_S, PLACING_S, SETTLING_S, SWEEP_S
 from protos import control_pb2 as pb
@@ -37,7 +37,7 @@ from protos.worker_pb2_grpc import WorkerStub
 log = logging.getLogger(__name__)
 
 INSPECT_TIMEOUT_S = 0.5
-# After this much silence, a member whose port is closed is known to be dead.
+# After this much silence, a member's port is probed, and the member is dropped if the port is closed.
 SUSPECT_AFTER_S = 3 * HEARTBEAT_S
 
 
@@ -48,7 +48,7 @@ class Orchestrator(Protocol):
         """Brings each pool to its target, and keeps the record for the next control plane."""
 
     async def why_unplaced(self, role: str) -> str:
-        """Empty if every worker of the pool has a place, and is merely slow to appear."""
+        """Says why a worker of the pool has no place. Returns "" if the workers are merely slow to start."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Scaling:
 
 
 class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
-    """Without `scaling`, the workers are whichever register."""
+    """Without `scaling`, it starts no workers, and only lists those that register."""
 
     address: str
 
@@ -74,7 +74,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self._settled_at = time.monotonic() + SETTLING_S
         self._awake_s = 0.0
         self._short_since: dict[str, float] = {}
-        self.routers = RouterBoard(clock=lambda: self._awake_s)
+        self.routers = RouterRegistry(clock=lambda: self._awake_s)
 
     async def start(self, host: str) -> None:
         control_pb2_grpc.add_ControlPlaneServicer_to_server(self, self._server)
@@ -82,11 +82,11 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self.address = rpc.address(host, self._server.add_insecure_port(rpc.address(host, 0)))
         self._publish()
         await self._server.start()
-        chores = [self._sweep]
+        jobs = [self._sweep]
         if self._scaling:
-            self._scaling.autoscaler.on_decision = self._count
-            chores += [self._scale, self._explain_shortfalls]
-        self._tasks = [asyncio.create_task(_repeat(chore)) for chore in chores]
+            self._scaling.autoscaler.on_decision = self._count_decision
+            jobs += [self._scale, self._explain_shortfalls]
+        self._tasks = [asyncio.create_task(_repeat(job)) for job in jobs]
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -103,26 +103,26 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             self._scaling.autoscaler.configure(sizes)
             await self._apply(self._scaling)
 
-    async def Register(self, member: pb.Member, context: Context) -> pb.HeartbeatResponse:
+    async def Register(self, member: pb.Member, context: Context) -> pb.RegisterResponse:
         try:
             state = self._registry.register(member, self._awake_s)
         except SetupError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         self._publish()
-        return pb.HeartbeatResponse(state=state)
+        return pb.RegisterResponse(state=state)
 
-    async def Heartbeat(self, pulse: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
+    async def Heartbeat(self, request: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
         try:
-            state = self._registry.heartbeat(pulse.id, pulse.load, self._awake_s)
+            state = self._registry.heartbeat(request.id, request.load, self._awake_s)
         except NotFound as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-        self.routers.count_worker(pulse.id, self._registry.role_of(pulse.id), pulse.load.counters)
+        self.routers.count_worker(request.id, self._registry.role_of(request.id), request.load.counters)
         return pb.HeartbeatResponse(state=state)
 
-    async def Deregister(self, farewell: pb.DeregisterRequest, context: Context) -> pb.Acknowledgement:
-        self._registry.leave(farewell)
+    async def Deregister(self, request: pb.DeregisterRequest, context: Context) -> pb.DeregisterResponse:
+        self._registry.deregister(request)
         self._publish()
-        return pb.Acknowledgement()
+        return pb.DeregisterResponse()
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Membership]:
         await asyncio.sleep(self._settled_at - time.monotonic())
@@ -161,7 +161,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
     async def _inspect(self, member: pb.Member) -> None:
         if member.id not in self._channels:
             self._channels[member.id] = rpc.aio_channel(member.rank_addresses[0])
-        with suppress(grpc.RpcError):  # Its last heartbeat stands.
+        with suppress(grpc.RpcError):  # The load from its last heartbeat is shown instead.
             load = await WorkerStub(self._channels[member.id]).Inspect(
                 InspectRequest(), timeout=INSPECT_TIMEOUT_S
             )
@@ -178,7 +178,8 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             self._changed = asyncio.Event()
 
     async def _sweep(self) -> None:
-        # Time in which this process did not run, as when a laptop sleeps, is nobody's silence.
+        # Count sweeps instead of reading a clock. Otherwise a pause of this process, as when a laptop sleeps,
+        # would make every member look silent.
         self._awake_s += SWEEP_S
         self._registry.expire(self._awake_s)
         suspects = self._registry.silent(SUSPECT_AFTER_S, self._awake_s)
@@ -188,7 +189,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             await self._channels.pop(member_id).close(INSPECT_TIMEOUT_S)
 
     async def _drop_if_dead(self, member: pb.Member) -> None:
-        """A refusal proves that the process has gone. No answer proves nothing."""
+        """A refused connection proves that the process has gone. A timeout does not, so the member stays."""
         address = member.rank_addresses[0]
         try:
             async with asyncio.timeout(SWEEP_S / 5):
@@ -196,14 +197,16 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             writer.close()
         except ConnectionRefusedError:
             if member in self._registry.silent(SUSPECT_AFTER_S, self._awake_s):
-                self._registry.leave(pb.DeregisterRequest(id=member.id, failure="its processes have gone"))
+                self._registry.deregister(
+                    pb.DeregisterRequest(id=member.id, failure="its processes have gone")
+                )
         except OSError:
             pass
 
     async def _scale(self) -> None:
         assert self._scaling
         await asyncio.sleep(self._settled_at - time.monotonic())
-        self._scaling.autoscaler.observe(self._registry.readings(), self.routers.held())
+        self._scaling.autoscaler.observe(self._registry.worker_loads(), self.routers.pending_by_role())
         await self._apply(self._scaling)
 
     async def _apply(self, scaling: Scaling) -> None:
@@ -213,14 +216,14 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
                 await scaling.orchestrator.apply(record)
                 self._applied = record
 
-    def _count(self, decision: ScalingDecision) -> None:
+    def _count_decision(self, decision: ScalingDecision) -> None:
         if growth := decision.to_workers - decision.from_workers:
             self.routers.count_scaling(decision.role, "up" if growth > 0 else "down")
 
     async def _explain_shortfalls(self) -> None:
         assert self._scaling
         autoscaler, now = self._scaling.autoscaler, self._awake_s
-        # One that is drained by hand keeps its place until it has left.
+        # A worker that is drained by hand keeps its place until it has left, so draining workers count too.
         listed = Counter(member.role for member in self._membership.members)
         for pool in autoscaler.pools():
             missing = pool.target_workers - listed[pool.role]
@@ -235,10 +238,10 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
                 autoscaler.set_unplaced(pool.role, missing, pool.unplaced_reason)
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(job: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(SWEEP_S)
         try:
-            await chore()
+            await job()
         except Exception:
-            log.exception("%s failed, and will be tried again", chore.__name__)
+            log.exception("%s failed, and will be tried again", job.__name__)

@@ -1,1 +1,1 @@
-"""Placing requests on workers, and seeing each through to its last token."""
+"""Places requests on workers, collects their tokens, and retries them after a failure."""

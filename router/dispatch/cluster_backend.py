@@ -1,4 +1,4 @@
-"""The real cluster, as the APIs' `Backend`."""
+"""The `Backend` that the APIs use in production: a dispatcher, connected to the workers and control plane."""
 
 import asyncio
 
@@ -15,7 +15,7 @@ from router.backend import TokenStream
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.session import GrpcSession
 from router.metrics.exposition import Exposition
-from router.metrics.peers import Peers
+from router.metrics.reporter import RouterReporter
 from router.metrics.requests import RequestMetrics
 
 
@@ -24,12 +24,16 @@ class ClusterBackend:
         self._control = control
         self._metrics = RequestMetrics()
         self._settings = settings
-        self._peers = Peers(control.exchange, self._metrics, self._describe, self._hear_of_others)
-        self._dispatcher = Dispatcher(GrpcSession, self._metrics, settings, on_pending=self._peers.hurry)
+        self._reporter = RouterReporter(
+            control.exchange, self._metrics, self._queue_state, self._set_unstarted_elsewhere
+        )
+        self._dispatcher = Dispatcher(
+            GrpcSession, self._metrics, settings, on_pending=self._reporter.report_soon
+        )
         self._tasks = [
             asyncio.create_task(control.watch(self._dispatcher.update)),
             asyncio.create_task(self._tick()),
-            asyncio.create_task(self._peers.run()),
+            asyncio.create_task(self._reporter.run()),
         ]
 
     def close(self) -> None:
@@ -38,18 +42,19 @@ class ClusterBackend:
         self._dispatcher.close()
 
     async def leave(self) -> None:
-        """Closes, and hands in what this router counted since its last report."""
+        """Closes, and deregisters with a last report, so that none of this router's counts is lost."""
         self.close()
-        await self._peers.report(with_counters=True, leaving=True)
+        await self._reporter.report(with_counters=True, deregister=True)
 
-    def _describe(self) -> RouterState:
+    def _queue_state(self) -> RouterState:
         dispatcher = self._dispatcher
-        state = RouterState(unstarted=dispatcher.unstarted, pending=len(dispatcher.pending))
-        for role, held in dispatcher.held().items():
-            state.held[role].requests, state.held[role].prompt_tokens = held.requests, held.prompt_tokens
-        return state
+        return RouterState(
+            unstarted=dispatcher.unstarted,
+            pending=len(dispatcher.pending),
+            pending_by_role=dispatcher.pending_by_role(),
+        )
 
-    def _hear_of_others(self, unstarted: int) -> None:
+    def _set_unstarted_elsewhere(self, unstarted: int) -> None:
         self._dispatcher.unstarted_elsewhere = unstarted
 
     async def _tick(self) -> None:
@@ -64,11 +69,11 @@ class ClusterBackend:
         return self._dispatcher.kv_token_limit
 
     def check_room(self, background: bool) -> None:
-        self._peers.stir()
+        self._reporter.wake()
         self._dispatcher.check_room(background)
 
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
-        self._peers.stir()
+        self._reporter.wake()
         return self._dispatcher.open(request, leader)
 
     async def status(self) -> ClusterStatus:
@@ -79,7 +84,7 @@ class ClusterBackend:
             workers=[_worker_status(member, snapshot.loads[member.id]) for member in members],
             pools=snapshot.pools,
             decisions=snapshot.decisions,
-            waiting_for_worker=sum(router.pending for router in self._peers.routers()),
+            waiting_for_worker=sum(router.pending for router in self._reporter.routers()),
         )
 
     async def drain(self, worker_id: str) -> None:
@@ -89,19 +94,19 @@ class ClusterBackend:
         return await self._control.scale(role, size)
 
     async def metrics(self) -> bytes:
-        peers, snapshot = self._peers, None
+        reporter, snapshot = self._reporter, None
         try:
             snapshot = await self._control.status()
         except Unavailable:
-            peers.go_on_alone()  # A second call that timed out would outlast a scraper's patience.
+            reporter.mark_disconnected()  # Do not report: a second timeout would outlast the scraper's own.
         else:
             for member in snapshot.members:
-                peers.aggregator.record_worker(member.id, member.role, snapshot.loads[member.id].counters)
-            await peers.report(with_counters=True)
-        # Routers that are out of touch would disagree, and to a scraper that reaches now one and now another,
-        # a dip is a reset. A gap does no harm.
-        totals = peers.aggregator.totals() if peers.in_touch or self._settings.routers == 1 else None
-        return Exposition(self._settings, self._metrics, totals, snapshot, peers.routers()).text()
+                reporter.aggregator.record_worker(member.id, member.role, snapshot.loads[member.id].counters)
+            await reporter.report(with_counters=True)
+        # Routers that are out of sync have different totals. A scraper that alternates between them would
+        # read each dip as a counter reset, so leave the counters out: a gap does no harm.
+        totals = reporter.aggregator.totals() if reporter.in_sync or self._settings.routers == 1 else None
+        return Exposition(self._settings, self._metrics, totals, snapshot, reporter.routers()).text()
 
 
 def _worker_status(member: Member, load: Load) -> WorkerStatus:

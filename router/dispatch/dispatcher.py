@@ -1,7 +1,7 @@
-"""A request's life: reserve on a decode worker, prefill there or elsewhere, collect the tokens, and retry.
+"""A request's life: reserve pages on a decode worker, compute the prompt, collect the tokens, and retry.
 
-Everything here runs on the router's event loop and never awaits, so each event is handled whole. `max_queue`
-bounds the requests that have not started; the workers' seats and pages bound the rest.
+The dispatcher does no I/O and never awaits, so each event is handled whole on the router's event loop.
+`max_queue` bounds the requests that have not started. The workers' batch slots and pages bound the rest.
 """
 
 import logging
@@ -10,16 +10,18 @@ from collections.abc import Callable
 
 from cluster.config.settings import Role, Settings, queue_places
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
-from cluster.requests import Held, TokenRequest
+from cluster.requests import TokenRequest
 from cluster.timeouts import LEASE_S, MOVE_AFTER_S, TICK_S
 from protos.control_pb2 import Member, Membership
+from protos.routers_pb2 import PendingRequests
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
+from router.dispatch.attempt import Attempt, AttemptEvent, AttemptState
 from router.dispatch.fleet import Fleet, Worker
-from router.dispatch.placement import Placer
-from router.dispatch.request import Request
+from router.dispatch.placement import PlacementDecision, Placer
+from router.dispatch.request import RoutedRequest
 from router.dispatch.session import Connect
-from router.metrics.request_log import account_for
+from router.metrics.request_log import Outcome, record_request
 from router.metrics.requests import RequestMetrics
 
 log = logging.getLogger(__name__)
@@ -39,18 +41,22 @@ class Dispatcher:
     ) -> None:
         self.fleet = Fleet()
         self.kv_token_limit: int | None = None
-        self.pending: dict[Request, float] = {}  # those that no worker can take, and until when they wait
-        self.unstarted_elsewhere = 0  # at other routers
+        self.pending: dict[
+            RoutedRequest, float
+        ] = {}  # Requests that no worker can take, and their deadlines.
+        self.unstarted_elsewhere = 0  # The other routers' share of the queue.
         self._connect = connect
         self._metrics = metrics
         self._settings = settings
         self._clock = clock
         self._on_pending = on_pending
         self._placer = Placer(self.fleet, settings)
-        self._sleepers: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
+        self._workers_cache = settings.prefix_cache and settings.batching == "continuous"
+        self._scale_to_zero: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
-        self._by_attempt_id: dict[int, Request] = {}
-        self._unstarted: dict[Request, None] = {}  # oldest first
+        self._attempts: dict[int, Attempt] = {}  # The live ones, by id.
+        self._latest_attempt: dict[RoutedRequest, Attempt] = {}  # Live or withdrawn, until the request ends.
+        self._unstarted: dict[RoutedRequest, None] = {}  # Oldest first.
         self._renewed_at = clock()
 
     @property
@@ -58,19 +64,25 @@ class Dispatcher:
         return len(self._unstarted)
 
     def ready(self) -> bool:
-        """A pool that may be empty counts as ready, or no request would come to wake it."""
-        return self._sleepers.issuperset(self._placer.missing())
+        """A pool that may scale to zero counts as ready, or no request would come to wake it."""
+        return self._scale_to_zero.issuperset(self._placer.missing_roles())
 
-    def held(self) -> dict[Role, Held]:
-        """The parked requests, by the pool that they wait for."""
-        held: dict[Role, Held] = {}
-        missing = self._placer.missing()
+    def state_of(self, request: RoutedRequest) -> AttemptState | None:
+        """The state of the request's latest attempt. None before its first, and once it has ended."""
+        attempt = self._latest_attempt.get(request)
+        return attempt.state if attempt else None
+
+    def pending_by_role(self) -> dict[str, PendingRequests]:
+        """The pending requests, by the pool that they wait for."""
+        by_role: dict[str, PendingRequests] = {}
+        missing = self._placer.missing_roles()
         for request in self.pending:
-            waits_for: list[Role] = ["prefill"] if request.decoder else missing
-            for role in waits_for:
-                requests, tokens = held.get(role, (0, 0))
-                held[role] = Held(requests + 1, tokens + request.length)
-        return held
+            roles: list[Role] = ["prefill"] if self.state_of(request) is AttemptState.RESERVED else missing
+            for role in roles:
+                pending = by_role.setdefault(role, PendingRequests())
+                pending.requests += 1
+                pending.prompt_tokens += request.length
+        return by_role
 
     def check_room(self, background: bool) -> None:
         limit = queue_places(self._settings.max_queue, background)
@@ -78,51 +90,57 @@ class Dispatcher:
             self._metrics.requests.labels("refused").inc()
             raise Overloaded(f"{limit} requests are already waiting (--max-queue); try again shortly")
 
-    def open(self, ask: TokenRequest, leader: TokenStream | None = None) -> Request:
-        if self.kv_token_limit is None and not self._sleepers:
+    def open(self, spec: TokenRequest, leader: TokenStream | None = None) -> RoutedRequest:
+        if self.kv_token_limit is None and not self._scale_to_zero:
             raise Unavailable("the workers are still loading the model")
-        self.check_room(ask.background)
-        request = Request(ask, self._clock(), lambda request: self._end(request, "closed"))
+        self.check_room(spec.background)
+        request = RoutedRequest(spec, self._clock(), lambda request: self._end(request, "closed"))
         self._unstarted[request] = None
-        if self._placer.caches and isinstance(leader, Request) and not (leader.decoding or leader.ended):
-            request.keys = leader.keys  # Followers start all at once, too many to hash for each.
+        if (
+            self._workers_cache
+            and isinstance(leader, RoutedRequest)
+            and not leader.ended
+            and self.state_of(leader) is not AttemptState.DECODING
+        ):
+            # Followers are all released at once, and hashing the prompt for each would stall the event loop.
+            request.page_keys = leader.page_keys
             leader.followers.append(request)
         else:
-            self._advance(request)
+            self._place(request)
         return request
 
     def update(self, membership: Membership) -> None:
         self._members = {member.id: member for member in membership.members if member.rank_addresses}
         gone = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
         for worker in gone:
-            worker.answered = False  # so that one's requests are not retried on another of them
+            worker.connected = False  # All are marked first, so that no retry goes to another of them.
         if membership.pools:
-            self._sleepers = {pool.role for pool in membership.pools if not pool.min_workers}
+            self._scale_to_zero = {pool.role for pool in membership.pools if not pool.min_workers}
         if profiles := [member.profile for member in self._members.values()]:
             self.kv_token_limit = min(p.kv_pages_total * p.compatibility.page_size for p in profiles)
         self._connect_members()
         for worker in gone:
             worker.transport.close()
-            self._lost(worker)
+            self._on_lost(worker)
 
     def tick(self) -> None:
-        """Call every `TICK_S`."""
+        """Reconnects, times out pending requests, drains workers and renews leases. Call every `TICK_S`."""
         now = self._clock()
         self._connect_members()
-        for request in [request for request, until in self.pending.items() if now > until]:
-            limit = f"{self._settings.worker_wait:g} s" if request.ask.deadline_s is None else "the deadline"
+        for request in [request for request, deadline in self.pending.items() if now > deadline]:
+            limit = f"{self._settings.worker_wait:g} s" if request.spec.deadline_s is None else "the deadline"
             self._end(request, "failed", Unavailable(f"no worker became ready within {limit}"))
         for worker in self.fleet.workers.values():
             if worker.member.state == "draining":
-                self._relieve(worker, now)
+                self._drain(worker, now)
         if now - self._renewed_at >= RENEW_EVERY_S:
             self._renewed_at = now
             for worker in self.fleet.workers.values():
-                if worker.attempt_ids:
-                    worker.transport.commands().renewals.extend(worker.attempt_ids)
+                if worker.estimates:
+                    worker.transport.commands().renewals.extend(worker.estimates)
 
     def close(self) -> None:
-        requests = {*self._by_attempt_id.values(), *self.pending, *self._unstarted}
+        requests = {*self._latest_attempt, *self.pending, *self._unstarted}
         for request in requests:
             request.followers.clear()
         for request in requests:
@@ -130,183 +148,228 @@ class Dispatcher:
         for worker in self.fleet.workers.values():
             worker.transport.close()
 
+    # Workers that come and go.
+
     def _connect_members(self) -> None:
         for member in self._members.values():
             if member.id in self.fleet.workers:
                 self.fleet.workers[member.id].member = member
             else:
                 self._add_worker(member)
-        self._place_pending()
-
-    def _place_pending(self) -> None:
         self.fleet.refresh()
-        for request in list(self.pending):
-            self._advance(request)
+        self._place_pending()
 
     def _add_worker(self, member: Member) -> None:
         worker = self.fleet.workers[member.id] = Worker(member)
         worker.transport = self._connect(
-            member, lambda r: self._on_report(worker, r), lambda: self._lost(worker)
+            member, lambda report: self._on_report(worker, report), lambda: self._on_lost(worker)
         )
 
-    def _advance(self, request: Request) -> None:
-        """Gives a request the next worker that it needs, or parks it."""
-        if self._placer.place_prompt(request) if request.decoder else self._placer.begin_attempt(request):
-            self._by_attempt_id[request.attempt_id] = request
-            self.pending.pop(request, None)
-            if request.reserved and not request.prefiller:
-                self._start(request, self._clock())
-        elif request not in self.pending:
-            deadline_s = request.ask.deadline_s
-            self.pending[request] = (
-                self._clock() + self._settings.worker_wait
-                if deadline_s is None
-                else request.accepted_at + deadline_s - TICK_S  # while the client can still be told why
-            )
-            if self._on_pending:
-                self._on_pending()
+    def _on_connected(self, worker: Worker) -> None:
+        """Places the queue again, so that the new worker takes its share."""
+        worker.connected = True
+        self.fleet.refresh()
+        self._requeue(self._unstarted_attempts())
+        self._place_pending()
 
-    def _on_report(self, worker: Worker, report: Report) -> None:
-        now = self._clock()
-        if not worker.answered:
-            worker.answered = True
-            self.fleet.refresh()
-            self._requeue(
-                [request for request in self._unstarted if request.attempt_id]
-            )  # It takes its share.
-            self._place_pending()
-        for attempt_id, tokens in report.cached_tokens.items():
-            if request := self._by_attempt_id.get(attempt_id):
-                request.take_cache_hit(worker, tokens)
-        for attempt_id in report.admitted:
-            if request := self._by_attempt_id.get(attempt_id):
-                self._admitted(request, worker, now)
-        for score in report.logprobs:
-            if request := self._by_attempt_id.get(score.attempt_id):
-                request.take_logprobs(score)
-        for attempt_id in report.kv_received:
-            if (request := self._by_attempt_id.get(attempt_id)) and not request.decoding:
-                request.kv_received = True
-                if not request.awaits_prefiller:
-                    self._decoding(request, now)
-        for attempt_id, position, token_id in zip(
-            report.attempt_ids, report.positions, report.token_ids, strict=True
-        ):
-            if request := self._by_attempt_id.get(attempt_id):
-                self._token(request, worker, position, token_id, now)
-        for failure in report.failures:
-            if failure.attempt_id in worker.attempt_ids:
-                self._given_up(self._by_attempt_id[failure.attempt_id], worker, failure)
-
-    def _admitted(self, request: Request, worker: Worker, now: float) -> None:
-        if worker.member.role != "decode":
-            self._start(request, now)
-        elif not request.reserved:
-            request.reserved = True
-            self._advance(request)
-
-    def _start(self, request: Request, now: float) -> None:
-        if request.started_at is None and (worker := request.prefiller or request.decoder):
-            del self._unstarted[request]
-            request.started_at = now
-            self._metrics.placements.labels(worker.member.role).inc()
-
-    def _token(self, request: Request, worker: Worker, position: int, token_id: int, now: float) -> None:
-        if not request.decoding and worker is request.decoder:
-            if request.awaits_prefiller:
-                request.early_tokens.append((position, token_id))
-                return
-            self._decoding(request, now)
-        if position != request.length or request.ended:
-            return
-        if request.tokens:
-            self._metrics.inter_token.observe(now - request.last_token_at)
-        else:
-            self._start(request, now)
-            request.first_token_at = now
-            self._metrics.first_token.observe(now - request.accepted_at)
-        if request.append(token_id, now):
-            self._end(request, "finished")
-        elif request.kv_received and not request.decoding and request.decoder:
-            self._decoding(request, now)
-            early, request.early_tokens, decoder = request.early_tokens, [], request.decoder
-            for position, token_id in early:
-                self._token(request, decoder, position, token_id, now)
-
-    def _decoding(self, request: Request, now: float) -> None:
-        """The decode worker has all of the KV, so a prefill worker's fate no longer matters."""
-        request.decoding = True
-        if request.prefiller:
-            request.prefiller.withdraw(request.attempt_id)
-            request.prefiller = None
-            if request.submitted_length == len(request.ask.prompt_ids):
-                request.handed_off_at = now
-        request.charge_decoder(0)
-        self._release_followers(request, request.decoder)
-
-    def _release_followers(self, leader: Request, home: Worker | None) -> None:
-        followers, leader.followers = [request for request in leader.followers if not request.ended], []
-        for follower in followers:
-            follower.home = home
-            self._advance(follower)
-
-    def _given_up(self, request: Request, worker: Worker, failure: Failure) -> None:
-        if failure.invalid:
-            self._end(request, "failed", InvalidRequest(failure.reason))
-        else:
-            self._retry(request, f"{worker.member.id} gave it up: {failure.reason}")
-
-    def _lost(self, worker: Worker) -> None:
+    def _on_lost(self, worker: Worker) -> None:
         if self.fleet.workers.get(worker.member.id) is worker:
             del self.fleet.workers[worker.member.id]
             self.fleet.refresh()
-            for attempt_id in list(worker.attempt_ids):
-                self._retry(self._by_attempt_id[attempt_id], f"{worker.member.id} was lost")
+            for attempt_id in list(worker.estimates):
+                self._retry(self._attempts[attempt_id], f"{worker.member.id} was lost")
 
-    def _relieve(self, worker: Worker, now: float) -> None:
+    def _drain(self, worker: Worker, now: float) -> None:
+        """Moves unstarted requests away at once. Running ones first get `MOVE_AFTER_S` to finish."""
         worker.draining_since = worker.draining_since or now
-        self._requeue([request for request in self._unstarted if request.attempt_id in worker.attempt_ids])
-        if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing():
-            for attempt_id in list(worker.attempt_ids):
-                self._move(self._by_attempt_id[attempt_id])
+        self._requeue([attempt for attempt in self._unstarted_attempts() if attempt.id in worker.estimates])
+        if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing_roles():
+            for attempt_id in list(worker.estimates):
+                self._migrate(self._attempts[attempt_id])
 
-    def _requeue(self, requests: list[Request]) -> None:
-        """Places afresh requests on which no work is lost, if they have somewhere to go."""
-        if self._placer.missing():
+    # Applying placement's decisions.
+
+    def _place(self, request: RoutedRequest) -> None:
+        """Gives a request the next worker that it needs, or leaves it pending."""
+        attempt = self._latest_attempt.get(request)
+        if attempt and attempt.state is AttemptState.RESERVED:
+            decision = self._placer.place_prompt(attempt)
+            if decision is None:
+                self._leave_pending(request)
+                return
+            self._begin_prefill(attempt, decision)
+        else:
+            if self._placer.missing_roles():
+                self._leave_pending(request)
+                return
+            if self._workers_cache:
+                request.hash_pages(self.fleet.decode_pool[0].member.profile.compatibility.page_size)
+            decision = self._placer.place_request(request)
+            self._begin_attempt(request, decision)
+        for worker in decision.best_workers:
+            self.fleet.move_to_back(worker)
+        self.pending.pop(request, None)
+
+    def _begin_attempt(self, request: RoutedRequest, decision: PlacementDecision) -> None:
+        attempt = Attempt(request, decision.decode_worker, decision.local_prefill_up_to)
+        self._attempts[attempt.id] = self._latest_attempt[request] = attempt
+        request.attempts += 1
+        request.affinity = None
+        if decision.prefill_worker:
+            attempt.submit_to_prefill(decision.prefill_worker)
+        else:
+            attempt.submit_to_decode()
+
+    def _begin_prefill(self, attempt: Attempt, decision: PlacementDecision) -> None:
+        if decision.prefill_worker:
+            attempt.submit_to_prefill(decision.prefill_worker)
+        else:
+            attempt.prefill_locally()
+            self._mark_started(attempt, self._clock())
+
+    def _leave_pending(self, request: RoutedRequest) -> None:
+        if request in self.pending:
             return
-        for request in requests:
-            request.attempts -= request.attempt_id in self._by_attempt_id
-            self._withdraw(request)
-        for request in requests:
-            self._advance(request)
+        if request.spec.deadline_s is None:
+            self.pending[request] = self._clock() + self._settings.worker_wait
+        else:  # It fails a tick early, while the client is still there to hear why.
+            self.pending[request] = request.accepted_at + request.spec.deadline_s - TICK_S
+        if self._on_pending:
+            self._on_pending()
 
-    def _retry(self, request: Request, cause: str) -> None:
+    def _place_pending(self) -> None:
+        for request in list(self.pending):
+            self._place(request)
+
+    def _release_followers(self, leader: RoutedRequest, affinity: Worker | None) -> None:
+        followers, leader.followers = [request for request in leader.followers if not request.ended], []
+        for follower in followers:
+            follower.affinity = affinity
+            self._place(follower)
+
+    # What workers report.
+
+    def _on_report(self, worker: Worker, report: Report) -> None:
+        now, attempts = self._clock(), self._attempts
+        if not worker.connected:
+            self._on_connected(worker)
+        for attempt_id, tokens in report.cached_tokens.items():
+            if attempt := attempts.get(attempt_id):
+                attempt.record_cache_hit(worker, tokens)
+        for attempt_id in report.admitted:
+            if attempt := attempts.get(attempt_id):
+                self._on_admitted(attempt, worker, now)
+        for logprobs in report.logprobs:
+            if attempt := attempts.get(logprobs.attempt_id):
+                attempt.record_logprobs(logprobs)
+        for attempt_id in report.kv_received:
+            if attempt := attempts.get(attempt_id):
+                self._on_prefill_progress(attempt, AttemptEvent.KV_RECEIVED, now)
+        for attempt_id, position, token_id in zip(
+            report.attempt_ids, report.positions, report.token_ids, strict=True
+        ):
+            if attempt := attempts.get(attempt_id):
+                self._on_token(attempt, worker, position, token_id, now)
+        for failure in report.failures:
+            if failure.attempt_id in worker.estimates:
+                self._on_failure(attempts[failure.attempt_id], worker, failure)
+
+    def _on_admitted(self, attempt: Attempt, worker: Worker, now: float) -> None:
+        if worker.role != "decode":
+            self._mark_started(attempt, now)
+        elif attempt.transition(AttemptEvent.PAGES_RESERVED):
+            self._place(attempt.request)
+
+    def _on_token(self, attempt: Attempt, worker: Worker, position: int, token_id: int, now: float) -> None:
+        if attempt.state is AttemptState.DECODING:
+            self._deliver(attempt, position, token_id, now)
+        elif worker is attempt.decode_worker:
+            attempt.early_tokens.append((position, token_id))
+            self._on_prefill_progress(attempt, AttemptEvent.DECODE_TOKEN, now)
+        elif self._deliver(attempt, position, token_id, now):
+            self._on_prefill_progress(attempt, AttemptEvent.PREFILL_TOKEN, now)
+
+    def _on_prefill_progress(self, attempt: Attempt, event: AttemptEvent, now: float) -> None:
+        """If the event completes the prefill, delivers the decode worker's tokens that waited for that."""
+        if attempt.transition(event) and attempt.state is AttemptState.DECODING:
+            attempt.finish_prefill(now)
+            self._release_followers(attempt.request, attempt.decode_worker)
+            for position, token_id in attempt.early_tokens:
+                self._deliver(attempt, position, token_id, now)
+
+    def _deliver(self, attempt: Attempt, position: int, token_id: int, now: float) -> bool:
+        """Adds a token to the answer. Returns False, and drops it, if it is a repeat or follows the last."""
+        request = attempt.request
+        if position != request.length or request.ended:
+            return False
+        if request.tokens:
+            self._metrics.itl.observe(now - request.last_token_at)
+        else:
+            self._mark_started(attempt, now)
+            request.first_token_at = now
+            self._metrics.ttft.observe(now - request.accepted_at)
+        if request.spec.top_logprobs is not None:
+            request.logprobs.append(attempt.logprobs.pop(position))
+        if request.append(token_id, now):
+            self._end(request, "finished")
+        return True
+
+    def _mark_started(self, attempt: Attempt, now: float) -> None:
+        request = attempt.request
+        if request.started_at is None and (worker := attempt.prompt_worker):
+            del self._unstarted[request]
+            request.started_at = now
+            self._metrics.placements.labels(worker.role).inc()
+
+    def _on_failure(self, attempt: Attempt, worker: Worker, failure: Failure) -> None:
+        if failure.invalid:
+            self._end(attempt.request, "failed", InvalidRequest(failure.reason))
+        else:
+            self._retry(attempt, f"{worker.member.id} gave it up: {failure.reason}")
+
+    # Ending an attempt.
+
+    def _unstarted_attempts(self) -> list[Attempt]:
+        return [attempt for request in self._unstarted if (attempt := self._latest_attempt.get(request))]
+
+    def _requeue(self, attempts: list[Attempt]) -> None:
+        """Places unstarted requests again, if they have somewhere to go. No work is lost, so the attempts
+        that this withdraws are not counted."""
+        if self._placer.missing_roles():
+            return
+        for attempt in attempts:
+            if attempt.state is not AttemptState.WITHDRAWN:
+                attempt.request.attempts -= 1
+                self._withdraw(attempt)
+        for attempt in attempts:
+            self._place(attempt.request)
+
+    def _retry(self, attempt: Attempt, cause: str) -> None:
+        request = attempt.request
         request.failures += 1
         log.warning("request %s, attempt %d: %s", request.id, request.failures, cause)
         if request.failures >= MAX_ATTEMPTS:
             self._end(request, "failed", Unavailable(f"gave up after {MAX_ATTEMPTS} attempts; last, {cause}"))
         else:
-            request.excluded = (request.prefiller, request.decoder)
-            self._move(request)
+            request.excluded = (attempt.prefill_worker, attempt.decode_worker)
+            self._migrate(attempt)
 
-    def _move(self, request: Request) -> None:
-        self._withdraw(request)
+    def _migrate(self, attempt: Attempt) -> None:
+        self._withdraw(attempt)
         self._metrics.migrations.inc()
-        self._advance(request)
+        self._place(attempt.request)
 
-    def _withdraw(self, request: Request) -> None:
-        self._by_attempt_id.pop(request.attempt_id, None)
-        for worker in (request.prefiller, request.decoder):
-            if worker:
-                worker.withdraw(request.attempt_id)
-        request.prefiller = request.decoder = None
+    def _withdraw(self, attempt: Attempt) -> None:
+        self._attempts.pop(attempt.id, None)
+        attempt.withdraw()
 
-    def _end(self, request: Request, outcome: str, error: BatonError | None = None) -> None:
+    def _end(self, request: RoutedRequest, outcome: Outcome, error: BatonError | None = None) -> None:
         if request.ended:
             return
-        self._withdraw(request)
+        if attempt := self._latest_attempt.pop(request, None):
+            self._withdraw(attempt)
         self._unstarted.pop(request, None)
         self.pending.pop(request, None)
         request.end(error)
-        account_for(request, outcome, self._metrics)
+        record_request(request.summary(outcome), self._metrics)
         self._release_followers(request, None)

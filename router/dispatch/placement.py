@@ -1,125 +1,131 @@
-"""Which worker gets a request, and whether its prompt is worth a hand-off. Every cost is in tokens."""
+"""Decides which worker generates a request's answer, and which computes its prompt.
+
+Placement reads the fleet and changes nothing: the dispatcher applies each decision. Every cost is in tokens.
+"""
 
 import math
+from dataclasses import dataclass, replace
 
 from cluster.config.settings import Role, Settings
-from router.dispatch.fleet import Fleet, LoadEstimate, Worker
-from router.dispatch.request import Request
+from router.dispatch.attempt import Attempt
+from router.dispatch.fleet import Fleet, Worker
+from router.dispatch.request import RoutedRequest
 
-# A decode worker reads a prompt between its streams' tokens, and slows them while it does.
-ASSIST_SLOWDOWN = 2
-# That is a guess, far out where a small step takes as long as a full one. This bounds what it can cost.
-MOST_ASSIST_STEPS = 32
+# Local prefill shares steps with the decode worker's streams and slows them, so its tokens count this much.
+LOCAL_PREFILL_SLOWDOWN = 2
+# That slowdown is a guess, and far too low where a small step takes as long as a full one. So cap the steps
+# of prompt work that a decode worker may queue.
+MAX_LOCAL_PREFILL_STEPS = 32
 # Sending a token's KV to another node counts as this share of computing it.
-REMOTE_SHARE = 0.125
-# After this many failed attempts the links may be to blame, so a request does without them if it may.
-HAND_OFF_TRIES = 2
+CROSS_NODE_COST = 0.125
+# After this many failed attempts, KV transfer may be the cause, so a request avoids it if the settings allow.
+MAX_HAND_OFF_FAILURES = 2
+
+
+@dataclass(frozen=True, slots=True)
+class PlacementDecision:
+    # The decode or colocated worker that generates the answer. None if the prefill worker does it all.
+    decode_worker: Worker | None
+    # The prefill worker that computes the prompt, if one does.
+    prefill_worker: Worker | None = None
+    # Otherwise the decode worker computes the prompt, provided that its cache lacks no more tokens than this.
+    local_prefill_up_to: int = 0
+    # The workers that were the best of their pools. Each moves to the back, so that ties go round.
+    best_workers: tuple[Worker, ...] = ()
 
 
 class Placer:
-    """Its two steps submit a request, or return False if a worker that they need is missing."""
-
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
-        self.caches = settings.prefix_cache and settings.batching == "continuous"
-        self._ready = fleet.ready
-        self._assists = settings.disaggregate == "auto"
-        self._needed = [role for role in settings.bounds if role != "prefill" or not self._assists]
+        self._fleet = fleet
+        self._allows_local_prefill = settings.disaggregate == "auto"
+        self._required_roles = [
+            role for role in settings.bounds if role != "prefill" or not self._allows_local_prefill
+        ]
 
-    def missing(self) -> list[Role]:
+    def missing_roles(self) -> list[Role]:
         """The pools that requests need, and that have no ready worker."""
-        return [role for role in self._needed if not self._ready[role]]
+        return [role for role in self._required_roles if not self._fleet.ready[role]]
 
-    def begin_attempt(self, request: Request) -> bool:
-        """Chooses the worker that generates the answer."""
-        if self.missing():
-            return False
-        pool = self._ready["colocated"] or self._ready["decode"]
-        request.new_attempt(pool[0].member.profile.compatibility.page_size if self.caches else 0)
-        home, request.home = request.home if request.home in pool else None, None
-        worker = home or _choose(pool, request)
-        suffix = request.uncached(worker)
-        if worker.member.role == "colocated":
-            _send_to_decode(request, worker, suffix)
-        elif request.tokens_left > 1 and not home:
-            request.local_prefill_up_to = worker.member.profile.local_prefill_tokens if self._assists else 0
-            _send_to_decode(request, worker, suffix if suffix <= request.local_prefill_up_to else 0)
-        elif not home and (prefiller := self._prefiller(request, worker, suffix)):
-            _send_to_prefill(request, prefiller)  # One token needs no decode worker.
+    def place_request(self, request: RoutedRequest) -> PlacementDecision:
+        """Decides where a new attempt goes. No role may be missing."""
+        pool, affinity = self._fleet.decode_pool, request.affinity
+        worker = affinity if affinity and affinity in pool else _least_loaded(pool, request)
+        decision = self._decide_prefill(request, worker, reserved=None)
+        assert decision
+        if worker is affinity:
+            return decision
+        return replace(decision, best_workers=(worker, *decision.best_workers))
+
+    def place_prompt(self, attempt: Attempt) -> PlacementDecision | None:
+        """Decides for an attempt whose pages are reserved. None means: wait for a prefill worker."""
+        assert attempt.decode_worker
+        return self._decide_prefill(attempt.request, attempt.decode_worker, reserved=attempt)
+
+    def _decide_prefill(
+        self, request: RoutedRequest, worker: Worker, reserved: Attempt | None
+    ) -> PlacementDecision | None:
+        """Decides who computes the prompt of a request that is placed on `worker`. No other code does.
+
+        It is asked before the submit, when the router can only predict what `worker` has cached, and again
+        once `worker` has reserved pages and reported it. The first answer is a limit that the worker applies
+        itself, so that a short prompt starts without another round trip.
+        """
+        short = worker.member.profile.local_prefill_tokens if self._allows_local_prefill else 0
+        if reserved:
+            uncached = reserved.missing_tokens
+            if uncached <= reserved.local_prefill_up_to:
+                return PlacementDecision(worker, local_prefill_up_to=uncached)
         else:
-            request.local_prefill_up_to = suffix
-            _send_to_decode(request, worker, suffix)
-        return True
+            uncached = request.uncached_tokens(worker)
+            if worker.role == "colocated" or worker is request.affinity:
+                return PlacementDecision(worker, local_prefill_up_to=uncached)
+            if request.tokens_left > 1:  # KV is only sent to reserved pages, so the choice can wait for them.
+                return PlacementDecision(worker, local_prefill_up_to=short)
 
-    def place_prompt(self, request: Request) -> bool:
-        """Chooses who computes what the decode worker lacks, once it has reserved and said how much."""
-        decoder, suffix = request.decoder, request.length - request.held_tokens
-        assert decoder
-        if suffix > request.local_prefill_up_to:
-            if prefiller := self._prefiller(request, decoder, suffix):
-                _send_to_prefill(request, prefiller)
-                return True
-            if not self._assists:
-                return False
-            decoder.transport.commands().local_prefills.append(request.attempt_id)
-        request.charge_decoder(suffix)
-        request.take_cache_hit(decoder, request.held_tokens)
-        return True
-
-    def _prefiller(self, request: Request, decoder: Worker, suffix: int) -> Worker | None:
-        """None if there is none, or if `decoder`, which lacks `suffix` tokens, had better compute them."""
-        short, unlucky = (
-            suffix <= decoder.member.profile.local_prefill_tokens,
-            request.failures >= HAND_OFF_TRIES,
-        )
-        if not self._ready["prefill"] or (self._assists and (short or unlucky)):
+        pool = self._fleet.ready["prefill"]
+        if self._allows_local_prefill and (
+            uncached <= short or not pool or request.failures >= MAX_HAND_OFF_FAILURES
+        ):
+            return PlacementDecision(worker, local_prefill_up_to=uncached)
+        if not pool:
             return None
-        prefiller, lane = _choose(self._ready["prefill"], request), request.ask.background
-        # One step's worth is work in hand, not a queue.
-        behind = max(0, prefiller.prompt_backlog[lane] - prefiller.member.profile.max_step_tokens)
-        own_queue = decoder.prompt_backlog[lane]
-        has_room = own_queue <= MOST_ASSIST_STEPS * decoder.member.profile.local_prefill_tokens
-        quicker = behind + request.uncached(prefiller) > ASSIST_SLOWDOWN * (own_queue + suffix)
-        return None if self._assists and has_room and quicker else prefiller
+        best = _least_loaded(pool, request, reserved)
+        if self._allows_local_prefill and _local_is_quicker(request, worker, uncached, best):
+            return PlacementDecision(worker, local_prefill_up_to=uncached, best_workers=(best,))
+        # Only an answer of one token gets here with no reservation, and that needs no decode worker.
+        return PlacementDecision(worker if reserved else None, prefill_worker=best, best_workers=(best,))
 
 
-def _choose(pool: list[Worker], request: Request) -> Worker:
-    """The worker with the least to do before the request is through, its own uncached tokens included.
+def _least_loaded(pool: list[Worker], request: RoutedRequest, reserved: Attempt | None = None) -> Worker:
+    """Returns the first worker with the least backlog, counting the tokens that it lacks of this request.
 
-    So a cached prefix draws requests only until its worker is behind by more than the prefix would save.
-    Ties go round, because the chosen worker moves to the back.
+    A cached prefix therefore attracts requests only until its worker is behind by more than the prefix saves.
+    With `reserved`, a worker also pays for sending the KV if the reservation is on another node.
     """
-    lane, decoder = request.ask.background, request.decoder
-    chosen, least = pool[0], math.inf
+    priority_class = request.spec.background
+    destination = reserved.decode_worker if reserved else None
+    transfer_cost = math.ceil(CROSS_NODE_COST * reserved.missing_tokens) if reserved else 0
+    best, least = pool[0], math.inf
     for worker in [worker for worker in pool if worker not in request.excluded] or pool:
-        if (cost := worker.backlog[lane]) < least:
-            cost += request.uncached(worker)
-            if cost < least and decoder and worker.member.node != decoder.member.node:
-                cost += math.ceil(REMOTE_SHARE * (request.length - request.held_tokens))
+        if (cost := worker.backlog[priority_class]) < least:  # Skips the prefix lookup where it cannot win.
+            cost += request.uncached_tokens(worker)
+            if cost < least and destination and worker.member.node != destination.member.node:
+                cost += transfer_cost
             if cost < least:
-                chosen, least = worker, cost
-    pool.append(pool.pop(pool.index(chosen)))
-    return chosen
+                best, least = worker, cost
+    return best
 
 
-def _send_to_decode(request: Request, worker: Worker, prompt_tokens: int) -> None:
-    """Even a prompt that a decode worker will compute queues for a reservation, so none overtakes another."""
-    submit = request.submission()
-    if worker.member.role == "decode":
-        submit.awaits_kv, submit.local_prefill_up_to = True, request.local_prefill_up_to
-    request.decoder = worker
-    request.charge_decoder(prompt_tokens)
-    worker.remember(request.keys)
-    worker.transport.commands().submits.append(submit)
-
-
-def _send_to_prefill(request: Request, worker: Worker) -> None:
-    submit = request.submission()
-    if request.decoder:
-        submit.destination.worker_id = request.decoder.member.id
-        submit.destination.rank_addresses.extend(request.decoder.member.rank_addresses)
-        submit.destination.held_tokens = request.held_tokens
-        request.charge_decoder(0)
-    request.prefiller = worker
-    worker.charge(request.attempt_id, LoadEstimate(request.uncached(worker), 0, request.ask.background))
-    worker.remember(request.keys)
-    worker.transport.commands().submits.append(submit)
+def _local_is_quicker(
+    request: RoutedRequest, decode_worker: Worker, uncached: int, prefill_worker: Worker
+) -> bool:
+    """Whether `decode_worker`, which lacks `uncached` tokens, would beat `prefill_worker` to them."""
+    priority_class = request.spec.background
+    local_queue = decode_worker.prompt_backlog[priority_class]
+    if local_queue > MAX_LOCAL_PREFILL_STEPS * decode_worker.member.profile.local_prefill_tokens:
+        return False
+    # The prefill worker's first step of backlog is already running, so it does not count as a queue.
+    step_tokens = prefill_worker.member.profile.max_step_tokens
+    remote_queue = max(0, prefill_worker.prompt_backlog[priority_class] - step_tokens)
+    remote_cost = remote_queue + request.uncached_tokens(prefill_worker)
+    return remote_cost > LOCAL_PREFILL_SLOWDOWN * (local_queue + uncached)

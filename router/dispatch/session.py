@@ -14,15 +14,15 @@ from protos.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
-# Far below the size at which a worker would end the stream, and with it everybody's requests.
+# An oversized message would end the stream and every request on it, so split far below gRPC's limit.
 SPLIT_ABOVE_BYTES = 4 << 20
 
 
 class Transport(Protocol):
-    """Delivers commands in order, and ends by calling `on_lost` once unless it was closed."""
+    """Delivers commands to a worker in order. If it ends without being closed, it calls `on_lost` once."""
 
     def commands(self) -> Commands:
-        """The message that goes next: what is added to it before the caller yields travels together."""
+        """Returns the next message to be sent. Whatever the caller adds before it yields is sent together."""
 
     def close(self) -> None: ...
 
@@ -51,7 +51,7 @@ class GrpcSession:
             self._written.clear()
             message, self._next = self._next, Commands()
             if message.ByteSize() > SPLIT_ABOVE_BYTES:
-                for submit in message.submits:  # A worker takes these first in any case.
+                for submit in message.submits:  # A worker applies submits first, so the order is kept.
                     yield Commands(submits=[submit])
                 message.ClearField("submits")
             yield message
@@ -69,5 +69,5 @@ class GrpcSession:
             except Exception:
                 log.exception("dropping the stream to %s", address)
             finally:
-                self._written.set()  # gRPC's task that reads `_outgoing` ends at its next write.
+                self._written.set()  # Wakes gRPC's task in `_outgoing`, which ends at its next write.
         on_lost()

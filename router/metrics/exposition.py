@@ -1,7 +1,7 @@
-"""The text of `/metrics`. Counters come from the ledger, and gauges from what workers and routers report."""
+"""The text of `/metrics`: the aggregated counters, and gauges from what workers and routers report."""
 
 import itertools
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -15,11 +15,11 @@ from cluster.control.counters import Counters
 from cluster.control.routers import SCALING_DECISIONS
 from protos.control_pb2 import Snapshot
 from protos.routers_pb2 import RouterState
-from router.metrics.peers import CPU_SECONDS
+from router.metrics.reporter import CPU_SECONDS
 from router.metrics.requests import RequestMetrics
 
 _LOAD_GAUGES = (
-    ("queue_depth", "Requests that wait for pages or for a place in the batch.", "waiting"),
+    ("queue_depth", "Requests that wait for pages or for a batch slot.", "waiting"),
     ("queued_prompt_tokens", "Prompt tokens that workers have yet to compute.", "queued_prompt_tokens"),
     ("running_requests", "Requests that hold pages.", "running"),
     ("generating_requests", "Requests past their prompt.", "generating"),
@@ -40,9 +40,9 @@ _POOL_GAUGES = (
 @dataclass(frozen=True, eq=False)
 class Exposition(Collector):
     settings: Settings
-    metrics: RequestMetrics  # for its names and labels only
-    totals: Mapping[str, float] | None  # None leaves the counters out
-    snapshot: Snapshot | None  # None while the control plane is away
+    metrics: RequestMetrics  # Supplies only the names and labels; the values come from `totals`.
+    totals: Mapping[str, float] | None  # None leaves the counters out.
+    snapshot: Snapshot | None  # None while the control plane is away.
     routers: Sequence[RouterState]
 
     def text(self) -> bytes:
@@ -72,7 +72,7 @@ class Exposition(Collector):
         for counted in fields(Counters):
             name, meaning = f"baton_{counted.name}_total", counted.metadata["meaning"]
             by_role = {role: totals.get(series_key(name, {"role": role}), 0) for role in self.settings.pools}
-            if counted.name == "kv_transfer_bytes":  # Only receivers count, so a role would say nothing.
+            if counted.name == "kv_transfer_bytes":  # Only decode workers count it, so it has no role.
                 yield CounterMetricFamily(name, meaning, sum(by_role.values()))
                 continue
             counter = CounterMetricFamily(name, meaning, labels=["role"])
@@ -98,7 +98,7 @@ class Exposition(Collector):
         for name, meaning, attribute in _POOL_GAUGES:
             yield self._by_role(name, meaning, ((p.role, getattr(p, attribute)) for p in snapshot.pools))
         workers = GaugeMetricFamily("baton_workers", "Workers.", labels=["role", "state"])
-        counts = Tally((member.role, member.state) for member in members)
+        counts = Counter((member.role, member.state) for member in members)
         for labels in itertools.product(self.settings.pools, ("starting", "ready", "draining")):
             workers.add_metric(labels, counts[labels])
         yield workers
@@ -116,8 +116,8 @@ class Exposition(Collector):
             ("waiting_for_worker", "Requests that no worker can take yet.", sum(r.pending for r in routers)),
         ):
             yield GaugeMetricFamily(f"baton_{name}", meaning, value)
-        held = ((role, held.requests) for router in routers for role, held in router.held.items())
-        yield self._by_role("held_requests", "Requests that routers hold for want of this pool.", held)
+        pending = ((role, p.requests) for router in routers for role, p in router.pending_by_role.items())
+        yield self._by_role("held_requests", "Requests that wait at a router for this pool.", pending)
 
     def _processes(self) -> Iterator[Metric]:
         loads = self.snapshot.loads if self.snapshot else {}
@@ -133,7 +133,7 @@ class Exposition(Collector):
             yield gauge
 
     def _by_role(self, name: str, meaning: str, values: Iterable[tuple[str, float]]) -> Metric:
-        """Sums `values`. A pool with no workers reads 0."""
+        """Returns a gauge of the sum of `values` for each role. A pool with no workers reads 0."""
         sums: dict[str, float] = dict.fromkeys(self.settings.pools, 0)
         for role, value in values:
             sums[role] = sums.get(role, 0) + value

@@ -1,11 +1,15 @@
-"""What a router measures of its own requests. Every label's values are made at once, because a router shows
-the cluster's totals under the series that it has itself."""
+"""What a router measures of its own requests.
+
+Every labelled series is created at the start, because a router shows a cluster total only for a series that
+it has itself.
+"""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from cluster.control.aggregation import series_key
 
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
+STAGES = ("queue", "prefill", "transfer", "decode")
 
 
 class RequestMetrics:
@@ -17,22 +21,26 @@ class RequestMetrics:
         )
         for outcome in ("finished", "closed", "refused", "failed"):
             self.requests.labels(outcome)
-        self.prompt_tokens = Counter("baton_prompt_tokens", "Of requests that have ended.", registry=registry)
-        self.output_tokens = Counter("baton_output_tokens", "Of requests that have ended.", registry=registry)
+        self.prompt_tokens = Counter(
+            "baton_prompt_tokens", "Prompt tokens of requests that have ended.", registry=registry
+        )
+        self.output_tokens = Counter(
+            "baton_output_tokens", "Output tokens of requests that have ended.", registry=registry
+        )
         self.migrations = Counter(
             "baton_request_migrations",
             "Times that a request was started again on a worker.",
             registry=registry,
         )
-        self.first_token = Histogram(
+        self.ttft = Histogram(
             "baton_time_to_first_token_seconds",
-            "From acceptance until the first token reached the router.",
+            "TTFT: the time from acceptance until the first token reached the router.",
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
-        self.inter_token = Histogram(
+        self.itl = Histogram(
             "baton_inter_token_seconds",
-            "Between one request's tokens, as they reached the router.",
+            "ITL: the time between one request's tokens, as they reached the router.",
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
@@ -43,7 +51,7 @@ class RequestMetrics:
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
-        for stage in ("queue", "prefill", "transfer", "decode"):
+        for stage in STAGES:
             self.stage_seconds.labels(stage)
         self.placements = Counter(
             "baton_prompt_placements", "Prompts, by where they were computed.", ["role"], registry=registry

@@ -1,4 +1,4 @@
-"""The autoscaler on a clock of our own, then inside a real control plane."""
+"""The autoscaler on a fake clock, then inside a real control plane."""
 
 import asyncio
 import socket
@@ -6,14 +6,14 @@ import socket
 import pytest
 
 from cluster.autoscaling.autoscaler import Autoscaler, describe
-from cluster.autoscaling.throughput import Pace
+from cluster.autoscaling.throughput import ThroughputEstimator
 from cluster.config.settings import Settings
 from cluster.control import server
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane, Scaling
 from cluster.errors import InvalidRequest
 from protos.control_pb2 import Member
-from protos.routers_pb2 import Held, RouterReport, RouterState
+from protos.routers_pb2 import PendingRequests, RouterReport, RouterState
 from tests.cluster.autoscaling.test_policy import worker
 
 SETTINGS = Settings(prefill="0:2", decode="1:4", max_batch_size=10, scale_up_delay=2, scale_down_delay=10)
@@ -40,22 +40,22 @@ def counting(role, steps, tokens, seconds):
     return worker(role, counters={"steps": steps, "prefill_tokens": tokens, "busy_seconds": seconds})
 
 
-def test_speed_comes_from_full_steps_and_flow_from_all():
-    pace = Pace(256, 0.5, now=0)
+def test_speed_comes_from_full_steps_and_throughput_from_all():
+    estimator = ThroughputEstimator(256, 0.5, now=0)
     for second in range(60):
-        pace.update({"p": counting("prefill", 10 * second, 100 * second, 0.9 * second)}, second)
-    assert (pace.speed, pace.flow["prefill"]) == (512, pytest.approx(100, rel=0.01))
+        estimator.update({"p": counting("prefill", 10 * second, 100 * second, 0.9 * second)}, second)
+    assert (estimator.speed, estimator.throughput["prefill"]) == (512, pytest.approx(100, rel=0.01))
     for second in range(60, 120):
-        pace.update({"q": counting("prefill", 8 * second, 2000 * second, 0.5 * second)}, second)
-    assert (pace.speed, pace.flow["prefill"]) == pytest.approx((4000, 2000), rel=0.01)
+        estimator.update({"q": counting("prefill", 8 * second, 2000 * second, 0.5 * second)}, second)
+    assert (estimator.speed, estimator.throughput["prefill"]) == pytest.approx((4000, 2000), rel=0.01)
 
 
 def test_a_step_longer_than_a_reading_is_still_timed_whole():
-    pace = Pace(256, 0.5, now=0)
+    estimator = ThroughputEstimator(256, 0.5, now=0)
     for second in range(200):
         begun, ended = second // 4 + 1, (second + 1) // 4
-        pace.update({"p": counting("prefill", begun, 256 * begun, 4 * ended)}, second)
-    assert pace.speed == pytest.approx(64, rel=0.01)
+        estimator.update({"p": counting("prefill", begun, 256 * begun, 4 * ended)}, second)
+    assert estimator.speed == pytest.approx(64, rel=0.01)
 
 
 def test_what_a_worker_did_before_the_control_plane_began_is_not_demand():
@@ -136,7 +136,7 @@ def test_a_bad_user_config_goes_on_the_record(config, cause):
     assert cause in rig.log()[0]
 
 
-class Full:
+class FullOrchestrator:
     """An orchestrator with no room."""
 
     targets = None
@@ -152,7 +152,7 @@ class Full:
 async def cluster(monkeypatch):
     for name in ("SWEEP_S", "SETTLING_S", "PLACING_S", "SUSPECT_AFTER_S"):
         monkeypatch.setattr(server, name, getattr(server, name) / 10)
-    orchestrator = Full()
+    orchestrator = FullOrchestrator()
     plane = ControlPlane(Scaling(Autoscaler(SETTINGS, on_gpu=False), orchestrator))
     await plane.start("127.0.0.1")
 
@@ -173,10 +173,12 @@ async def cluster(monkeypatch):
     await plane.stop()
 
 
-async def test_a_held_request_wakes_its_pool_and_a_missing_worker_is_explained(cluster):
+async def test_a_pending_request_wakes_its_pool_and_a_missing_worker_is_explained(cluster):
     control, orchestrator, until = cluster
     await control.register(Member(id="decode-1", role="decode", state="starting"))
-    await control.exchange(RouterReport(state=RouterState(id="r", held={"prefill": Held(requests=1)})))
+    await control.exchange(
+        RouterReport(state=RouterState(id="r", pending_by_role={"prefill": PendingRequests(requests=1)}))
+    )
     prefill, decode = (await until(lambda view: view.pools[0].unplaced_workers)).pools
     assert (prefill.unplaced_reason, decode.unplaced_workers) == ("no room for prefill", 0)
     assert orchestrator.targets == {"prefill": 1, "decode": 1}

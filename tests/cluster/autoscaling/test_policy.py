@@ -5,46 +5,46 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.autoscaling.policy import (
-    COPES_UP_TO,
-    GROW_ABOVE,
     IDLE,
-    Course,
+    SCALE_DOWN_UTILISATION,
+    SCALE_UP_UTILISATION,
     Delays,
     Demand,
     Observation,
-    Reading,
+    PoolTarget,
+    WorkerLoad,
     demand,
-    steer,
+    next_target,
 )
 from cluster.config.settings import Bounds
 from protos.control_pb2 import Profile
-from protos.routers_pb2 import Held
+from protos.routers_pb2 import PendingRequests
 from protos.worker_pb2 import Load
 
-SEATS, PAGES, SPEED = 10, 1000, 400
+BATCH_SLOTS, PAGES, SPEED = 10, 1000, 400
 DELAYS = Delays(up_s=2, down_s=10)
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
 
 def worker(role, **load):
     profile = Profile(
-        max_batch_size=SEATS, max_step_tokens=256, local_prefill_tokens=32, kv_pages_total=PAGES
+        max_batch_size=BATCH_SLOTS, max_step_tokens=256, local_prefill_tokens=32, kv_pages_total=PAGES
     )
-    return Reading(role, profile, Load(**load))
+    return WorkerLoad(role, profile, Load(**load))
 
 
-def demands(*workers, held=None, speed=SPEED, **more):
+def demands(*workers, pending=None, speed=SPEED, **more):
     """Prefill's and decode's."""
-    seen = Observation(workers, held or {}, SEATS, speed, **more)
-    return demand("prefill", seen), demand("decode", seen)
+    observed = Observation(workers, pending or {}, BATCH_SLOTS, speed, **more)
+    return demand("prefill", observed), demand("decode", observed)
 
 
 def follow(needs, start, bounds, delays=DELAYS):
     """The target after each second, given the demand in it."""
-    course, targets = Course.at(start, 0), []
+    target, targets = PoolTarget.at(start, 0), []
     for now, need in enumerate(needs):
-        course = steer(course, Demand(need, "") if need else IDLE, bounds, delays, now)
-        targets.append(course.target)
+        target = next_target(target, Demand(need, "") if need else IDLE, bounds, delays, now)
+        targets.append(target.size)
     return targets
 
 
@@ -64,12 +64,12 @@ def test_a_backlog_is_measured_in_seconds_at_the_workers_own_speed():
 
 
 def test_prompts_that_never_queue_still_count():
-    prefill, _ = demands(worker("prefill"), prompt_flow={"prefill": 560}, prompted={"prefill"})
+    prefill, _ = demands(worker("prefill"), prompt_throughput={"prefill": 560}, prefilling_roles={"prefill"})
     assert prefill.workers == 1.4
 
 
 def test_reservations_and_the_queue_behind_them_are_prefill_load():
-    decoder = worker(
+    decode_worker = worker(
         "decode",
         running=20,
         generating=1,
@@ -80,64 +80,66 @@ def test_reservations_and_the_queue_behind_them_are_prefill_load():
         reserving=30,
         reserving_tokens=24_000,
     )
-    prefill, decode = demands(worker("prefill", waiting=18, queued_prompt_tokens=16_000), decoder)
+    prefill, decode = demands(worker("prefill", waiting=18, queued_prompt_tokens=16_000), decode_worker)
     assert (prefill.workers, decode.workers) == (25, 0.1)
 
 
-def test_a_queue_behind_full_seats_is_decode_load():
-    decoder = worker(
+def test_a_queue_behind_a_full_batch_is_decode_load():
+    decode_worker = worker(
         "decode", running=20, generating=19, reserved=1, waiting=31, reserving=31, reserving_tokens=24_000
     )
-    prefill, decode = demands(worker("prefill", running=1, queued_prompt_tokens=160), decoder)
+    prefill, decode = demands(worker("prefill", running=1, queued_prompt_tokens=160), decode_worker)
     assert (prefill.workers, decode.workers) == (0.1, 5)
     assert decode.reason == "19 running and 31 waiting, and a worker seats 10"
 
 
 def test_a_queue_behind_full_pages_is_decode_load():
-    decoder = worker(
+    decode_worker = worker(
         "decode", running=2, generating=2, kv_pages_held=900, waiting=2, reserving=2, reserving_tokens=16_000
     )
-    prefill, decode = demands(worker("prefill"), decoder)
+    prefill, decode = demands(worker("prefill"), decode_worker)
     assert prefill == IDLE
     assert decode == Demand(1.9, "requests need 190% of one worker's KV")
 
 
 def test_preempted_answers_are_decode_load_though_they_must_be_computed_again():
-    decoder = worker(
+    decode_worker = worker(
         "decode", running=3, generating=3, kv_pages_held=990, waiting=4, queued_prompt_tokens=9000
     )
-    prefill, decode = demands(worker("prefill"), decoder, local_prefill=True)
+    prefill, decode = demands(worker("prefill"), decode_worker, local_prefill=True)
     assert (prefill, decode.workers) == (IDLE, 0.99)
 
 
 def test_prompts_that_a_decode_worker_takes_on_are_prefill_load():
-    decoder = worker(
+    decode_worker = worker(
         "decode", running=10, generating=1, kv_pages_held=1000, waiting=9, queued_prompt_tokens=8000
     )
-    prefill, decode = demands(decoder, local_prefill=True)
+    prefill, decode = demands(decode_worker, local_prefill=True)
     assert (prefill.workers, decode.workers) == (5, 0.1)
-    assert demands(worker("decode"), prompted={"decode"}, local_prefill=True)[0].in_use
-    assert demands(worker("decode"), prompted={"decode"}, local_prefill=False)[0] == IDLE
+    assert demands(worker("decode"), prefilling_roles={"decode"}, local_prefill=True)[0].in_use
+    assert demands(worker("decode"), prefilling_roles={"decode"}, local_prefill=False)[0] == IDLE
 
 
 def test_prompts_too_short_to_hand_off_are_decode_load():
     queue = {"waiting": 180, "reserving": 180, "reserving_tokens": 3600}
-    decoder = worker("decode", running=20, generating=2, queued_prompt_tokens=360, **queue)
-    prefill, decode = demands(decoder, local_prefill=True, prompted={"decode"}, prompt_flow={"decode": 900})
+    decode_worker = worker("decode", running=20, generating=2, queued_prompt_tokens=360, **queue)
+    prefill, decode = demands(
+        decode_worker, local_prefill=True, prefilling_roles={"decode"}, prompt_throughput={"decode": 900}
+    )
     assert (prefill.workers, decode.workers) == (0, 20)
 
 
-def test_held_requests_count_against_the_pool_that_they_wait_for():
-    many = Held(requests=30, prompt_tokens=16_000)
-    prefill, decode = demands(worker("decode"), held={"prefill": many})
+def test_pending_requests_count_against_the_pool_that_they_wait_for():
+    many = PendingRequests(requests=30, prompt_tokens=16_000)
+    prefill, decode = demands(worker("decode"), pending={"prefill": many})
     assert (prefill.workers, decode) == (10, IDLE)
-    prefill, decode = demands(held={"decode": many})
+    prefill, decode = demands(pending={"decode": many})
     assert (prefill.workers, prefill.in_use, decode.workers) == (0, True, 3)
 
 
 def test_a_transfer_or_a_request_between_two_readings_keeps_a_pool_in_use():
     assert demands(worker("prefill", open_transfers=1))[0].in_use
-    assert demands(worker("decode"), stepped={"decode"})[1].in_use
+    assert demands(worker("decode"), active_roles={"decode"})[1].in_use
 
 
 @pytest.mark.parametrize(
@@ -149,9 +151,9 @@ def test_a_transfer_or_a_request_between_two_readings_keeps_a_pool_in_use():
         ({"running": 1, "waiting": 2, "queued_prompt_tokens": 4800}, 3),
     ],
 )
-def test_a_colocated_pool_answers_to_seats_pages_and_prompts(load, expected):
-    seen = Observation([worker("colocated", **load)], {}, SEATS, SPEED)
-    assert demand("colocated", seen).workers == expected
+def test_a_colocated_pool_answers_to_batch_slots_pages_and_prompts(load, expected):
+    observed = Observation([worker("colocated", **load)], {}, BATCH_SLOTS, SPEED)
+    assert demand("colocated", observed).workers == expected
 
 
 def test_steady_70_percent_on_two_decode_workers_stays_at_two():
@@ -187,17 +189,17 @@ delays = st.builds(Delays, st.integers(0, 4), st.integers(0, 12))
 
 @seeded
 @given(histories, bounds, delays)
-def test_every_change_is_earned(needs, bounds, delays):
+def test_every_change_follows_a_whole_delay_of_demand_for_it(needs, bounds, delays):
     targets = follow(needs, bounds.least, bounds, delays)
     for now, (before, after) in enumerate(zip([bounds.least, *targets], targets, strict=False)):
         assert bounds.least <= after <= bounds.most
         assert after or not needs[now]
         if after > max(before, 1):
             assert now >= delays.up_s
-            assert min(needs[now - delays.up_s : now + 1]) > GROW_ABOVE * before
+            assert min(needs[now - delays.up_s : now + 1]) > SCALE_UP_UTILISATION * before
         if after < before:
             recent = needs[max(0, now - max(delays.down_s - 1, 0)) : now + 1]
-            assert max(recent) <= COPES_UP_TO * after + 1e-5
+            assert max(recent) <= SCALE_DOWN_UTILISATION * after + 1e-5
 
 
 @seeded
@@ -211,13 +213,13 @@ def test_silence_returns_a_pool_to_its_minimum_within_one_delay(needs, bounds, d
 def test_a_steady_load_is_met_and_then_nothing_moves(needs, steady, bounds, delays):
     settled = follow(needs + [steady] * 60, bounds.least, bounds, delays)[-40:]
     assert len(set(settled)) == 1
-    assert settled[0] == bounds.most or steady <= GROW_ABOVE * settled[0] + 1e-5
+    assert settled[0] == bounds.most or steady <= SCALE_UP_UTILISATION * settled[0] + 1e-5
 
 
 @seeded
 @given(st.integers(0, 40), st.integers(0, 900), st.integers(0, 500), st.booleans())
-def test_no_amount_of_prompts_is_decode_load_while_nothing_generates(reserved, pages, queued, assists):
-    decoder = worker(
+def test_no_amount_of_prompts_is_decode_load_while_nothing_generates(reserved, pages, queued, local_prefill):
+    decode_worker = worker(
         "decode",
         running=reserved,
         reserved=reserved,
@@ -227,5 +229,5 @@ def test_no_amount_of_prompts_is_decode_load_while_nothing_generates(reserved, p
         reserving=queued,
         reserving_tokens=800 * queued,
     )
-    prefill, decode = demands(decoder, local_prefill=assists)
+    prefill, decode = demands(decode_worker, local_prefill=local_prefill)
     assert (decode.workers, prefill.workers) == (0, queued / 2)

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from cluster.control import client, server
 from cluster.control.client import ControlClient
 from cluster.control.registry import Registry
 from cluster.control.server import ControlPlane
@@ -18,7 +19,9 @@ def member(name, **changes):
 
 
 @pytest.fixture
-async def planes():
+async def planes(monkeypatch):
+    monkeypatch.setattr(server, "SETTLING_S", server.SETTLING_S / 4)
+    monkeypatch.setattr(client, "RETRY_S", client.RETRY_S / 10)
     started = [ControlPlane()]
     await started[0].start("127.0.0.1")
     yield started
@@ -77,7 +80,7 @@ def test_a_silent_worker_is_dropped_and_a_stale_reading_sets_no_counter_back():
         registry.register(member(name), now=0)
         registry.heartbeat(name, Load(counters={"steps": 5}), now=1)
     registry.heartbeat("decode-3", Load(counters={"steps": 4}), now=2)
-    registry.leave(DeregisterRequest(id="decode-1"))
+    registry.deregister(DeregisterRequest(id="decode-1"))
     registry.expire(now=1.5 + SILENCE_LIMIT_S)
     snapshot = registry.snapshot()
     assert [listed.id for listed in snapshot.members] == ["decode-3"]

@@ -10,10 +10,10 @@ from router.metrics.requests import RequestMetrics
 from tests.support.fake_model import Clock, FakeWorker
 from workers.engine.loop import Delivery
 
-ASSIST_TOKENS = 5
+LOCAL_PREFILL_TOKENS = 5
 
 
-class Line:
+class ManualTransport:
     """A transport whose two directions move only when told to."""
 
     def __init__(self, worker, on_report, on_lost):
@@ -46,21 +46,21 @@ class Simulation:
         self.random, self.clock, self.limits = random.Random(seed), Clock(), limits
         self.metrics = RequestMetrics()
         self.dispatcher = Dispatcher(self._connect, self.metrics, settings, self.clock)
-        self.workers, self.members, self.lines, self.hired = {}, {}, {}, 0
+        self.workers, self.members, self.transports, self.added = {}, {}, {}, 0
         for role in roles:
-            self.hire(role)
+            self.add_worker(role)
 
     def _connect(self, member, on_report, on_lost):
-        self.lines[member.id] = Line(self.workers[member.id], on_report, on_lost)
-        return self.lines[member.id]
+        self.transports[member.id] = ManualTransport(self.workers[member.id], on_report, on_lost)
+        return self.transports[member.id]
 
-    def hire(self, role, node=""):
-        self.hired += 1
-        name = f"{role}-{self.hired}"
+    def add_worker(self, role, node=""):
+        self.added += 1
+        name = f"{role}-{self.added}"
         self.workers[name] = worker = FakeWorker(
             self.clock,
             overlaps=self.random.random() < 0.5,
-            local_prefill_tokens=ASSIST_TOKENS * (role == "decode"),
+            local_prefill_tokens=LOCAL_PREFILL_TOKENS * (role == "decode"),
             **self.limits,
         )
         profile = Profile(
@@ -76,13 +76,13 @@ class Simulation:
 
     def publish(self):
         self.dispatcher.update(Membership(members=self.members.values()))
-        for line in self.lines.values():
-            line.on_report(Report())
+        for transport in self.transports.values():
+            transport.on_report(Report())
 
     def kill(self, name):
         del self.workers[name], self.members[name]
-        line = self.lines.pop(name)
-        for notice in self.random.sample([line.on_lost, self.publish], 2):
+        transport = self.transports.pop(name)
+        for notice in self.random.sample([transport.on_lost, self.publish], 2):
             notice()
 
     def carry(self, worker, fail=False, copies=1):
@@ -92,19 +92,19 @@ class Simulation:
 
     def move(self, copies=1, stalled=None):
         name = self.random.choice(list(self.workers))
-        worker, line = self.workers[name], self.lines[name]
+        worker, transport = self.workers[name], self.transports[name]
         match None if name == stalled else self.random.randrange(4):
             case 0:
-                line.deliver_commands(copies)
+                transport.deliver_commands(copies)
             case 1:
                 worker.engine.step()
             case 2:
-                line.deliver_report(copies)
+                transport.deliver_report(copies)
             case 3:
                 self.carry(worker, copies=copies)
 
-    def serve(self, *asks):
-        requests = [self.dispatcher.open(ask) for ask in asks]
+    def serve(self, *specs):
+        requests = [self.dispatcher.open(spec) for spec in specs]
         self.settle(requests)
         return requests
 
@@ -118,7 +118,7 @@ class Simulation:
             self.move()
         for _ in range(3):
             for name, worker in self.workers.items():
-                self.lines[name].deliver_commands()
+                self.transports[name].deliver_commands()
                 worker.engine.step()
                 while worker.outbox:
                     self.carry(worker)
@@ -127,7 +127,7 @@ class Simulation:
         for worker in self.workers.values():
             worker.assert_clean()
         assert not any(
-            worker.attempt_ids or any(worker.backlog + worker.prompt_backlog)
+            worker.estimates or any(worker.backlog + worker.prompt_backlog)
             for worker in self.dispatcher.fleet.workers.values()
         )
         assert not self.dispatcher.unstarted and not self.dispatcher.pending

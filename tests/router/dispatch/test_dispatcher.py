@@ -8,9 +8,10 @@ from cluster.config.settings import Settings
 from cluster.errors import InvalidRequest, Overloaded, Unavailable
 from cluster.requests import LogitsProcessing, TokenRequest
 from cluster.timeouts import MOVE_AFTER_S
+from protos.routers_pb2 import PendingRequests
 from router.dispatch.dispatcher import MAX_ATTEMPTS
-from router.dispatch.placement import MOST_ASSIST_STEPS
-from tests.router.dispatch.simulation import ASSIST_TOKENS, Simulation, read
+from router.dispatch.placement import MAX_LOCAL_PREFILL_STEPS
+from tests.router.dispatch.simulation import LOCAL_PREFILL_TOKENS, Simulation, read
 from tests.support.fake_model import answer
 
 WORKER_WAIT_S = Settings().worker_wait
@@ -55,7 +56,7 @@ async def test_a_request_waits_for_a_worker_but_not_for_ever():
     simulation.dispatcher.tick()
     with pytest.raises(Unavailable, match="no worker became ready"):
         await read(early)
-    simulation.hire("decode")
+    simulation.add_worker("decode")
     simulation.settle([late])
     assert await read(late) == answer([2], 5)
 
@@ -65,7 +66,7 @@ async def test_a_request_that_keeps_losing_workers_is_given_up():
     request = simulation.dispatcher.open(TokenRequest([1], 5))
     for _ in range(MAX_ATTEMPTS):
         simulation.kill(next(iter(simulation.workers)))
-        simulation.hire("colocated")
+        simulation.add_worker("colocated")
     with pytest.raises(Unavailable, match=f"after {MAX_ATTEMPTS} attempts"):
         await read(request)
     assert simulation.count("baton_request_migrations_total") == MAX_ATTEMPTS - 1
@@ -75,11 +76,11 @@ async def test_a_dead_worker_that_is_still_listed_costs_no_more_attempts():
     simulation = Simulation(["colocated"])
     request = simulation.dispatcher.open(TokenRequest([1], 5))
     for _ in range(2 * MAX_ATTEMPTS):
-        simulation.lines["colocated-1"].on_lost()
+        simulation.transports["colocated-1"].on_lost()
         simulation.dispatcher.tick()
     assert not simulation.dispatcher.ready()
     simulation.kill("colocated-1")
-    simulation.hire("colocated")
+    simulation.add_worker("colocated")
     simulation.settle([request])
     assert (await read(request), request.attempts) == (answer([1], 5), 2)
 
@@ -95,9 +96,9 @@ async def test_a_reservation_outlasts_a_long_wait_for_prefill():
     for _ in range(100):
         simulation.clock.now += 1
         simulation.dispatcher.tick()
-        simulation.lines["decode-2"].deliver_commands()
+        simulation.transports["decode-2"].deliver_commands()
         simulation.workers["decode-2"].engine.step()
-        simulation.lines["decode-2"].deliver_report()
+        simulation.transports["decode-2"].deliver_report()
     simulation.settle([request])
     assert (await read(request), request.attempts) == (answer([1, 2, 3], 5), 1)
 
@@ -110,7 +111,7 @@ async def test_a_repeated_prefix_goes_where_it_is_cached_and_only_the_rest_trave
     simulation = Simulation(["prefill", "prefill", "decode", "decode"])
     for ending in range(4):
         (request,) = simulation.serve(TokenRequest([*text(80), ending, ending], 3))
-        assert await read(request) == answer(request.ask.prompt_ids, 3)
+        assert await read(request) == answer(request.spec.prompt_ids, 3)
         assert request.cached_tokens == (80 if ending else 0)
     assert simulation.totals("prefill_tokens") == [88, 0, 0, 0]
     assert simulation.totals("kv_transfer_bytes") == [0, 0, 88, 0]
@@ -118,8 +119,8 @@ async def test_a_repeated_prefix_goes_where_it_is_cached_and_only_the_rest_trave
 
 def test_salts_keep_tenants_apart():
     simulation = Simulation(["colocated"])
-    asks = [TokenRequest(text(41), 2, cache_salt=salt) for salt in ("a", "b", "", "a", "\ud800")]
-    assert [simulation.serve(ask)[0].cached_tokens for ask in asks] == [0, 0, 0, 40, 0]
+    specs = [TokenRequest(text(41), 2, cache_salt=salt) for salt in ("a", "b", "", "a", "\ud800")]
+    assert [simulation.serve(spec)[0].cached_tokens for spec in specs] == [0, 0, 0, 40, 0]
 
 
 def test_a_hot_prefix_does_not_swamp_one_worker():
@@ -127,14 +128,14 @@ def test_a_hot_prefix_does_not_swamp_one_worker():
     simulation.serve(TokenRequest(text(41), 2))
     for ending in range(30):
         simulation.dispatcher.open(TokenRequest([*text(40), ending], 20))
-    loads = [len(worker.attempt_ids) for worker in simulation.dispatcher.fleet.workers.values()]
+    loads = [len(worker.estimates) for worker in simulation.dispatcher.fleet.workers.values()]
     assert max(loads) - min(loads) <= 2
 
 
 def test_a_prefill_worker_on_the_decode_workers_node_is_preferred():
     simulation = Simulation([])
     for role, node in [("prefill", "far"), ("prefill", "near"), ("decode", "near")]:
-        simulation.hire(role, node)
+        simulation.add_worker(role, node)
     for topic in range(4):
         simulation.serve(TokenRequest(text(20, topic), 2))
     assert simulation.totals("prefill_tokens") == [0, 80, 0]
@@ -149,7 +150,7 @@ def test_auto_keeps_a_short_suffix_on_the_decode_worker_and_sends_a_long_prompt_
 
 
 @pytest.mark.parametrize("max_tokens", [1, 4])
-async def test_auto_helps_a_prefill_pool_that_is_behind_or_absent(max_tokens):
+async def test_auto_prefills_locally_if_the_prefill_pool_is_behind_or_absent(max_tokens):
     simulation = Simulation(["prefill", "decode"], settings=AUTO, page_count=500, max_batch_size=16)
     simulation.serve(*[TokenRequest(text(40, topic), max_tokens) for topic in range(12)])
     by_prefill, by_decode = simulation.totals("prefill_tokens")
@@ -162,13 +163,13 @@ async def test_auto_helps_a_prefill_pool_that_is_behind_or_absent(max_tokens):
 
 @pytest.mark.parametrize("roles", [["prefill", "prefill", "decode", "decode"], ["colocated"] * 2])
 async def test_several_choices_share_one_prefill(roles):
-    simulation, ask = Simulation(roles), TokenRequest(text(42), 30)
-    first = simulation.dispatcher.open(ask)
-    requests = [first] + [simulation.dispatcher.open(ask, leader=first) for _ in range(5)]
+    simulation, spec = Simulation(roles), TokenRequest(text(42), 30)
+    first = simulation.dispatcher.open(spec)
+    requests = [first] + [simulation.dispatcher.open(spec, leader=first) for _ in range(5)]
     simulation.settle(requests)
     assert [await read(request) for request in requests] == [answer(text(42), 30)] * 6
     assert sum(simulation.totals("prefill_tokens")) == 42 + 5 * 2
-    assert len(first.keys) == 10 and all(request.keys is first.keys for request in requests)
+    assert len(first.page_keys) == 10 and all(request.page_keys is first.page_keys for request in requests)
 
 
 def test_background_requests_leave_room_in_the_queue_and_other_routers_count():
@@ -192,17 +193,18 @@ async def test_a_deadline_replaces_the_usual_wait_for_a_worker():
         await read(hasty)
 
 
-async def test_held_requests_count_against_the_pool_that_they_wait_for():
+async def test_pending_requests_count_against_the_pool_that_they_wait_for():
     simulation = Simulation([], settings=Settings(prefill="0:1", decode="0:1", disaggregate="always"))
     dispatcher = simulation.dispatcher
     assert dispatcher.ready()
     fits, too_long = (dispatcher.open(TokenRequest(text(length), 5)) for length in (10, 900))
-    assert dispatcher.held() == {"prefill": (2, 910), "decode": (2, 910)}
-    simulation.hire("decode")
-    assert dispatcher.held() == {"prefill": (2, 910)}
-    simulation.hire("prefill")
+    both = PendingRequests(requests=2, prompt_tokens=910)
+    assert dispatcher.pending_by_role() == {"prefill": both, "decode": both}
+    simulation.add_worker("decode")
+    assert dispatcher.pending_by_role() == {"prefill": both}
+    simulation.add_worker("prefill")
     simulation.settle([fits, too_long])
-    assert (await read(fits), dispatcher.held()) == (answer(text(10), 5), {})
+    assert (await read(fits), dispatcher.pending_by_role()) == (answer(text(10), 5), {})
     with pytest.raises(InvalidRequest, match="the limit is 256"):
         await read(too_long)
 
@@ -214,7 +216,7 @@ async def test_a_draining_workers_streams_move_only_if_another_can_take_them(spa
     while len(request.tokens) < 5:
         simulation.move()
     simulation.members["colocated-1"].state = "draining"
-    simulation.hire("colocated") if spare else simulation.publish()
+    simulation.add_worker("colocated") if spare else simulation.publish()
     for second in range(int(MOVE_AFTER_S)):
         assert request.attempts == 1, f"moved within {second} s"
         simulation.dispatcher.tick()
@@ -230,8 +232,11 @@ def test_a_retry_avoids_the_workers_of_the_attempt_that_failed():
     while not simulation.workers["prefill-1"].outbox:
         simulation.move()
     simulation.carry(simulation.workers["prefill-1"], fail=True)
+    while request.attempts == 1:
+        simulation.move()
+    resubmitted = request.length
     simulation.settle([request])
-    assert simulation.totals("kv_transfer_bytes") == [0, 0, 0, 30 + (request.submitted_length > 30)]
+    assert simulation.totals("kv_transfer_bytes") == [0, 0, 0, resubmitted]
 
 
 async def test_a_grammar_that_fails_ends_only_its_own_request():
@@ -263,16 +268,16 @@ async def test_a_worker_that_joins_takes_its_share_of_what_has_not_started(role)
     requests = [simulation.dispatcher.open(TokenRequest(text(30, topic), 9)) for topic in range(12)]
     while not requests[0].tokens:
         simulation.move()
-    simulation.hire(role)
+    simulation.add_worker(role)
     simulation.settle(requests)
     assert simulation.totals("prefill_tokens" if role == "prefill" else "kv_transfer_bytes")[2] >= 90
-    assert [await read(request) for request in requests] == [answer(r.ask.prompt_ids, 9) for r in requests]
+    assert [await read(request) for request in requests] == [answer(r.spec.prompt_ids, 9) for r in requests]
     assert {request.attempts for request in requests} == {1}
     assert simulation.count("baton_request_migrations_total") == 0
     simulation.assert_clean()
 
 
-async def test_auto_does_without_a_link_that_keeps_failing():
+async def test_auto_does_without_kv_transfer_if_it_keeps_failing():
     simulation = Simulation(["prefill", "decode"], settings=AUTO)
     request = simulation.dispatcher.open(TokenRequest(text(30), 9))
     while not request.ended:
@@ -284,7 +289,7 @@ async def test_auto_does_without_a_link_that_keeps_failing():
 def test_a_burst_leaves_a_decode_worker_only_a_short_queue_of_prompts():
     simulation = Simulation(["prefill", "decode"], settings=AUTO, page_count=2000, max_batch_size=100)
     simulation.serve(*[TokenRequest(text(20, topic), 2) for topic in range(90)])
-    assert 0 < simulation.totals("prefill_tokens")[1] <= MOST_ASSIST_STEPS * ASSIST_TOKENS + 20
+    assert 0 < simulation.totals("prefill_tokens")[1] <= MAX_LOCAL_PREFILL_STEPS * LOCAL_PREFILL_TOKENS + 20
 
 
 async def test_cached_tokens_are_counted_even_if_the_decode_worker_reports_first():
@@ -293,9 +298,9 @@ async def test_cached_tokens_are_counted_even_if_the_decode_worker_reports_first
     request = simulation.dispatcher.open(TokenRequest(text(42), 3))
     for _ in range(20):
         for name, worker in simulation.workers.items():
-            simulation.lines[name].deliver_commands()
+            simulation.transports[name].deliver_commands()
             worker.engine.step()
             simulation.carry(worker)
-        simulation.lines["decode-2"].deliver_report()
+        simulation.transports["decode-2"].deliver_report()
     simulation.settle([request])
     assert (await read(request), request.cached_tokens) == (answer(text(42), 3), 40)

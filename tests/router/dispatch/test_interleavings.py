@@ -8,7 +8,11 @@ from router.dispatch.dispatcher import MAX_ATTEMPTS
 from tests.router.dispatch.simulation import Simulation, read
 from tests.support.fake_model import VOCAB, answer, logprob
 
-SEEDS, SEEDS_A_TEST = 2000, 250
+SEEDS, QUICK_SEEDS, SEEDS_A_TEST = 2000, 250, 125
+FIRST_SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.long] if seed >= QUICK_SEEDS else [])
+    for seed in range(0, SEEDS, SEEDS_A_TEST)
+]
 CLUSTERS = [
     (["prefill", "decode"], Settings(disaggregate="always")),
     (["prefill", "decode"], Settings()),
@@ -18,7 +22,7 @@ CLUSTERS = [
 ]
 
 
-def random_ask(chance, stems):
+def random_spec(chance, stems):
     prompt = chance.choice(stems)[: chance.randint(0, 24)]
     prompt += [chance.randrange(VOCAB) for _ in range(chance.randint(not prompt, 10))]
     return TokenRequest(
@@ -33,15 +37,15 @@ def random_ask(chance, stems):
 
 
 def disturb(simulation):
-    """Opens and closes requests among delayed and repeated messages, deaths and broken links."""
+    """Opens and closes requests among delayed and repeated messages, deaths and failed transfers."""
     chance, requests, closed, faults, stalled = simulation.random, [], set(), 0, None
     stems = [[chance.randrange(VOCAB) for _ in range(24)] for _ in range(2)]
     for _ in range(200):
         simulation.move(copies=1 + (chance.random() < 0.1), stalled=stalled)
         if (event := chance.random()) < 0.025:
-            requests.append(simulation.dispatcher.open(random_ask(chance, stems)))
+            requests.append(simulation.dispatcher.open(random_spec(chance, stems)))
         elif event < 0.03 and requests:
-            requests.append(simulation.dispatcher.open(requests[-1].ask, leader=requests[-1]))
+            requests.append(simulation.dispatcher.open(requests[-1].spec, leader=requests[-1]))
         elif event < 0.038 and requests:
             closed.add(request := chance.choice(requests))
             request.close()
@@ -54,26 +58,26 @@ def disturb(simulation):
                 simulation.carry(simulation.workers[name], fail=True)
             else:
                 simulation.kill(name)
-                simulation.hire(name.partition("-")[0])
+                simulation.add_worker(name.partition("-")[0])
     return requests, closed
 
 
 async def check(request, was_closed):
-    ask, got = request.ask, await read(request)
-    expected = answer(ask.prompt_ids, ask.max_tokens, ask.stop_ids)
+    spec, got = request.spec, await read(request)
+    expected = answer(spec.prompt_ids, spec.max_tokens, spec.stop_ids)
     assert got == (expected[: len(got)] if was_closed else expected)
-    tokens, start = ask.prompt_ids + got, len(ask.prompt_ids)
-    for scores, asked, positions in [
-        (request.logprobs, ask.top_logprobs is not None, range(start, len(tokens))),
-        (request.prompt_logprobs, ask.prompt_top_logprobs is not None and got, range(1, start)),
+    tokens, start = spec.prompt_ids + got, len(spec.prompt_ids)
+    for logprobs, asked, positions in [
+        (request.logprobs, spec.top_logprobs is not None, range(start, len(tokens))),
+        (request.prompt_logprobs, spec.prompt_top_logprobs is not None and got, range(1, start)),
     ]:
         if asked:
-            assert [s.logprob for s in scores] == [logprob(tokens[:at], tokens[at]) for at in positions]
+            assert [s.logprob for s in logprobs] == [logprob(tokens[:at], tokens[at]) for at in positions]
     assert min(value for _, value in request.timings().ListFields() or [(None, 0)]) >= 0
     assert request.cached_tokens < start
 
 
-@pytest.mark.parametrize("first_seed", range(0, SEEDS, SEEDS_A_TEST))
+@pytest.mark.parametrize("first_seed", FIRST_SEEDS)
 async def test_every_request_ends_once_with_the_right_tokens_and_no_page_is_held(first_seed):
     for seed in range(first_seed, first_seed + SEEDS_A_TEST):
         roles, settings = CLUSTERS[seed % len(CLUSTERS)]

@@ -1,4 +1,4 @@
-"""One router's side of the board on which routers meet."""
+"""Reports this router's queue and counters to the control plane, and hears of the other routers in return."""
 
 import asyncio
 import secrets
@@ -17,60 +17,61 @@ from router.metrics.requests import RequestMetrics
 CPU_SECONDS = "baton_router_cpu_seconds_total"
 
 
-class Peers:
-    """Reports `describe()` and the metrics' totals, and keeps a copy of the cluster's books.
+class RouterReporter:
+    """Also keeps a copy of the cluster's aggregated counters, which restores a restarted control plane.
 
     `on_elsewhere` gets the number of unstarted requests at the other routers. That is 0 while the control
-    plane is away, so that a full queue of the past cannot go on refusing requests.
+    plane is away, so that a stale report of a full queue cannot go on refusing requests.
     """
 
     def __init__(
         self,
         exchange: Callable[[RouterReport], Awaitable[RouterReply]],
         metrics: RequestMetrics,
-        describe: Callable[[], RouterState],
+        queue_state: Callable[[], RouterState],
         on_elsewhere: Callable[[int], None],
     ) -> None:
         self.id = f"router-{secrets.token_hex(4)}"
         self.aggregator = CounterAggregator()
-        self.in_touch = False  # with a control plane that has heard from everyone
+        self.in_sync = False  # True while connected to a control plane that has heard from everyone.
         self._exchange = exchange
         self._metrics = metrics
-        self._describe = describe
+        self._queue_state = queue_state
         self._on_elsewhere = on_elsewhere
         self._others: list[RouterState] = []
-        self._board_id = ""
+        self._control_plane_id = ""
         self._reported: Mapping[str, float] = {}
         self._counters_due_at = 0.0
         self._urgent = asyncio.Event()
-        self._stirred = asyncio.Event()
+        self._woken = asyncio.Event()
 
-    def stir(self) -> None:
-        """Ends an idle spell."""
-        self._stirred.set()
+    def wake(self) -> None:
+        """Returns from the idle reporting interval to the busy one."""
+        self._woken.set()
 
-    def hurry(self) -> None:
-        """Reports at once."""
+    def report_soon(self) -> None:
+        """Makes `run` send its next report without waiting."""
         self._urgent.set()
-        self._stirred.set()
+        self._woken.set()
 
     def routers(self) -> list[RouterState]:
-        """This one as it is now, and the others as they last reported."""
+        """Returns this router's present state, and the others' last reported states."""
         return [self._state(), *self._others]
 
     async def run(self) -> None:
         while True:
             self._urgent.clear()
-            self._stirred.clear()
+            self._woken.clear()
             before = self._reported
             await self.report(with_counters=time.monotonic() >= self._counters_due_at)
             await _wait(self._urgent, BUSY_REPORT_S)
-            if self._reported == before and not any(router.unstarted for router in self._others):
-                await _wait(self._stirred, 0 if self._describe().unstarted else IDLE_REPORT_S - BUSY_REPORT_S)
+            queued = self._queue_state().unstarted or any(router.unstarted for router in self._others)
+            if self._reported == before and not queued:
+                await _wait(self._woken, IDLE_REPORT_S - BUSY_REPORT_S)
 
-    async def report(self, *, with_counters: bool, leaving: bool = False) -> None:
+    async def report(self, *, with_counters: bool, deregister: bool = False) -> None:
         totals = self._metrics.totals()
-        report = RouterReport(state=self._state(), leaving=leaving)
+        report = RouterReport(state=self._state(), deregister=deregister)
         if with_counters or totals != self._reported:
             report.totals.series.update(totals | {CPU_SECONDS: time.process_time()})
         if with_counters:
@@ -78,29 +79,30 @@ class Peers:
         try:
             reply = await self._exchange(report)
         except BatonError:
-            self.go_on_alone()
+            self.mark_disconnected()
             return
         self._reported = totals
         if with_counters:
             self.aggregator.merge(reply.counters)
-            self._board_id, self._counters_due_at = reply.board_id, time.monotonic() + COUNTERS_EVERY_S
-        elif reply.board_id != self._board_id:  # A new control plane, which needs our copy.
+            self._control_plane_id = reply.control_plane_id
+            self._counters_due_at = time.monotonic() + COUNTERS_EVERY_S
+        elif reply.control_plane_id != self._control_plane_id:  # A new control plane needs our counters.
             self._counters_due_at = 0
-            self.hurry()
-        self._hear(reply)
+            self.report_soon()
+        self._apply_reply(reply)
 
-    def go_on_alone(self) -> None:
+    def mark_disconnected(self) -> None:
         self.aggregator.record(self.id, self._metrics.totals() | {CPU_SECONDS: time.process_time()})
         self._counters_due_at = 0
-        self._hear(RouterReply())
+        self._apply_reply(RouterReply())
 
-    def _hear(self, reply: RouterReply) -> None:
-        self.in_touch = reply.settled
+    def _apply_reply(self, reply: RouterReply) -> None:
+        self.in_sync = reply.settled
         self._others = [router for router in reply.routers if router.id != self.id]
         self._on_elsewhere(sum(router.unstarted for router in self._others))
 
     def _state(self) -> RouterState:
-        state, process = self._describe(), psutil.Process()
+        state, process = self._queue_state(), psutil.Process()
         state.id = self.id
         state.resident_memory_bytes, state.open_files = process.memory_info().rss, process.num_fds()
         return state

@@ -1,0 +1,39 @@
+"""Two routers and a real control plane, with no workers: what the routers learn of each other."""
+
+import asyncio
+
+import pytest
+
+from cluster.config.settings import Settings
+from cluster.control import routers
+from cluster.control.client import ControlClient
+from cluster.control.server import ControlPlane
+from cluster.errors import Overloaded
+from cluster.requests import TokenRequest
+from router.dispatch.cluster_backend import ClusterBackend
+
+
+async def test_routers_share_the_queue_limit_and_their_counters(monkeypatch):
+    monkeypatch.setattr(routers, "SETTLING_S", 0)
+    plane = ControlPlane()
+    await plane.start("127.0.0.1")
+    control = ControlClient(lambda: asyncio.sleep(0, plane.address))
+    settings = Settings(colocated="0:1", routers=2, max_queue=1)
+    first, second = ClusterBackend(control, settings), ClusterBackend(control, settings)
+    try:
+        first.open(TokenRequest([1, 2, 3], 5))
+        await first.metrics()
+        lines = (await second.metrics()).decode().splitlines()
+        assert {"baton_routers 2.0", 'baton_held_requests{role="colocated"} 1.0'} <= set(lines)
+        assert plane.routers.pending_by_role()["colocated"].prompt_tokens == 3
+        with pytest.raises(Overloaded):
+            second.check_room(background=False)
+
+        await first.leave()
+        lines = (await second.metrics()).decode().splitlines()
+        assert {"baton_routers 1.0", 'baton_requests_total{outcome="failed"} 1.0'} <= set(lines)
+        second.check_room(background=False)
+    finally:
+        first.close()
+        second.close()
+        await plane.stop()
