@@ -1,4 +1,4 @@
-"""The one path from a request to its answer, behind both APIs.
+"""The path from a request to its answer, which every API shares.
 
 Everything runs on the event loop, except tokenising long texts (`router.inputs.tokenizer_pool`) and
 compiling grammars (`router.inputs.schemas.checker`).
@@ -80,7 +80,7 @@ class Service:
     async def tokenize(
         self, model: str, prompt: str | Conversation, add_special_tokens: bool | None
     ) -> list[int]:
-        """The context does not limit this: it is how a client learns that a prompt is too long."""
+        """The context limit does not apply, because clients call this to learn that a prompt is too long."""
         self.check_model(model or self.model_name)
         if isinstance(prompt, Conversation):
             validation.check_chat(prompt)
@@ -92,7 +92,7 @@ class Service:
             validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
             return encoding.ids
 
-        return await self._tokenizer_pool.run(prompts.weight(prompt), encode)
+        return await self._tokenizer_pool.run(prompts.cost_in_chars(prompt), encode)
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         self.check_model(model or self.model_name)
@@ -110,10 +110,10 @@ class Service:
         self.backend.check_room(request.background)
         validation.check_request(request, self._vocab_size)
         validation.check_fits_queue(request, self._max_queue)
-        _time_left(request)
+        _time_left(request)  # Do not tokenise a request whose deadline has passed.
         limit = self.length_limit()
         encoded, grammar = await self._tokenizer_pool.run(
-            prompts.total_weight(request), lambda: self._prepare(request, limit)
+            prompts.request_cost_in_chars(request), lambda: self._prepare(request, limit)
         )
         lengths = [validation.answer_length(request, len(prompt.ids), limit) for prompt in encoded]
         if grammar:
@@ -139,10 +139,8 @@ class Service:
     ) -> Generation:
         """Opens every choice's stream, or none."""
         stop_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._eos_ids)
-        logits_processing, time_left = (
-            logits_processing_for(request, self._defaults, grammar),
-            _time_left(request),
-        )
+        logits_processing = logits_processing_for(request, self._defaults, grammar)
+        time_left = _time_left(request)
         choices: list[Choice] = []
         with ExitStack() as undo:
             for prompt, length in zip(encoded, lengths, strict=True):
@@ -150,7 +148,7 @@ class Service:
                 for sampling in sampling_for_each_choice(request, self._defaults, self._vocab_size):
                     ask = TokenRequest(
                         prompt.ids,
-                        max(length, 1),  # A worker always draws a token, which a bare echo drops.
+                        max(length, 1),  # A worker always samples a token, even if only the echo is wanted.
                         stop_ids,
                         sampling,
                         logits_processing,

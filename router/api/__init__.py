@@ -1,1 +1,1 @@
-"""The two public APIs. Each only translates between its wire format and `router.service`."""
+"""The public APIs, one folder a protocol. Each only translates between its wire format and the service."""

@@ -1,4 +1,4 @@
-"""Reading HTTP bodies within bounds on their size, their time, and the pause that parsing one can cause."""
+"""Reading HTTP bodies, with limits on their size, their upload time and the cost of parsing them."""
 
 import asyncio
 
@@ -9,9 +9,10 @@ from router.inputs.budget import Budget
 from router.inputs.validation import MAX_BODY_BYTES, MAX_TOKENS_IN_ALL
 
 UPLOAD_S = 120
-SMALL_BYTES = 64 * 1024  # A body's first bytes are free, so that large uploads cannot crowd out small ones.
-UPLOADING_BYTES = 256 * 2**20
-# The JSON parser holds up every thread for a time that goes with the number of values, not of bytes.
+UPLOADING_BYTES = 256 * 2**20  # the budget for all uploads in progress
+# A body's first bytes do not count against the budget, so large uploads cannot crowd out small ones.
+SMALL_BYTES = 64 * 1024
+# The JSON parser holds the GIL for a time proportional to the number of values, so that number is limited.
 MAX_JSON_NODES = 2**18  # objects, arrays and strings, keys included
 MAX_JSON_ITEMS = MAX_TOKENS_IN_ALL + MAX_JSON_NODES
 _SCAN_BYTES = 64 * 1024
@@ -49,7 +50,7 @@ def _check_size(size: int) -> None:
 
 
 async def _check_value_count(body: bytes) -> None:
-    """Counts punctuation outside strings, a slice at a time."""
+    """Estimates the number of values from the punctuation outside strings, yielding between slices."""
     nodes = items = in_string = escaped = 0
     for start in range(0, len(body), _SCAN_BYTES):
         plain = body[start + escaped : start + _SCAN_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")

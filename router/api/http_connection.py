@@ -1,4 +1,7 @@
-"""uvicorn's HTTP connection, with the bounds that it lacks on what comes before any key is checked."""
+"""uvicorn's HTTP connection, with limits on the request head (the request line and headers).
+
+uvicorn has no such limits, and it reads the head before the API key can be checked.
+"""
 
 import asyncio
 
@@ -10,7 +13,7 @@ MAX_PIPELINED = 64
 
 
 class BoundedConnection(HttpToolsProtocol):
-    _head_bytes = 0  # Trailers count too: it is whatever has come since a head ended or a body grew.
+    _head_bytes = 0  # bytes since the last complete head or body chunk, so trailers count too
     _in_head = False
     _head_timer: asyncio.TimerHandle | None = None
 
@@ -25,7 +28,7 @@ class BoundedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
-        if self._in_head:  # Most heads come whole, and need no timer.
+        if self._in_head:  # Most heads arrive in one read, and so need no timer.
             self._await_head()
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()

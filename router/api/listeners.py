@@ -25,10 +25,10 @@ from router.inputs.validation import MAX_BODY_BYTES, UNREAD_S
 from router.service import Service
 
 BACKLOG = 2048
-# Longer than clients and load balancers keep an idle connection, so that none is closed just as they use it.
+# This outlasts the idle timeouts of clients and load balancers, so they never reuse a closing connection.
 KEEP_ALIVE_S = 75
 MAX_GRPC_CALLS = 65536
-UNTAKEN_CALL_S = 3600
+UNTAKEN_CALL_S = 3600  # how long a gRPC call may wait for the event loop to accept it
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class Listeners:
         tls: Tls | None = None,
         shared: bool = False,
     ) -> Self:
-        """Port 0 takes a free port. If either cannot be had, neither stays open.
+        """Opens both ports, or neither. Port 0 picks a free port.
 
-        With `shared`, other routers on this node have the same ports, and the kernel deals out connections.
+        With `shared`, other routers on this node use the same ports, and the kernel spreads the connections.
         """
         if tls:
             tls.check()
@@ -84,7 +84,7 @@ class Listeners:
         with ExitStack() as undo:
             http_socket = undo.enter_context(_listen(host, http_port, shared))
             address, http_port = http_socket.getsockname()[:2]
-            # gRPC would not say why it cannot bind.
+            # Try the port with a plain socket first, because gRPC does not say why a bind failed.
             _bound_socket(address, grpc_port, "gRPC", shared).close()
             grpc_server = _grpc_server(service, health_servicer, shared)
             grpc_port = _bind(grpc_server, address, grpc_port, tls)
@@ -95,13 +95,13 @@ class Listeners:
         return cls(http_port, grpc_port, http_server, grpc_server, health_servicer)
 
     async def stop(self, grace_s: float) -> None:
-        """Takes no new request, gives those under way `grace_s` to finish, and cuts the rest."""
+        """Stops accepting requests, gives running ones `grace_s` to finish, and then disconnects them."""
         self._health.stop()
         await asyncio.gather(self._http.stop(grace_s), self._grpc.stop(grace_s))
 
 
 class _HttpServer(uvicorn.Server):
-    """uvicorn as a guest: signals and the logging set-up stay with the process's owner."""
+    """A uvicorn server that leaves the process's signal handlers and logging set-up alone."""
 
     def __init__(self, service: Service, tls: Tls | None) -> None:
         config = uvicorn.Config(
@@ -127,14 +127,14 @@ class _HttpServer(uvicorn.Server):
         yield
 
     def start(self, listener: socket.socket) -> None:
-        """The socket already listens, so a client that comes before the task has run only waits."""
+        """The socket is already listening, so a client that connects before the task runs just waits."""
         self._serving = asyncio.create_task(self.serve([listener]))
 
     async def stop(self, grace_s: float) -> None:
         self.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)
         while not self._serving.done():
-            # To a handler this is its client leaving, which it deals with quietly.
+            # A handler sees the abort as a client disconnect, and ends without logging an error.
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
             await asyncio.wait([self._serving], timeout=0.2)
@@ -143,7 +143,8 @@ class _HttpServer(uvicorn.Server):
 
 def _listen(host: str, port: int, shared: bool) -> socket.socket:
     listener = _bound_socket(host, port, "HTTP", shared)
-    # Connections inherit these. asyncio skips the first for such a socket, and tokens would wait on ACKs.
+    # Accepted connections inherit these options. asyncio does not set TCP_NODELAY on a socket made this
+    # way, and without it each token would wait for the previous one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(UNREAD_S * 1000))
@@ -155,7 +156,7 @@ def _bound_socket(host: str, port: int, purpose: str, shared: bool) -> socket.so
     if not 0 <= port <= 65535:
         raise SetupError(f"the {purpose} port must be from 0 to 65535, not {port}")
     try:
-        # A name such as localhost may have both kinds of address; clients expect the IPv4 one.
+        # A name such as localhost may resolve to both IPv4 and IPv6, and clients expect IPv4.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot find the address of host {host!r}: {error}") from None
@@ -177,7 +178,7 @@ def _grpc_server(service: Service, health_servicer: BackendHealthServicer, share
     options = [
         ("grpc.so_reuseport", int(shared)),
         ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-        # grpc.aio takes one new call a turn of the loop, and by default the core cancels those that pile up.
+        # grpc.aio accepts one call per loop iteration, and by default gRPC cancels calls that queue up.
         ("grpc.server_max_unrequested_time_in_server", UNTAKEN_CALL_S),
         ("grpc.server.max_pending_requests", MAX_GRPC_CALLS),
         ("grpc.server.max_pending_requests_hard_limit", MAX_GRPC_CALLS),

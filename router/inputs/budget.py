@@ -1,10 +1,10 @@
-"""The bound on each of the router's own queues."""
+"""The limit on the size of a queue inside the router."""
 
 from cluster.errors import Overloaded
 
 
 class Budget:
-    """An amount that requests take and give back, all on the event loop."""
+    """A capacity that requests take from and give back. Use it only on the event loop."""
 
     def __init__(self, limit: int, what: str) -> None:
         self._left = limit

@@ -1,4 +1,7 @@
-"""A conversation, as both APIs describe it. JSON from the client stays text until a thread reads it."""
+"""A conversation, in a form that does not depend on the protocol.
+
+JSON from the client is kept as text, so that large values are parsed on a tokenizer thread.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ from enum import StrEnum
 
 @dataclass(frozen=True, slots=True)
 class FunctionCall:
+    """A tool call in an earlier assistant message."""
+
     id: str
     name: str
     arguments: str  # JSON text
@@ -25,7 +30,7 @@ class ConversationMessage:
 class ToolDefinition:
     name: str
     description: str = ""
-    parameters: str = ""  # a JSON Schema's text; empty if it takes none
+    parameters: str = ""  # a JSON Schema's text; empty if the tool takes no arguments
     strict: bool = False
 
 
@@ -46,7 +51,7 @@ class Conversation:
 
     @property
     def offered_tools(self) -> Sequence[ToolDefinition]:
-        """Those that the model is shown."""
+        """The tools that the model is shown."""
         return () if self.tool_choice is ToolChoice.NONE else self.tools
 
     @property

@@ -10,25 +10,25 @@ from router.inputs.request import GenerationRequest, PromptInput
 from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.validation import LengthLimit
 
-_ITEM_CHARS = 48  # What a prompt, a message, a call or a tool costs beyond its text.
+_ITEM_CHARS = 48  # the fixed cost of a prompt, message, call or tool, in characters
 _IDS_A_CHAR = 8  # Checking this many ids costs as much as tokenising a character.
 
 
 @dataclass(frozen=True, slots=True)
 class Echo:
     text: str
-    offsets: Sequence[int]  # where in it each token starts
+    offsets: Sequence[int]  # where each token starts in `text`
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
     ids: list[int]
-    continues: bool  # its answer carries on its text, so a leading space belongs to that answer
-    echo: Echo | None
+    continues: bool  # whether the answer continues the prompt's text, and so keeps its leading space
+    echo: Echo | None  # if asked for; the service fills it in for a prompt of token ids
 
 
-def weight(prompt: PromptInput, *, echo: bool = False) -> int:
-    """The work of preparing a prompt, in characters."""
+def cost_in_chars(prompt: PromptInput, *, echo: bool = False) -> int:
+    """Estimates the work of preparing a prompt, in characters."""
     if isinstance(prompt, str):
         return len(prompt)
     if not isinstance(prompt, Conversation):
@@ -41,9 +41,9 @@ def weight(prompt: PromptInput, *, echo: bool = False) -> int:
     return sum(map(len, texts)) + len(texts) // 3 * _ITEM_CHARS
 
 
-def total_weight(request: GenerationRequest) -> int:
+def request_cost_in_chars(request: GenerationRequest) -> int:
     schema = request.json_format.schema if request.json_format else ""
-    return len(schema) + sum(_ITEM_CHARS + weight(prompt, echo=request.echo) for prompt in request.prompts)
+    return len(schema) + sum(_ITEM_CHARS + cost_in_chars(p, echo=request.echo) for p in request.prompts)
 
 
 def encode_all(
@@ -70,7 +70,7 @@ def _from_text(
     encoding = tokenizer.encode(text, add_special_tokens=is_text, offsets=echo)
     validation.check_prompt_length(field, len(encoding), limit)
     validation.check_ids(field, ids := encoding.ids, vocab_size)
-    # A token that the tokenizer adds at the end claims to start at 0.
+    # A special token that the tokenizer appends reports offset 0, so take the running maximum.
     echoed = Echo(text, list(accumulate((start for start, _ in encoding.offsets), max))) if echo else None
     return EncodedPrompt(ids, is_text and _has_text(tokenizer, ids), echoed)
 

@@ -1,4 +1,4 @@
-"""A request as either API hands it over. Its types are right, and its values not yet checked."""
+"""A request as every API hands it to the service. Its types are checked, but not yet its values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +13,17 @@ class JsonFormat:
     """The answer must be JSON that meets a schema."""
 
     schema: str = '{"type":"object"}'  # as JSON text
-    strict: bool = True  # otherwise keywords that cannot be enforced are passed over
+    strict: bool = True  # if false, keywords that cannot be enforced are ignored
 
 
-@dataclass(slots=True, kw_only=True)  # Not frozen, which would cost every request a call for each field.
+@dataclass(slots=True, kw_only=True)  # A frozen dataclass would be slower to build, on every request.
 class GenerationRequest:
-    prompts: Sequence[PromptInput]  # a chat comes alone
-    n: int = 1  # answers to each
-    model: str = ""  # empty is whichever is served
-    max_tokens: int | None = None  # None is up to the limit
-    clamp_max_tokens: bool = False  # lower it to the room that is left, rather than refuse
-    temperature: float | None = None  # for these five, None is the model's default
+    prompts: Sequence[PromptInput]  # a conversation is always the only prompt
+    n: int = 1  # choices for each prompt
+    model: str = ""  # empty means the served model
+    max_tokens: int | None = None  # None means up to the context limit
+    clamp_max_tokens: bool = False  # lower max_tokens to fit the context, rather than refuse
+    temperature: float | None = None  # here and in the next four fields, None means the model's default
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
@@ -36,7 +36,7 @@ class GenerationRequest:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    logprobs: int | None = None  # score each token, with this many alternatives
+    logprobs: int | None = None  # return each token's logprob, with this many top alternatives
     echo: bool = False
     json_format: JsonFormat | None = None
     cache_salt: str = ""

@@ -11,7 +11,7 @@ from router.inputs.request import GenerationRequest
 def sampling_for_each_choice(
     request: GenerationRequest, defaults: SamplingDefaults, vocab_size: int
 ) -> list[Sampling]:
-    """One for each of a prompt's `n` answers. A prompt draws the same in a list as it does alone."""
+    """Seeds do not depend on the prompt's index, so a prompt samples the same in a list as alone."""
     seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
     top_k = defaults.top_k if request.top_k is None else request.top_k
     return [
@@ -20,7 +20,7 @@ def sampling_for_each_choice(
             top_k=top_k if 0 < top_k < vocab_size else 0,
             top_p=defaults.top_p if request.top_p is None else request.top_p,
             min_p=defaults.min_p if request.min_p is None else request.min_p,
-            seed=_derived(seed, answer) if answer else seed,
+            seed=_derived_seed(seed, answer) if answer else seed,
         )
         for answer in range(request.n)
     ]
@@ -44,6 +44,6 @@ def logits_processing_for(
     )
 
 
-def _derived(seed: int, answer: int) -> int:
-    """Not seed + answer, which would repeat answers between requests with consecutive seeds."""
+def _derived_seed(seed: int, answer: int) -> int:
+    """Hashes the two, because `seed + answer` would repeat answers across consecutive seeds."""
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, answer), digest_size=8).digest())

@@ -30,7 +30,7 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 class Spellings(dict[int, bytes]):
     """The bytes of each token in the middle of a text, worked out on first use.
 
-    A `hidden` token has none, nor has an id from the padding at the end of a model's vocabulary.
+    A `hidden` token has no bytes, and neither has an id in the padding at the end of a model's vocabulary.
     """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, hidden: Collection[int]) -> None:

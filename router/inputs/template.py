@@ -1,4 +1,4 @@
-"""Chat templates, in the Jinja dialect that transformers defines for them."""
+"""Chat templates, rendered with the same Jinja settings and functions as in transformers."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_format_now)
-        # A template comes with the model, so it is given functions and never the classes themselves.
+        # A model's template is untrusted, so it gets wrapper functions rather than the classes.
         environment.globals["dict"] = lambda *items, **named: dict(*items, **named)
         environment.globals["namespace"] = lambda *items, **named: _DataNamespace(*items, **named)
         try:
@@ -35,7 +35,7 @@ class ChatTemplate:
             raise SetupError(f"the chat template does not compile: {error}") from None
 
     def render(self, chat: Conversation) -> str:
-        """The prompt that asks for the assistant's next turn."""
+        """Returns the prompt for the assistant's next turn."""
         variables = {
             "add_generation_prompt": True,
             "documents": None,
@@ -45,7 +45,7 @@ class ChatTemplate:
         }
         try:
             return self._template.render(variables)
-        except Exception as error:  # A template meets the client's values with Python's own operators.
+        except Exception as error:  # The client's values can make a template raise any exception.
             reason = str(error)[:MAX_REASON_CHARS]
             raise InvalidRequest(
                 f"the model's chat template refuses messages: {reason}", "messages"
@@ -53,7 +53,7 @@ class ChatTemplate:
 
 
 def read_template(path: str) -> str:
-    """The text of a --chat-template file, once it is known to compile."""
+    """Reads a --chat-template file, and checks that it compiles."""
     try:
         source = Path(path).read_text("utf-8")
     except (OSError, UnicodeError) as error:
@@ -65,7 +65,7 @@ def read_template(path: str) -> str:
 
 
 def tool_values(tools: Sequence[ToolDefinition]) -> list[dict[str, object]]:
-    """In OpenAI's shape, which is what templates expect."""
+    """Returns the tools in OpenAI's shape, which templates expect."""
     return [
         {
             "type": "function",
@@ -86,7 +86,7 @@ def parameters_of(tool: ToolDefinition) -> dict:
 
 
 def arguments_of(call: FunctionCall) -> object:
-    """Templates expect an object. What a model once wrote amiss is shown to it as it was."""
+    """Parses a call's arguments, since templates expect an object. Malformed ones stay as text."""
     try:
         return read_object(call.arguments or "{}", "arguments")
     except InvalidRequest:
@@ -141,7 +141,7 @@ class _DataNamespace(Namespace):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:  # noqa: ANN401
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

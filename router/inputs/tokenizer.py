@@ -20,7 +20,7 @@ class ModelTokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        """`chat_template` is the text of one to use instead of the model's."""
+        """`chat_template` is the source of a template that replaces the model's own."""
         exported = _export(folder)
         self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
         self._tokenizer.no_truncation()
@@ -54,18 +54,18 @@ class ModelTokenizer:
         return (self._tool_template if chat.involves_tools else self._template).render(chat)
 
     def encode(self, text: str, *, add_special_tokens: bool, offsets: bool = False) -> tokenizers.Encoding:
-        """Check its length before reading its `ids`: making a huge list holds up every other thread."""
-        # Unlike `encode`, the batch calls let other threads run.
+        """Check the result's length before reading its `ids`, since building a huge list holds the GIL."""
+        # Unlike `encode`, the batch calls release the GIL.
         encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
         return encode([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """With special tokens."""
+        """Special tokens are kept in the text."""
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
 
 def _export(folder: Path) -> dict:
-    # -P keeps the script's neighbours from shadowing libraries.
+    # With -P, modules in the script's folder cannot shadow libraries.
     child = subprocess.run(
         [sys.executable, "-P", export.__file__, str(folder)], stdin=subprocess.DEVNULL, capture_output=True
     )

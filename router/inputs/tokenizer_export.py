@@ -25,7 +25,7 @@ def describe(folder: str) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]  # Saves seconds: it now looks uninstalled.
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Hiding torch saves seconds of imports.
     try:
         print(json.dumps(describe(sys.argv[1])))
     except Exception as error:

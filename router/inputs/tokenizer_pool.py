@@ -1,7 +1,7 @@
-"""Where a request's text is worked on: on the event loop if it is small, else on a thread.
+"""The tokenizer pool: short prompts are prepared on the event loop, and longer ones on threads.
 
-Huge jobs have a thread to themselves, so ordinary ones never wait behind them and only one at a time takes
-the memory that tokenising it needs. Each lane's queue is bounded by the size of its jobs.
+Huge jobs have a thread of their own, so ordinary jobs never wait behind them, and only one huge job at a time
+uses memory for tokenising. Each of the two queues is bounded by the total size of its jobs.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ T = TypeVar("T")
 INLINE_CHARS = 1024  # Up to here, tokenising costs about as much as handing it to a thread.
 HUGE_CHARS = 256 * 1024
 ORDINARY_THREADS = 2
-QUEUED_CHARS = 64 * 2**20  # in each lane
+QUEUED_CHARS = 64 * 2**20  # in each queue
 
 
 class TokenizerPool:
@@ -25,18 +25,18 @@ class TokenizerPool:
         self._huge = BoundedExecutor(1, QUEUED_CHARS, "huge prompts waiting to be tokenised")
 
     async def run(self, chars: int, job: Callable[[], T]) -> T:
-        """Raises `Overloaded` at once if the lane is full. A job whose caller leaves first never starts."""
+        """Raises `Overloaded` at once if the queue is full. A job cancelled while queued never runs."""
         if chars <= INLINE_CHARS:
             return job()
         return await (self._huge if chars > HUGE_CHARS else self._ordinary).run(chars, job)
 
 
 class BoundedExecutor:
-    """Threads, behind a queue that holds jobs of `capacity` in total size."""
+    """A thread pool whose jobs, queued or running, may total `capacity` in size."""
 
     def __init__(self, threads: int, capacity: int, what: str) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="router")
-        # Jobs wait here rather than in the executor, whose queue would keep a cancelled one's text.
+        # Jobs wait here rather than in the executor, whose queue would keep a cancelled job's text alive.
         self._turns = asyncio.Semaphore(threads)
         self._budget = Budget(capacity, what)
 
@@ -52,4 +52,4 @@ class BoundedExecutor:
 
     def _end_turn(self, running: asyncio.Future) -> None:
         self._turns.release()
-        running.exception()  # Or asyncio would log the refusal of a request whose client has left.
+        running.exception()  # Retrieve any error, or asyncio would log it when the caller has left.

@@ -1,4 +1,4 @@
-"""How a model writes a call, learnt from its chat template."""
+"""A model's tool-call format, which is detected by rendering a sample call with its chat template."""
 
 import json
 import re
@@ -27,7 +27,8 @@ class ToolCallFormat:
 
 QWEN = ToolCallFormat(tagged=True, arguments_key="arguments", several=True)
 LLAMA = ToolCallFormat(tagged=False, arguments_key="parameters", several=False)
-# For a model that is taught by its prompt alone. Given the chance, it would go on calling until its limit.
+# The format for a model that learns of tools only from instructions in its prompt. It may make just one call,
+# because such a model would otherwise keep calling until max_tokens.
 PROMPTED = replace(QWEN, several=False)
 
 _SAMPLE = Conversation(
@@ -48,7 +49,7 @@ class ToolTemplate:
     """Renders a chat that involves tools.
 
     A template that ignores tools, or writes calls in an unknown way, never sees them: the tools,
-    calls and results become plain messages, in Qwen's dialect.
+    calls and results become plain messages, in Qwen's format.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -73,7 +74,7 @@ def _native_format(template: ChatTemplate) -> ToolCallFormat | None:
 
 
 def _with_one_call_a_message(chat: Conversation) -> Conversation:
-    """Llama's template refuses more."""
+    """Splits up messages with several calls, which Llama's template refuses."""
     messages: list[ConversationMessage] = []
     for message in chat.messages:
         messages += [replace(message, content="", tool_calls=[call]) for call in message.tool_calls[:-1]]
@@ -84,12 +85,12 @@ def _with_one_call_a_message(chat: Conversation) -> Conversation:
 def _as_plain_messages(chat: Conversation) -> Conversation:
     messages: list[ConversationMessage] = []
     for are_results, run in groupby(chat.messages, lambda message: message.role == "tool"):
-        if are_results:  # One turn for them all, since some templates insist that roles alternate.
+        if are_results:  # Consecutive results share a turn, since some templates need alternating roles.
             results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
             messages.append(ConversationMessage("user", "\n".join(results)))
         else:
             messages += map(_with_calls_as_text, run)
-    if chat.offered_tools:  # Not as a system message, which some templates refuse.
+    if chat.offered_tools:  # Some templates refuse a system message, so prefix the first message.
         messages[0] = replace(messages[0], content=f"{_instructions(chat)}\n\n{messages[0].content}")
     return Conversation(messages, template_kwargs=chat.template_kwargs)
 

@@ -11,7 +11,7 @@ from router.inputs.conversation import Conversation, ToolChoice
 from router.inputs.request import GenerationRequest, PromptInput
 
 MAX_BODY_BYTES = 8 * 2**20
-UNREAD_S = 300  # A client that reads nothing for so long is cut off.
+UNREAD_S = 300  # A client that reads nothing for this long is disconnected.
 MAX_CHOICES = 1024  # prompts times n
 MAX_N = 128
 MAX_TOKENS_IN_ALL = 2**20  # in a request's prompts together
@@ -54,7 +54,7 @@ _quoting.maxstring = 100
 
 
 def quoted(text: str) -> str:
-    """A client's text, made short and printable for an error message."""
+    """Shortens a client's text and makes it printable, for an error message."""
     return _quoting.repr(text)
 
 
@@ -63,7 +63,7 @@ def prompt_field(prompt: PromptInput) -> str:
 
 
 def check_request(request: GenerationRequest, vocab_size: int) -> None:
-    """Everything that can be checked before tokenising."""
+    """Checks everything that can be checked before tokenising."""
     _check_prompts(request)
     _check_range("max_tokens", request.max_tokens, 0 if request.echo else 1, MAX_INT32)
     _check_range("min_tokens", request.min_tokens, 0, MAX_INT32)
@@ -91,7 +91,7 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
 
 
 def check_fits_queue(request: GenerationRequest, max_queue: int) -> None:
-    """Even an empty queue would refuse it, so a 429 would have its client try again for ever."""
+    """Refuses a request that even an empty queue could not hold, which a 429 would have retried for ever."""
     places = queue_places(max_queue, request.background)
     if (choices := len(request.prompts) * request.n) > places:
         whose = "background requests have" if request.background else "the queue has"
@@ -122,7 +122,7 @@ def check_count(field: str, count: int, limit: int) -> None:
 
 
 def check_text_could_fit(field: str, text: str, longest_token_chars: int, limit: LengthLimit) -> None:
-    """Spares the tokenizer a text that would be too long even if it were all of the longest token."""
+    """Refuses, before tokenising, a text that would not fit even if every token were the longest one."""
     if len(text) > limit.tokens * longest_token_chars:
         raise InvalidRequest(f"{field} has {len(text)} characters, which cannot fit: {limit}", field)
 
@@ -155,7 +155,7 @@ def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
 
 
 def answer_length(request: GenerationRequest, prompt_tokens: int, limit: LengthLimit) -> int:
-    """The most tokens to generate."""
+    """Returns the most tokens to generate."""
     room = limit.tokens - prompt_tokens
     wanted = room if request.max_tokens is None else request.max_tokens
     if wanted > room and not request.clamp_max_tokens:

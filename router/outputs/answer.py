@@ -1,4 +1,4 @@
-"""What an answer says and where it ends, given its tokens."""
+"""Turning an answer's tokens into text, and finding its end: a stop token, a stop string or the limit."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -24,11 +24,11 @@ class Answer:
         self._stop_ids = stop_ids
         self._max_tokens = max_tokens
         self.token_count = 0
-        self.char_count = 0  # with what a stop string holds back or cuts off
+        self.char_count = 0  # includes text that the stop matcher holds back or cuts off
         self.finish: Finish | None = None
 
     def extend(self, token_ids: list[int]) -> tuple[str, list[int]]:
-        """The new text, and those of `token_ids` that belong to the answer. Call it only until `finish`."""
+        """Returns the new text, and the tokens up to the answer's end. Do not call it after `finish`."""
         text = ""
         for index, token_id in enumerate(token_ids):
             text += self._take(token_id)

@@ -1,4 +1,4 @@
-"""One answer to one prompt: a stream of tokens, read as deltas of text, scores and tool calls."""
+"""One answer to one prompt: a stream of tokens, read as deltas of text, logprobs and tool calls."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -12,7 +12,7 @@ from router.inputs.prompts import EncodedPrompt
 from router.outputs.answer import Answer, Finish
 from router.outputs.tool_parser import ToolCallDelta, ToolCallParser
 
-# The most tokens in a delta. Other streams get their turn between two, however much has piled up.
+# The most tokens in one delta. Other streams run between deltas, however large this stream's backlog.
 SLICE_TOKENS = 512
 LOGPROBS_SLICE_TOKENS = 32
 
@@ -25,15 +25,14 @@ class TokenWithLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """What is new in a choice. Its last delta has the `finish`."""
+    """The output that a choice has gained. Only a choice's last delta has `finish` set."""
 
     index: int
     text: str
     token_ids: Sequence[int]
     finish: Finish | None = None
-    logprobs: Sequence[
-        TokenWithLogprobs
-    ] = ()  # if asked for: one for each of `token_ids`, or tokens of the prompt
+    # If asked for, there is one for each of `token_ids`, or in an echo for each prompt token.
+    logprobs: Sequence[TokenWithLogprobs] = ()
     calls: Sequence[ToolCallDelta] = ()
     is_echo: bool = False
 
@@ -80,7 +79,7 @@ class Choice:
             while True:
                 delta = self._read(answer, arrived[start : start + size])
                 if delta.finish:
-                    self.stream.close()  # Now, so that no worker runs past a stop string for a slow client.
+                    self.stream.close()  # Close before yielding, so a slow client cannot keep a worker busy.
                     yield delta
                     return
                 yield delta
@@ -104,18 +103,15 @@ class Choice:
         start = len(self.prompt.echo.text) if self.prompt.echo else 0
         text, entries = "", []
         for token_id in token_ids:
-            entries.append(
-                TokenWithLogprobs(
-                    token_id, start + answer.char_count, self.stream.logprobs[answer.token_count]
-                )
-            )
+            logprobs = self.stream.logprobs[answer.token_count]
+            entries.append(TokenWithLogprobs(token_id, start + answer.char_count, logprobs))
             text += answer.extend([token_id])[0]
             if answer.finish:
                 break
         return Delta(self._index, text, token_ids[: len(entries)], answer.finish, entries)
 
     async def _echo(self) -> AsyncGenerator[Delta, None]:
-        """Only a leader has its prompt scored, and those scores are in by its first token."""
+        """Yields the prompt. Only the leader gets prompt logprobs, which arrive before its first token."""
         source, echo, ids = self.leader or self, self.prompt.echo, self.prompt.ids
         assert echo and self._prompt_logprobs_ready and source._prompt_logprobs_ready
         self._prompt_logprobs_ready.set()

@@ -14,7 +14,7 @@ from router.inputs.spellings import Spellings
 
 
 class Detokenizer:
-    """One answer's text. If it `continues` other text, a space at its start is kept."""
+    """Decodes one answer. If the answer `continues` other text, its leading space is kept."""
 
     def __init__(self, spellings: Spellings, *, continues: bool) -> None:
         self._spellings = spellings
@@ -22,7 +22,7 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(spellings.on_invalid_bytes)
 
     def push(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Returns the characters that this token completes."""
         spelling = self._spellings[token_id]
         if not self._started and spelling:
             self._started = True

@@ -16,16 +16,16 @@ class FinalStats:
 
 
 class Generation:
-    """Use it in a `with` block: leaving the block stops its work.
+    """A running request. Use it in a `with` block, because leaving the block aborts what is unfinished.
 
-    A lone choice is read directly. Several get a task each, which waits while the reader is behind.
+    A single choice is read directly. With several, each has a task that waits while the reader is behind.
     """
 
     def __init__(self, choices: Sequence[Choice]) -> None:
         self.id = choices[0].stream.id
         self.choice_count = len(choices)
         self._choices = choices
-        self._unfinished = 0  # of several choices
+        self._unfinished = 0  # counted only when there are several choices
         self._tasks: list[asyncio.Task] = []
         self._deltas = choices[0].deltas() if len(choices) == 1 else self._merged()
 
@@ -35,7 +35,7 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
-        # Followers first, or they would start in their leader's stead.
+        # Close followers before their leader, or one of them would take over the leader's prefill.
         for choice in reversed(self._choices):
             choice.stream.close()
 
@@ -43,13 +43,13 @@ class Generation:
         return self._deltas
 
     def final_stats(self, delta: Delta) -> FinalStats | None:
-        """None unless `delta`, the one just read, is the request's last."""
+        """Returns None unless `delta`, which was just read, is the request's last."""
         if not delta.finish or self._unfinished:
             return None
         return FinalStats(self.usage(), self._choices[delta.index].stream.timings())
 
     async def _merged(self) -> AsyncGenerator[Delta, None]:
-        # One place only: the reader then lets other streams run between deltas, however many choices wait.
+        # A queue of one makes the reader yield to other streams between deltas, however many choices wait.
         ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(1)
         self._tasks = [asyncio.create_task(_forward(choice, ready)) for choice in self._choices]
         self._unfinished = len(self._choices)
@@ -60,7 +60,7 @@ class Generation:
             yield item
 
     def usage(self) -> Usage:
-        """So far."""
+        """Counts the tokens so far. Each prompt counts once, whatever `n` is."""
         prompt = completion = cached = 0
         for choice in self._choices:
             completion += choice.token_count

@@ -13,7 +13,7 @@ class StopMatcher:
         self.matched = False
 
     def push(self, piece: str) -> str:
-        """The text that is now known to come before any stop string. Not to be called once `matched`."""
+        """Returns the text now known to precede any stop string. Do not call it once `matched`."""
         text = self._held + piece
         if self._initials.isdisjoint(text):
             return text
@@ -26,7 +26,7 @@ class StopMatcher:
         return text[:safe]
 
     def flush(self) -> str:
-        """Ends the text: what was held back is no stop string after all."""
+        """Returns the held text, which can no longer become a stop string because the answer has ended."""
         held, self._held = self._held, ""
         return held
 

@@ -1,6 +1,6 @@
 """Splitting an answer's text, as it arrives, into content and tool calls.
 
-It takes a character at a time, so the result does not depend on how the text was cut, and its cost is linear.
+The parser is a state machine over characters, so its cost is linear and chunking cannot change its result.
 A call is streamed once its name is known. Other JSON in a call's place is held until it closes: it is then
 either a call with its keys in another order, or given back as content.
 """
@@ -20,7 +20,7 @@ _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)
 
 @dataclass(slots=True)
 class ToolCallDelta:
-    """More of a call's arguments. Its first piece has the id and the name."""
+    """More of a call's arguments. A call's first delta also has its id and name."""
 
     index: int
     arguments: str
@@ -28,13 +28,13 @@ class ToolCallDelta:
     name: str = ""
 
 
-def merge_call_deltas(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
-    runs = (list(run) for _, run in groupby(pieces, lambda piece: piece.index))
-    return [replace(run[0], arguments="".join(piece.arguments for piece in run)) for run in runs]
+def merge_call_deltas(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    runs = (list(run) for _, run in groupby(deltas, lambda delta: delta.index))
+    return [replace(run[0], arguments="".join(delta.arguments for delta in run)) for run in runs]
 
 
 class _Nesting:
-    """How many braces are open in JSON text."""
+    """Counts the open braces in JSON text."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -63,17 +63,17 @@ class ToolCallParser:
         self._head_tried = False
         self._tag_chars = 0  # how much of a tag `_held` ends with
         self._content: list[str] = []
-        self._pieces: list[ToolCallDelta] = []
+        self._deltas: list[ToolCallDelta] = []
 
     def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCallDelta]]:
-        """The content and the pieces of calls that are now certain."""
+        """Returns the content and the tool-call deltas that are now certain."""
         for character in text:
             self._state(character)
         if last and (not self.call_count or self._state in (self._in_text, self._in_object)):
             self._release()
-        content, pieces = "".join(self._content), self._pieces
-        self._content, self._pieces = [], []
-        return content, pieces
+        content, deltas = "".join(self._content), self._deltas
+        self._content, self._deltas = [], []
+        return content, deltas
 
     def _in_text(self, character: str) -> None:
         """White space is held too, since it is dropped if a call follows."""
@@ -119,9 +119,9 @@ class ToolCallParser:
                 self._state = self._in_text
 
     def _in_arguments(self, character: str) -> None:
-        if not self._pieces:
-            self._pieces.append(ToolCallDelta(self.call_count - 1, ""))
-        self._pieces[-1].arguments += character
+        if not self._deltas:
+            self._deltas.append(ToolCallDelta(self.call_count - 1, ""))
+        self._deltas[-1].arguments += character
         self._nesting.take(character)
         if self._nesting.depth == 1:
             self._state = self._after_arguments
@@ -135,7 +135,7 @@ class ToolCallParser:
             self._after_call(character)
 
     def _after_call(self, character: str) -> None:
-        """Drops what parts one call from the next: white space, the closing tag, or Llama's semicolon."""
+        """Drops the separators between calls: white space, the closing tag, or Llama's semicolon."""
         if character == CLOSE_TAG[self._tag_chars]:
             self._held.append(character)
             self._tag_chars += 1
@@ -160,12 +160,12 @@ class ToolCallParser:
         self._held, self._tag_chars = [], 0
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._pieces.append(ToolCallDelta(self.call_count, arguments, f"call_{secrets.token_hex(12)}", name))
+        self._deltas.append(ToolCallDelta(self.call_count, arguments, f"call_{secrets.token_hex(12)}", name))
         self.call_count += 1
         self._held = []
 
     def _read_whole_call(self, text: str) -> tuple[str, str] | None:
-        absent: object = {} if self._tagged else None  # With no tags, a name alone is too little to go by.
+        absent: object = {} if self._tagged else None  # Without tags, a name alone does not make a call.
         try:
             call = orjson.loads(text)
             name, arguments = call.pop("name", None), call.pop("arguments", call.pop("parameters", absent))

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from router.inputs import tokenizer as tokenizer_module
+from router.inputs import tokenizer_export
 from router.inputs.tokenizer import ModelTokenizer
 from router.service import Service
 
@@ -70,7 +70,7 @@ def write_tokenizer(path, kind, template=TEMPLATE):
         tokenizer.add_tokens(["<tool_call>"])
         tokenizer.add_special_tokens(["</tool_call>", "<|python_tag|>"])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.enable_truncation(8)  # Some published files have this, and transformers pays it no heed.
+    tokenizer.enable_truncation(8)  # Some published files have this, and transformers ignores it.
     tokenizer.save(str(path / "tokenizer.json"))
     config = {
         "tokenizer_class": class_name,
@@ -100,7 +100,10 @@ def load_tokenizer(path, chat_template=None):
         return ModelTokenizer(path, chat_template) if chat_template else _tokenizer(path)
 
 
-_export = cache(tokenizer_module._export)
+@cache
+def _export(path):
+    """Runs in this process, where the router would start a child that imports transformers again."""
+    return json.loads(json.dumps(tokenizer_export.describe(str(path))))
 
 
 @cache

@@ -15,7 +15,7 @@ HEALTH_WATCH_INTERVAL_S = 0.25
 
 
 class BackendHealthServicer(health_pb2_grpc.HealthServicer):
-    """Asks the backend each time, where the stock servicer would need telling of every change."""
+    """Asks the backend on every check. The stock servicer would have to be told of every change."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -39,7 +39,7 @@ class BackendHealthServicer(health_pb2_grpc.HealthServicer):
                 await context.write(sent := response)
             if last:
                 return
-            # The backend announces no changes, so it is sampled for as long as somebody watches.
+            # The backend announces no changes, so poll it for as long as the client watches.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), HEALTH_WATCH_INTERVAL_S)
 

@@ -37,7 +37,7 @@ _TOOL_MODES = {
 
 
 def read_request(request: pb.GenerateRequest, deadline: float | None) -> GenerationRequest:
-    """Long lists are left alone or counted first: converting a million items would stall every stream."""
+    """Long lists are counted first or not copied, because converting one would stall the event loop."""
     sampling = request.sampling
     refuse_unknown_fields(request, sampling)
     check_count("stop", len(sampling.stop), validation.MAX_STOP_STRINGS)
@@ -95,7 +95,7 @@ def optional(message: Message, name: str) -> Any:  # noqa: ANN401
 
 
 def refuse_unknown_fields(*messages: Message) -> None:
-    """A client with newer stubs may ask for something that would otherwise be dropped in silence."""
+    """A client with newer stubs may send a field that this server would otherwise silently ignore."""
     for message in messages:
         if unknown := UnknownFieldSet(message):
             name = message.DESCRIPTOR.name
@@ -152,18 +152,18 @@ async def whole_response(generation: Generation, token_bytes: Mapping[int, bytes
     first = pb.GenerateResponse()
     responses = [first, *(first.other_choices.add(index=i) for i in range(1, generation.choice_count))]
     texts: list[list[str]] = [[] for _ in responses]
-    pieces: list[list[ToolCallDelta]] = [[] for _ in responses]
+    call_deltas: list[list[ToolCallDelta]] = [[] for _ in responses]
     async for delta in generation:
         response = responses[delta.index]
         texts[delta.index].append(delta.text)
-        pieces[delta.index] += delta.calls
+        call_deltas[delta.index] += delta.calls
         response.token_ids.extend(delta.token_ids)
         if delta.logprobs:
             _add_logprobs(response, delta, token_bytes)
         if delta.finish:
             response.finish_reason = _FINISH_REASONS[delta.finish]
             response.text = "".join(texts[delta.index])
-            _add_calls(response, merge_call_deltas(pieces[delta.index]))
+            _add_calls(response, merge_call_deltas(call_deltas[delta.index]))
             _add_final_stats(first, delta, generation)
     return first
 
@@ -178,9 +178,9 @@ def _add_logprobs(response: pb.GenerateResponse, delta: Delta, token_bytes: Mapp
                 entry.top.add(token_id=other, token=token_bytes[other], logprob=logprob)
 
 
-def _add_calls(response: pb.GenerateResponse, pieces: Iterable[ToolCallDelta]) -> None:
-    for piece in pieces:
-        response.tool_calls.add(index=piece.index, id=piece.id, name=piece.name, arguments=piece.arguments)
+def _add_calls(response: pb.GenerateResponse, call_deltas: Iterable[ToolCallDelta]) -> None:
+    for call in call_deltas:
+        response.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
 
 
 def _add_final_stats(response: pb.GenerateResponse, delta: Delta, generation: Generation) -> None:

@@ -1,4 +1,7 @@
-"""The gRPC API. Its calls are plain functions that raise `BatonError`, for other servers to make too."""
+"""The gRPC API.
+
+Each call is a plain function that raises `BatonError`, so that Ray Serve's gRPC proxy can use it too.
+"""
 
 import asyncio
 import logging
@@ -60,7 +63,7 @@ def authenticate(service: Service, metadata: Metadata) -> None:
 async def generate(
     service: Service, request: GenerateRequest, deadline: float | None = None
 ) -> AsyncGenerator[GenerateResponse, None]:
-    """Read it under `contextlib.aclosing`, so that leaving early stops the work."""
+    """Iterate under `contextlib.aclosing`, so that leaving early aborts the request."""
     with await service.start(messages.read_request(request, deadline)) as generation:
         async for delta in generation:
             yield messages.streamed_response(delta, generation, service.token_bytes)
@@ -93,8 +96,10 @@ async def drain(service: Service, request: DrainRequest) -> DrainResponse:
 
 
 def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
-    """They take bytes, unlike the generated ones: the key is checked before a message is parsed, and a
-    malformed message is the client's fault."""
+    """Builds handlers that take raw bytes, unlike the generated ones.
+
+    That lets them check the API key before parsing, and report a malformed message as INVALID_ARGUMENT.
+    """
 
     async def admit(data: bytes, kind: type[M], context: ServicerContext) -> M:
         authenticate(service, context.invocation_metadata())
@@ -114,7 +119,7 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def stream(data: bytes, context: ServicerContext) -> None:
-        # Were this a generator, a cancel in the middle of a write would leave it to the garbage collector.
+        # This is not a generator, because gRPC would not close one that is cancelled during a write.
         async with _errors_as_status(context):
             responses = generate(service, await admit(data, GenerateRequest, context), _deadline(context))
             async with aclosing(responses), _ReaderWatch() as watch:
@@ -146,9 +151,9 @@ def _deadline(context: ServicerContext) -> float | None:
 
 
 class _ReaderWatch:
-    """Fails a call whose client has stopped reading. A timeout around each write would cost every token."""
+    """Fails a call whose client has stopped reading. One timer is cheaper than a timeout on every write."""
 
-    edges = 0  # the starts and ends of writes, so it is odd during one
+    edges = 0  # counts the starts and ends of writes, so it is odd during a write
 
     async def __aenter__(self) -> Self:
         self._timeout = await asyncio.timeout(None).__aenter__()

@@ -1,6 +1,6 @@
 """Counting a protobuf message's fields before it is parsed.
 
-Parsing holds up every thread, for a time that goes with the number of fields: 8 MiB can hold four million.
+Parsing holds the GIL for a time proportional to the number of fields, and 8 MiB can hold four million.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from google.protobuf.descriptor import Descriptor
 
 from cluster.errors import TooLarge
 
-MAX_FIELDS = 2**16  # A packed list of token ids is one.
+MAX_FIELDS = 2**16  # A packed list of token ids counts as one field.
 _FIELDS_A_TURN = 1024
 _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -45,7 +45,7 @@ def _fields(data: bytes, at: int, end: int, kind: Descriptor) -> Iterator[None]:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Returns the varint's value and the offset after it."""
     value = count = 0
     for count, byte in enumerate(data[at : at + 10], 1):
         value |= (byte & 0x7F) << 7 * (count - 1)

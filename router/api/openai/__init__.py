@@ -1,1 +1,1 @@
-"""OpenAI's JSON shapes. Types are checked here, and values by `router.inputs.validation`."""
+"""OpenAI's completions and chat completions: routes, request bodies, and the writers of answers."""

@@ -125,9 +125,10 @@ class ConversationFields(JsonModel):
     chat_template_kwargs: ObjectText = ""
 
     def to_conversation(self) -> Conversation:
-        choice, name = self.tool_choice, None
-        if not isinstance(choice, ToolChoice):
-            choice, name = ToolChoice.REQUIRED, choice.function.name
+        if isinstance(self.tool_choice, NamedToolChoiceParam):
+            choice, name = ToolChoice.REQUIRED, self.tool_choice.function.name
+        else:
+            choice, name = self.tool_choice, None
         functions = (tool.function for tool in self.tools or ())
         return Conversation(
             [message.to_message() for message in self.messages],

@@ -1,4 +1,7 @@
-"""OpenAI's two shapes for log-probabilities. Each is an object of arrays, so pieces join by concatenation."""
+"""OpenAI's two shapes for logprobs.
+
+Each is an object of arrays, here called columns, so the logprobs of several deltas join by concatenation.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,7 +34,7 @@ def completion_columns(tokens: Sequence[TokenWithLogprobs], token_bytes: Mapping
         top: dict[str, float] = {}
         pairs = zip(token.logprobs.top_ids, token.logprobs.top_logprobs, strict=True)
         for token_id, logprob in [*pairs, (token.token_id, token.logprobs.logprob)]:
-            # Two tokens may have one name. The likelier keeps it, so that the maximum is the greedy choice's.
+            # If two tokens have the same text, keep the likelier, so the maximum is still the greedy token's.
             top.setdefault(_name(token_bytes[token_id]), max(LOWEST, logprob))
         return top
 

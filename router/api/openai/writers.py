@@ -20,14 +20,14 @@ _STAGES = tuple(stage.name for stage in StageTimings.DESCRIPTOR.fields)
 
 
 def event(body: Json) -> bytes:
-    """One server-sent event."""
+    """Encodes one server-sent event."""
     return b"data: %b\n\n" % _one_line(body)
 
 
 def _one_line(value: object) -> bytes:
     data = orjson.dumps(value)
     if not data.isascii():
-        # JSON may hold these raw, but clients that use str.splitlines would cut the event there.
+        # JSON allows these line separators unescaped, but `str.splitlines` would split the event at them.
         data = data.replace(b"\xc2\x85", rb"\u0085")
         data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
     return data
@@ -57,12 +57,14 @@ class _Writer:
 
 
 class EventWriter(_Writer):
+    """Writes a streamed answer, one chunk for each delta."""
+
     ended = False
     _role_sent = False
     _around_text: tuple[bytes, bytes] | None = None
 
     def opening(self) -> bytes:
-        """The openai SDK needs a chat's choices to make their first appearance in order."""
+        """Announces each choice of a chat, because the openai SDK needs them to first appear in order."""
         if not self._chat or self._generation.choice_count == 1:
             return b""
         self._role_sent = True
@@ -71,7 +73,7 @@ class EventWriter(_Writer):
         return b"".join(event({**self._head, "choices": choice}) for choice in choices)
 
     def events(self, delta: Delta) -> bytes:
-        """The chunk for a delta and, after the last, the events that end the stream."""
+        """Returns the delta's chunk, followed after the last delta by the events that end the stream."""
         if self._around_text and not (delta.finish or delta.logprobs or delta.calls):
             return _one_line(delta.text).join(self._around_text)
         chunk = self._chunk(delta)
@@ -84,7 +86,7 @@ class EventWriter(_Writer):
         return chunk + event({**self._head, "choices": [], **_stats(stats)}) + DONE
 
     def _plain_chunk(self) -> tuple[bytes, bytes] | None:
-        """What stands before and after a chunk's text, if nothing else changes from one chunk to the next."""
+        """If only the text differs between chunks, returns the bytes before and after it, for reuse."""
         if self._generation.choice_count > 1 or self._asked.continuous_usage or self._asked.return_token_ids:
             return None
         before, _, after = self._chunk(Delta(0, "", ())).rpartition(b'""')
@@ -105,7 +107,7 @@ class EventWriter(_Writer):
             if not self._role_sent:
                 message["role"], self._role_sent = "assistant", True
             if delta.calls:
-                message["tool_calls"] = [{"index": piece.index, **_call(piece)} for piece in delta.calls]
+                message["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
             choice["delta"] = message
         else:
             choice["text"] = delta.text
@@ -117,7 +119,7 @@ class EventWriter(_Writer):
 
 
 @dataclass(slots=True)
-class _Gathered:
+class _CollectedChoice:
     texts: list[str] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     calls: list[ToolCallDelta] = field(default_factory=list)
@@ -126,11 +128,14 @@ class _Gathered:
 
 
 class BodyWriter(_Writer):
-    """Scores are encoded as they come and never joined: with a long prompt they run to many megabytes."""
+    """Writes an answer that is not streamed.
+
+    Logprobs are encoded as they arrive and never joined, because a long prompt's run to many megabytes.
+    """
 
     async def pieces(self) -> list[bytes]:
         """Reads the whole generation, and returns the body."""
-        choices = [_Gathered() for _ in range(self._generation.choice_count)]
+        choices = [_CollectedChoice() for _ in range(self._generation.choice_count)]
         async for delta in self._generation:
             choice = choices[delta.index]
             choice.texts.append(delta.text)
@@ -149,22 +154,23 @@ class BodyWriter(_Writer):
             pieces += [*_joined_columns(choice.columns), b"}"]
         return [*pieces, b"]}"]
 
-    def _choice(self, index: int, gathered: _Gathered) -> Json:
-        choice: Json = {"index": index, "finish_reason": gathered.finish}
-        text = "".join(gathered.texts)
+    def _choice(self, index: int, collected: _CollectedChoice) -> Json:
+        choice: Json = {"index": index, "finish_reason": collected.finish}
+        text = "".join(collected.texts)
         if not self._chat:
             choice["text"] = text
-        elif gathered.calls:
-            calls = [_call(call) for call in merge_call_deltas(gathered.calls)]
+        elif collected.calls:
+            calls = [_call(call) for call in merge_call_deltas(collected.calls)]
             choice["message"] = {"role": "assistant", "content": text or None, "tool_calls": calls}
         else:
             choice["message"] = {"role": "assistant", "content": text}
         if self._asked.return_token_ids:
-            choice["token_ids"] = gathered.token_ids
+            choice["token_ids"] = collected.token_ids
         return choice
 
 
 def _left_open(value: Json) -> bytes:
+    """Encodes an object without its closing brace, so that more fields can follow."""
     return orjson.dumps(value)[:-1] + b","
 
 
@@ -175,13 +181,13 @@ def _joined_columns(columns: Mapping[str, Sequence[bytes]]) -> Iterator[bytes]:
     yield b"]}" if columns else b"null"
 
 
-def _call(piece: ToolCallDelta) -> Json:
-    if not piece.id:
-        return {"function": {"arguments": piece.arguments}}
+def _call(call: ToolCallDelta) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
     return {
-        "id": piece.id,
+        "id": call.id,
         "type": "function",
-        "function": {"name": piece.name, "arguments": piece.arguments},
+        "function": {"name": call.name, "arguments": call.arguments},
     }
 
 

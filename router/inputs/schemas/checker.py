@@ -1,7 +1,7 @@
-"""Trying each new grammar before any worker gets it.
+"""Test-compiling each new grammar before any worker gets it.
 
 Compiling a client's schema can take any time and memory, and cannot be interrupted in a thread. So one child
-process, started at first need, compiles them in turn, and is replaced if a grammar ends it.
+process, started on first use, compiles the grammars in turn, and is replaced if one of them kills it.
 """
 
 import hashlib
@@ -20,16 +20,17 @@ from router.inputs.tokenizer_pool import BoundedExecutor
 MAX_GRAMMAR_CHARS = 512 * 1024
 COMPILE_CPU_S = 0.5
 MAX_WAITING = 256
-REMEMBERED = 4096
+MAX_CACHED = 4096
 MAX_REASON_CHARS = 300
-_OWN_FAULTS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  # out of time, stack or memory
+# These signals mean that the grammar used up the compiler's time, stack or memory.
+_TOO_COMPLEX = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 
 
 class GrammarChecker:
     def __init__(self) -> None:
         self._executor = BoundedExecutor(1, MAX_WAITING, "schemas waiting to be compiled")
-        self._faults: dict[bytes, str] = {}  # by digest, oldest first; only the lane's thread changes it
-        self._child: _Child | None = None
+        self._faults: dict[bytes, str] = {}  # by digest, oldest first; written only by the executor
+        self._child: _CompilerProcess | None = None
 
     async def check(self, grammar: str, field: str) -> None:
         if len(grammar) > MAX_GRAMMAR_CHARS:
@@ -42,16 +43,16 @@ class GrammarChecker:
 
     def _try(self, digest: bytes, grammar: str) -> str:
         if digest not in self._faults:
-            if len(self._faults) == REMEMBERED:
+            if len(self._faults) == MAX_CACHED:
                 del self._faults[next(iter(self._faults))]
             if self._child is None or not self._child.is_alive():
-                self._child = _Child()
+                self._child = _CompilerProcess()
             self._faults[digest] = self._child.fault_of(grammar)[:MAX_REASON_CHARS]
         return self._faults[digest]
 
 
-class _Child:
-    """It leaves when its input closes, so it never outlives the router."""
+class _CompilerProcess:
+    """The child process that runs `compiler.py`. It exits when stdin closes, and so with the router."""
 
     def __init__(self) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("compiler.py")), str(COMPILE_CPU_S)]
@@ -64,11 +65,11 @@ class _Child:
 
     def fault_of(self, grammar: str) -> str:
         assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):  # Its status, below, says more.
+        with suppress(BrokenPipeError):  # The exit status, checked below, gives the cause.
             self._process.stdin.write(orjson.dumps(grammar) + b"\n")
             self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return orjson.loads(line)
-        if -(status := self._process.wait()) not in _OWN_FAULTS:
+        if -(status := self._process.wait()) not in _TOO_COMPLEX:
             raise Unavailable(f"the schema compiler was ended with status {status}; try again")
         return f"it is too complex: compiling may take {COMPILE_CPU_S} s, and a bounded depth of $ref"

@@ -1,4 +1,4 @@
-"""A script that compiles grammars, one JSON string a line, and answers each with its fault, or with "".
+"""A script that compiles grammars. It reads one JSON string a line, and prints its error, or "".
 
 A grammar that takes too long, or overflows the compiler's stack, ends this process and nothing else.
 """
@@ -13,22 +13,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-STACK_BYTES = 2 * 2**20  # A quarter of a worker's, so that what fits here is sure to fit there.
+STACK_BYTES = 2 * 2**20  # A worker has four times this stack, so what compiles here compiles there.
 
 
 def fault_of(grammar: str, tokenizer: LLTokenizer) -> str:
-    # This vocabulary has only bytes, so one of its ids stands for each of the model's.
+    # The byte vocabulary lacks the model's token ids, so replace each with an id that it has.
     grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
-    # The rest quotes the grammar, and the position is in text that the client never saw.
+    # Keep the first line without its position. The rest refers to the grammar, which the client never saw.
     return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
 
 
 def main(cpu_seconds: float) -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
-        # It counts CPU time, so a busy machine is no fault.
+        # This timer counts CPU time, so a busy machine does not fail a grammar.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         fault = fault_of(json.loads(line), tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,4 +1,4 @@
-"""The grammar for a request's `response_format` and tools, in llguidance's dialect of Lark."""
+"""The grammar for a request's `response_format` and tools, in llguidance's Lark syntax."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from router.inputs.template import parameters_of
 from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, ToolCallFormat
 
-# One optional space after a comma or a colon, and no other: small models pad with white space for ever.
+# Allow only one space after a comma or colon, because small models would pad with white space for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ADDS_PROPERTIES = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"})
 _THINKING_TAGS = ("<think>", "</think>")
@@ -19,12 +19,16 @@ _PYTHON_TAG = "<|python_tag|>"  # Llama may begin a call with it.
 
 
 def grammar_for(request: GenerationRequest, tokenizer: ModelTokenizer) -> str:
-    """Empty if the model may write anything, as with `auto` unless something is promised of its calls."""
+    """Returns "" if the output is unconstrained.
+
+    With `tool_choice: auto`, calls are constrained only by a strict tool, a response format, or
+    `parallel_tool_calls: false`.
+    """
     chat, json_format = request.chat, request.json_format
     if not chat or not chat.offered_tools:
         return f"start: {_content(json_format)}" if json_format else ""
-    promised = any(tool.strict for tool in chat.tools) or not chat.parallel_tool_calls
-    if json_format or promised or chat.tool_choice is ToolChoice.REQUIRED:
+    constrained = any(tool.strict for tool in chat.tools) or not chat.parallel_tool_calls
+    if json_format or constrained or chat.tool_choice is ToolChoice.REQUIRED:
         return _tools_grammar(chat, json_format, tokenizer.tool_format, tokenizer.added_tokens)
     return ""
 

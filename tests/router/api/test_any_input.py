@@ -1,4 +1,4 @@
-"""Whatever arrives on either port is answered or refused: never a bug's status, and nothing stays open."""
+"""Any input on either port is answered or refused, never with an internal error, and leaks no stream."""
 
 import asyncio
 import copy
@@ -160,6 +160,7 @@ def test_the_requests_that_the_others_change_are_valid(served):
     assert {call(served, name, message.SerializeToString()) for name, message in MESSAGES.items()} == {"OK"}
 
 
+@pytest.mark.slow
 @examples
 @given(st.sampled_from(list(BODIES)), st.data())
 def test_any_change_to_a_json_body(served, path, data):
@@ -171,6 +172,7 @@ def test_any_change_to_a_json_body(served, path, data):
     assert post(served, path, json.dumps(body)) in (200, 400, 404)
 
 
+@pytest.mark.slow
 @examples
 @given(st.sampled_from(list(MESSAGES)), st.data())
 def test_any_change_to_a_message(served, method, data):

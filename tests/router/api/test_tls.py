@@ -12,7 +12,7 @@ from deploy.cli.connection import Endpoint, fetch_status
 from router.api.listeners import Tls
 from tests.router.api.harness import Refused, serving
 
-# A process of its own, since gRPC reads its roots once.
+# This runs in a process of its own, because gRPC reads its trusted root certificates only once.
 STATUS = """
 import sys
 from deploy.cli.connection import Endpoint, fetch_status

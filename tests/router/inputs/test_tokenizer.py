@@ -41,6 +41,7 @@ def test_chat_ids_equal_auto_tokenizer(kind):
     assert ids.count(BOS) == 1
 
 
+@pytest.mark.slow
 def test_a_real_model_agrees_on_its_template_and_on_every_token():
     from transformers import AutoTokenizer
 
@@ -83,12 +84,14 @@ def test_a_broken_template_is_a_setup_error():
         ChatTemplate("{% for %}", {})
 
 
+@pytest.mark.slow
 def test_a_folder_without_a_tokenizer_is_a_setup_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(SetupError, match="cannot load the tokenizer"):
         ModelTokenizer(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_router_loads_neither_torch_nor_a_models_code_and_prints_nothing(tmp_path):
     write_tokenizer(tmp_path, "byte_level", template=None)
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())

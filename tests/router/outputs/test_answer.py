@@ -40,14 +40,14 @@ def run(kind, token_ids, sizes=(1,), *, stop=(), stop_ids=frozenset(), continues
 
 @pytest.fixture(autouse=True, scope="module")
 def loaded_beforehand():
-    """Or hypothesis would take the loading for slow data generation."""
+    """Loads the tokenizers first, or hypothesis would mistake that for slow data generation."""
     for kind in KINDS:
         reference(kind)
 
 
 @st.composite
 def fallback_tokens(draw):
-    """Any tokens, but each run of byte tokens is whole characters, or else has none."""
+    """Any tokens, but each run of byte tokens is whole characters, or else is wholly invalid."""
     byte_id = reference("byte_fallback").convert_tokens_to_ids("<0x00>")
     word = st.integers(byte_id + 256, len(reference("byte_fallback")) - 1)
     silent = st.sampled_from([EOS, VOCAB_SIZE - 1])
