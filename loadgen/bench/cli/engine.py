@@ -14,8 +14,8 @@ def engine(
     out: Annotated[Path, typer.Option(help="The JSON to write.")] = Path("results/bench-engine.json"),
 ) -> None:
     """Time decode and prefill beside the GPU's copy and matmul rates, and beside transformers."""
-    from loadgen.bench.gpu.plan import timing_parts
-    from loadgen.bench.gpu.suite import run_suite
+    from loadgen.bench.engine.plan import timing_parts
+    from loadgen.bench.engine.suite import run_suite
 
     if not run_suite(timing_parts(shape) if shape else timing_parts(), out).passed:
         raise typer.Exit(1)

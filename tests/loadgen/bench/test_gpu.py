@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 import os
 import socket
 import subprocess
@@ -15,18 +14,20 @@ import psutil
 import pytest
 
 from cluster.errors import SetupError
-from loadgen.bench.gpu import __main__ as command
-from loadgen.bench.gpu import suite
-from loadgen.bench.gpu.plan import CHECKS, timing_parts
-from loadgen.bench.gpu.suite import Finding, Part, run_part, run_suite
+from loadgen.bench import gpu
+from loadgen.bench.engine import suite
+from loadgen.bench.engine.plan import timing_parts
+from loadgen.bench.engine.suite import Finding, Part, run_part, run_suite
+from loadgen.bench.gpu import CHECKS
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 NOT_IN_A_BARE_IMAGE = [
     *("ray", "pydantic", "fastapi", "starlette", "uvicorn", "orjson", "grpc_health", "grpc_reflection"),
-    "workers.kernels.cpu._native",
+    *("openai", "pytest_asyncio", "llguidance", "workers.kernels.cpu._native"),
 ]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_BARE_IMAGE}))"
@@ -64,40 +65,63 @@ def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
 def test_every_part_runs_unless_some_are_named(monkeypatch):
     asked = []
     monkeypatch.setattr(sys, "argv", ["gpu-check"])
-    monkeypatch.setattr(command, "run_suite", lambda parts, _: asked.extend(parts) or suite.Report())
+    monkeypatch.setattr(gpu, "run_suite", lambda parts, _: asked.extend(parts) or suite.Report())
     with pytest.raises(SystemExit, match="1"):
-        command.main()
+        gpu.main()
     assert asked == [*CHECKS, *timing_parts()]
+
+
+def test_a_missing_pytest_is_named_before_any_work(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu-check"])
+    monkeypatch.setitem(sys.modules, "pytest", None)
+    with pytest.raises(SystemExit, match=r"the checks need pytest: run .* -m pip install pytest"):
+        gpu.main()
+
+
+def test_every_file_of_gpu_tests_belongs_to_a_part():
+    assert {Path(part.arguments[0]) for part in CHECKS} == set(gpu.TESTS.glob("test_*.py"))
 
 
 def test_the_limits_come_to_under_eight_minutes():
     assert sum(part.seconds for part in (suite.MACHINE, *CHECKS, *timing_parts())) <= 470
 
 
-def wrong(device):
-    yield Finding("sum", {"error": math.inf}, passed=False)
+WRONG_SUM = """
+import pytest
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("error", [float("inf"), 0.0])
+def test_sum(error, record_property):
+    record_property("sum", {"error": error})
+    assert error == 0
+"""
 
 
-def crashes(device):
-    yield Finding("before", {})
+def crashes(save):
+    save(Finding("before", {}))
     raise RuntimeError("the card fell off the bus")
 
 
-def hangs(device, port):
+def hangs(save, port):
     child = subprocess.Popen(["sleep", "600"])
-    yield Finding("child", {"pid": child.pid})
+    save(Finding("child", {"pid": child.pid}))
     socket.create_connection(("127.0.0.1", int(port))).close()
     threading.Event().wait()
 
 
 def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(CHECKOUT)
-    parts = [Part(name, 60, f"{__name__}:{name}") for name in ("crashes", "wrong")]
+    (tmp_path / "test_sum.py").write_text(WRONG_SUM)
+    parts = [
+        Part("crashes", 60, f"{__name__}:crashes"),
+        Part("wrong", 60, gpu.RUN_TESTS, (str(tmp_path / "test_sum.py"),)),
+    ]
     report = run_suite(parts, tmp_path / "report.json")
     _, crashed, mistaken = report.parts
     assert not report.passed
     assert (crashed.status, crashed.findings) == ("failed", [Finding("before", {})])
-    assert (mistaken.status, mistaken.findings[0].values) == ("failed", {"error": "inf"})
+    assert mistaken.status == "failed"
+    assert mistaken.findings == [Finding("sum", {"error": "inf"}, False), Finding("sum", {"error": 0}, True)]
     assert "fell off the bus" in capsys.readouterr().out
 
 

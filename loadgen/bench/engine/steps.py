@@ -21,7 +21,7 @@ def runner_options(
     folder: Path = Path(),
     graphs: bool = True,
 ) -> RunnerOptions:
-    """Room for `sequences` of `length` tokens each."""
+    """Options for a runner that has room for `sequences` of `length` tokens each."""
     return RunnerOptions(
         folder=folder,
         device=device,
@@ -39,7 +39,7 @@ def runner_options(
 
 
 def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> ForwardBatch:
-    """From each sequence's (cached count, new ids), single tokens first. Every sequence is sampled."""
+    """Builds a step from each sequence's (cached count, new ids). Decodes come first, and all are sampled."""
     pages = -(-length // PAGE_SIZE)
     table = np.arange(len(chunks) * pages, dtype=np.int32).reshape(-1, pages)
     order = sorted(range(len(chunks)), key=lambda index: len(chunks[index][1]) > 1)
@@ -59,5 +59,5 @@ def make_batch(chunks: Sequence[tuple[int, Sequence[int]]], length: int) -> Forw
 
 
 def next_decode(contexts: Sequence[int], length: int) -> ForwardBatch:
-    """A step on the tokens that the one before it sampled, which are still on the device."""
+    """Builds a decode step whose inputs are the previous step's samples, which are still on the device."""
     return make_batch([(context, [-1 - index]) for index, context in enumerate(contexts)], length)

@@ -1,20 +1,19 @@
-"""Runs the Triton kernels beside the oracle, which gets the same inputs in float32."""
+"""Runs the Triton kernels beside the reference kernels, which get the same inputs in float32."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from loadgen.bench.gpu.suite import Finding
 from workers.kernels.cuda import CudaKernels
 from workers.kernels.interface import AttentionMetadata, HeadNorm
 from workers.kernels.reference import ReferenceKernels
 
 # The relative error allowed in any one row: a few roundings to the dtype.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
-PADDING = (0, 1)  # what a graph fills its batch with
+PADDING = (0, 1)  # A CUDA graph pads its batch with this sequence.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +30,7 @@ class Case:
     window: int = 0
     head_norm: bool = False
     layers: int = 2
-    skipped_pages: int = 0  # They pad the pool's front and are never touched, so they cost a CPU no memory.
+    skipped_pages: int = 0  # Pages at the pool's front that are never touched, so a CPU never maps them.
 
     def beyond(self, elements: int, layers: int) -> "Case":
         """The same step in a pool of `layers` layers, each with `elements` keys before the first in use."""
@@ -44,11 +43,11 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.float(), expected.float()
     if actual.shape != expected.shape or not torch.equal(actual.isnan(), expected.isnan()):
         return math.inf
-    gap = (actual - expected).nan_to_num(posinf=math.inf, neginf=math.inf).norm(dim=-1)
-    return (gap / expected.nan_to_num().norm(dim=-1).clamp(min=1e-20)).max().item()
+    distance = (actual - expected).nan_to_num(posinf=math.inf, neginf=math.inf).norm(dim=-1)
+    return (distance / expected.nan_to_num().norm(dim=-1).clamp(min=1e-20)).max().item()
 
 
-def make_layout(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
+def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
     """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens."""
     size = case.page_size
     counts = [-(-context // size) for context, _ in case.sequences]
@@ -81,28 +80,28 @@ def make_layout(case: Case, device: torch.device) -> tuple[AttentionMetadata, li
 
 
 def kernel_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    """Each kernel's `row_error`. Copies are exact or infinitely wrong."""
+    """Returns each kernel's `row_error`. A copy must be exact, so any error in one counts as infinite."""
     torch.manual_seed(0)
     return _rowwise_errors(case, dtype, device) | _paged_errors(case, dtype, device)
 
 
 def _rowwise_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    kernels, oracle = CudaKernels(), ReferenceKernels()
+    kernels, reference = CudaKernels(), ReferenceKernels()
     residual, update, weights = torch.randn(3, 3, case.hidden, device=device).to(dtype)
     gate_up = 4 * torch.randn(3, 2 * case.mlp, device=device).to(dtype)
-    errors = {"silu_mul": row_error(kernels.silu_mul(gate_up), oracle.silu_mul(gate_up.float()))}
+    errors = {"silu_mul": row_error(kernels.silu_mul(gate_up), reference.silu_mul(gate_up.float()))}
     for name, added in (("rms_norm", None), ("add_rms_norm", update)):
         wide = residual.to(torch.float32, copy=True)
-        expected = oracle.add_rms_norm(wide, added, weights[0], 1e-2)
+        expected = reference.add_rms_norm(wide, added, weights[0], 1e-2)
         errors[name] = row_error(kernels.add_rms_norm(residual, added, weights[0], 1e-2), expected)
         errors[f"{name}_residual"] = row_error(residual, wide)
     return errors
 
 
 def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    kernels, oracle = CudaKernels(), ReferenceKernels()
+    kernels, reference = CudaKernels(), ReferenceKernels()
     dim, skipped = case.head_dim, case.skipped_pages
-    metadata, cached = make_layout(case, device)
+    metadata, cached = make_metadata(case, device)
     pages = int(metadata.page_table.max()) + 1
     tile = (case.kv_heads, case.page_size, dim)
 
@@ -114,58 +113,32 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
 
     expected = torch.full((case.layers, 2, pages, *tile), math.nan, device=device)
     history = random(case.kv_heads, case.layers, 2, len(cached), dim).float()
-    oracle.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
+    reference.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
     pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=dtype, device=device)
     used = pool[:, :, skipped:].copy_(expected)
     far = replace(metadata, slots=shifted(metadata.slots), page_table=metadata.page_table + skipped)
-    far = far if skipped else metadata  # which keeps its strided rows
+    far = far if skipped else metadata  # The original page table also tests strided rows.
 
     qkv = 2 * random(len(metadata.slots), (case.heads + 2 * case.kv_heads) * dim)
     angles = torch.rand(int(metadata.context_lens.max()), dim // 2, device=device) * math.tau
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     norm = HeadNorm(random(dim), random(dim), 1e-2) if case.head_norm else None
     queries = kernels.rope_and_store(qkv, cos_sin, norm, pool[-1], far)
-    rotated = oracle.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], metadata)
+    rotated = reference.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], metadata)
     errors = {"rope": row_error(queries, rotated), "kv_write": row_error(used, expected)}
 
     expected.copy_(used)
-    attended = oracle.attention(queries.float(), expected[-1], metadata, case.window)
+    attended = reference.attention(queries.float(), expected[-1], metadata, case.window)
     errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window), attended)
 
     slots = metadata.slots[metadata.slots >= 0]
-    wire = random(case.kv_heads, case.layers, 2, len(slots), dim)
+    chunk = random(case.kv_heads, case.layers, 2, len(slots), dim)
     first_head = case.kv_heads // 2
-    kernels.scatter(pool, shifted(slots), first_head, wire[: case.kv_heads - first_head])
-    oracle.scatter(expected, slots, first_head, wire[: case.kv_heads - first_head].float())
+    kernels.scatter(pool, shifted(slots), first_head, chunk[: case.kv_heads - first_head])
+    reference.scatter(expected, slots, first_head, chunk[: case.kv_heads - first_head].float())
     errors["scatter"] = math.inf if row_error(used, expected) else 0.0
-    gathered = wire.to(torch.float32, copy=True)
-    kernels.gather(pool, shifted(slots), wire)
-    oracle.gather(expected, slots, gathered)
-    errors["gather"] = math.inf if row_error(wire, gathered) else 0.0
+    gathered = chunk.to(torch.float32, copy=True)
+    kernels.gather(pool, shifted(slots), chunk)
+    reference.gather(expected, slots, gathered)
+    errors["gather"] = math.inf if row_error(chunk, gathered) else 0.0
     return errors
-
-
-def check_kernels(device: torch.device) -> Iterator[Finding]:
-    """In bfloat16 at the real shapes; or in the interpreter, which lacks that, in float16 at small ones."""
-    if device.type == "cuda":
-        dtype, far = torch.bfloat16, 2**31
-        mixed = [(1, 1), (1024, 1), PADDING, (9001, 1), (2048, 2048), (2, 2), (3000, 301)]
-        wide = Case(mixed, heads=32, kv_heads=8, head_dim=128, hidden=4096, mlp=14_336)
-    else:
-        dtype, far = torch.float16, 2**16
-        wide = Case([(150, 1), PADDING, (40, 20)])
-    context = wide.sequences[-1][0]
-    cases = {
-        "a mixed batch": wide,
-        "half the KV heads, as in 70B at TP 2": replace(
-            wide, kv_heads=wide.kv_heads // 2, hidden=2 * wide.hidden
-        ),
-        "a full decode batch": replace(wide, sequences=[(n, 1) for n in range(1, context, 23)]),
-        "window and head norm": replace(wide, window=context // 3, head_norm=True),
-        "a large pool": wide.beyond(far, layers=1),
-    }
-    for name, case in cases.items():
-        errors = kernel_errors(case, dtype, device)
-        wrong = [kernel for kernel, error in errors.items() if not error <= TOLERANCE[dtype]]
-        shown = {"worst_error": max(errors.values())} | {kernel: errors[kernel] for kernel in wrong}
-        yield Finding(name, {"dtype": str(dtype), "head_dim": case.head_dim, **shown}, not wrong)

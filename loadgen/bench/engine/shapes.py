@@ -1,4 +1,4 @@
-"""The models that are checked and timed. Their weights are always random."""
+"""The shapes of the models that are timed. Their weights are always random."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Shape:
 
     @property
     def config(self) -> dict[str, object]:
-        """As in a Llama 3.1 config.json."""
+        """The config.json of a Llama 3.1 of this shape."""
         return {
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -47,7 +47,5 @@ SHAPES = {
     "8b": Shape(32, 4096, 32, 8, 14_336, 128_256),
     "70b-tp2": Shape(80, 8192, 64, 8, 28_672, 128_256, tp=2),
 }
-# Small enough to save and load in a moment, yet with the real models' heads, and so their attention kernels.
-CHECKED_ON_GPU = Shape(3, 1024, 8, 2, 2048, 4001)
-# Small enough for Triton's interpreter.
-CHECKED_ON_CPU = Shape(2, 64, 4, 2, 96, 301)
+# Without a GPU this shape stands in for the others. It is small enough for Triton's interpreter.
+TINY = Shape(2, 64, 4, 2, 96, 301)

@@ -1,17 +1,18 @@
 """Runs parts, each in a process of its own with its own time limit, and reports on them.
 
-A part is a generator of findings. They are saved one by one, so one that hangs or crashes keeps what it had
-found. This process never imports torch, and so takes none of the GPU's memory.
+A part saves its findings one by one, so a hang or a crash keeps the earlier ones. This process never touches
+the GPU, and so takes none of its memory.
 """
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ from cluster.errors import SetupError
 
 FORMAT_VERSION = 1
 LOG_TAIL_CHARACTERS = 6000
+# In a dump of stacks, these frames would crowd out the ones that show where a test hung.
+PYTEST_FRAME = re.compile(r'^  File ".*/(_pytest|pluggy)/.*\n', re.MULTILINE)
 NO_GPU = "NO GPU RESULT: this ran at small shapes on a CPU, and says nothing about any GPU."
 
 Status = Literal["passed", "failed", "timed out"]
@@ -30,14 +33,17 @@ Status = Literal["passed", "failed", "timed out"]
 class Finding:
     name: str
     values: dict[str, float | str | bool]
-    passed: bool = True  # A measurement passes by having been taken.
+    passed: bool = True  # A timing has no verdict, so it always passes.
+
+
+Save = Callable[[Finding], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
     name: str
-    seconds: float  # It may also use what the parts before it left over.
-    function: str  # as module:name; it takes the device and `arguments`
+    seconds: float  # The part may also use the time that earlier parts left over.
+    function: str  # "module:name" of a function that takes a `Save` and then `arguments`
     arguments: tuple[str, ...] = ()
 
 
@@ -55,11 +61,11 @@ class Outcome:
 class Report:
     format_version: int = FORMAT_VERSION
     gpu_result: bool = False
-    passed: bool = False  # until every part has
+    passed: bool = False  # It stays false until every part has passed.
     parts: list[Outcome] = field(default_factory=list)
 
 
-MACHINE = Part("machine", 40, "loadgen.bench.gpu.part:describe_machine")
+MACHINE = Part("machine", 40, "loadgen.bench.engine.part:describe_machine")
 
 
 def run_suite(parts: Sequence[Part], out: Path) -> Report:
@@ -90,7 +96,7 @@ def run_part(part: Part, limit_s: float) -> Outcome:
         found.touch()
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "loadgen.bench.gpu.part", found, part.function, *part.arguments],
+                [sys.executable, "-m", "loadgen.bench.engine.part", found, part.function, *part.arguments],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -102,7 +108,7 @@ def run_part(part: Part, limit_s: float) -> Outcome:
             with suppress(subprocess.TimeoutExpired):
                 status = "failed" if process.wait(limit_s) else "passed"
             if status == "timed out":
-                process.send_signal(signal.SIGUSR1)  # It prints where each thread is, and ends.
+                process.send_signal(signal.SIGUSR1)  # The part prints every thread's stack, and ends.
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(1)
         finally:
@@ -110,7 +116,7 @@ def run_part(part: Part, limit_s: float) -> Outcome:
                 os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
         findings = [Finding(**json.loads(line)) for line in found.read_text().splitlines()]
-        tail = log.read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
+        tail = PYTEST_FRAME.sub("", log.read_text(errors="replace"))[-LOG_TAIL_CHARACTERS:]
     if status == "passed" and not (findings and all(finding.passed for finding in findings)):
         status = "failed"
     return Outcome(part.name, status, round(time.monotonic() - started, 1), round(limit_s, 1), findings, tail)

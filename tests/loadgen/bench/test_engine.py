@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from cluster.errors import SetupError
 from deploy.cli.main import app
-from loadgen.bench.gpu.suite import NO_GPU
+from loadgen.bench.engine.suite import NO_GPU
 
 
 def test_one_rank_is_timed_beside_the_measured_rates(tmp_path, monkeypatch):

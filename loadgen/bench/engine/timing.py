@@ -2,28 +2,33 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from cluster.model import memory
 from cluster.model.sharding import shard_of
 from cluster.requests import Sampling
-from loadgen.bench.gpu.shapes import CHECKED_ON_CPU, SHAPES, Shape
-from loadgen.bench.gpu.steps import make_batch, next_decode, runner_options
-from loadgen.bench.gpu.suite import Finding
+from loadgen.bench.engine.part import default_device
+from loadgen.bench.engine.shapes import SHAPES, TINY, Shape
+from loadgen.bench.engine.steps import make_batch, next_decode, runner_options
+from loadgen.bench.engine.suite import Finding, Save
 from workers.kernels.select import resolve_dtype
 from workers.process.lone_rank import LoneRank
 from workers.runner.batch import Draw, ForwardBatch
 from workers.runner.model_runner import ModelRunner
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 TARGET_BATCH = 8
-DECODE_TARGET = 1.25  # times the memory floor, at most
-PREFILL_TARGET = 0.65  # of the matmul rate, at least
+DECODE_TARGET = 1.25  # A decode step should take at most this many times the memory floor.
+PREFILL_TARGET = 0.65  # A prefill should reach at least this share of the matmul rate.
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.8, top_p=0.9)
 DECODES = [(1, GREEDY), (TARGET_BATCH, GREEDY), (32, GREEDY), (32, NUCLEUS)]
-SPARE_BYTES = 8 * memory.GIB  # beside the weights, for the largest of those and working memory
+SPARE_BYTES = 8 * memory.GIB  # The largest batch's KV and the activations need this beside the weights.
 TOO_LARGE = Finding("not timed", {"reason": "the card has too little memory for this shape"})
 
 
@@ -41,7 +46,7 @@ ON_CPU = Scale(context=32, prompt=64, steps=4, copy_bytes=16 * memory.MIB, matri
 
 
 def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    """Of one action, over five rounds of `repeats` that follow a round to warm up."""
+    """The time of one action: the median of five rounds of `repeats`, after one round of warm-up."""
     rounds = []
     for _ in range(6):
         _wait_for(device)
@@ -53,16 +58,17 @@ def median_seconds(action: Callable[[], object], device: torch.device, repeats: 
     return statistics.median(rounds[1:])
 
 
-def time_engine(device: torch.device, name: str) -> Iterator[Finding]:
+def time_engine(save: Save, name: str) -> None:
+    device = default_device()
     shape, scale = _sized(name, device)
     spec, dtype = shape.spec, resolve_dtype("auto", device)
     shard = shard_of(spec, 0, shape.tp)
     weight_bytes = memory.weight_bytes(spec, shard, dtype.itemsize)
     copy_rate, matmul_rate = _card_rates(device, dtype, scale)
-    torch.cuda.empty_cache()  # so that the runner finds those buffers free
-    yield Finding("measured rates", {"copy_gb_per_s": copy_rate / 1e9, "matmul_tflops": matmul_rate / 1e12})
+    torch.cuda.empty_cache()  # The runner needs the memory that those buffers held.
+    save(Finding("measured rates", {"copy_gb_per_s": copy_rate / 1e9, "matmul_tflops": matmul_rate / 1e12}))
     if not _fits(shape, device):
-        yield TOO_LARGE
+        save(TOO_LARGE)
         return
 
     options = runner_options(
@@ -70,13 +76,13 @@ def time_engine(device: torch.device, name: str) -> Iterator[Finding]:
     )
     runner = ModelRunner(options, LoneRank(0, shape.tp), random_spec=spec)
     runner.cache.normal_()  # Zeros would draw less power, and so run faster than real data.
-    yield _model_finding(name, device, weight_bytes, runner.kernels.name)
+    save(_model_finding(name, device, weight_bytes, runner.kernels.name))
 
     def step_seconds(batch: ForwardBatch, sampling: Sampling, steps: int) -> float:
         draws = [Draw(sampling, row) for row in range(len(batch.sample_rows))]
         pending = [runner.launch(batch, draws)]
 
-        def step() -> None:  # like the engine, which reads a step's tokens once the next is queued
+        def step() -> None:  # Like the engine, this queues the next step before it reads the last one.
             pending.append(runner.launch(batch, draws))
             pending.pop(0).result()
 
@@ -93,28 +99,36 @@ def time_engine(device: torch.device, name: str) -> Iterator[Finding]:
         if judged and size == TARGET_BATCH:
             values["target_met"] = seconds <= DECODE_TARGET * floor
         label = "" if sampling is GREEDY else ", top-p"
-        yield Finding(f"decode, batch {size}, context {scale.context}{label}", {**values})
+        save(Finding(f"decode, batch {size}, context {scale.context}{label}", {**values}))
 
     prompt = torch.randint(len(shard.vocab), (scale.prompt,)).tolist()
     seconds = step_seconds(make_batch([(0, prompt)], scale.prompt), GREEDY, 2)
     products = ((weight_bytes - 2 * table_bytes) * scale.prompt + table_bytes) // dtype.itemsize
-    products += spec.layers * len(shard.heads) * spec.head_dim * scale.prompt**2  # the causal half, twice
+    products += spec.layers * len(shard.heads) * spec.head_dim * scale.prompt**2  # causal attention
     share = 2 * products / seconds / matmul_rate
     values = {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds, "share_of_matmul_rate": share}
     if judged:
         values["target_met"] = share >= PREFILL_TARGET
-    yield Finding(f"prefill, {scale.prompt} tokens", {**values})
+    save(Finding(f"prefill, {scale.prompt} tokens", {**values}))
 
 
-def time_transformers(device: torch.device, name: str) -> Iterator[Finding]:
-    from loadgen.bench.gpu.reference import random_model  # Importing transformers takes seconds.
+def random_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
+    # The import takes seconds, which the engine's own timing can do without.
+    from transformers import AutoConfig, AutoModelForCausalLM
 
+    config = AutoConfig.for_model(**shape.config)  # type: ignore[arg-type]
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def time_transformers(save: Save, name: str) -> None:
+    device = default_device()
     shape, scale = _sized(name, device)
     if not _fits(shape, device):
-        yield TOO_LARGE
+        save(TOO_LARGE)
         return
     model = random_model(shape, device, resolve_dtype("auto", device))
-    yield _model_finding(name, device, model.get_memory_footprint(), str(model.config._attn_implementation))
+    save(_model_finding(name, device, model.get_memory_footprint(), str(model.config._attn_implementation)))
 
     def seconds_for(sequences: int, length: int, new: int) -> float:
         ids = torch.randint(shape.vocab, (sequences, length), device=device)
@@ -123,20 +137,24 @@ def time_transformers(device: torch.device, name: str) -> Iterator[Finding]:
         return median_seconds(lambda: model.generate(ids, attention_mask=mask, **options), device)  # type: ignore[operator]
 
     seconds = seconds_for(1, scale.prompt, 1)
-    yield Finding(
-        f"prefill, {scale.prompt} tokens", {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds}
+    save(
+        Finding(
+            f"prefill, {scale.prompt} tokens", {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds}
+        )
     )
     longer, shorter = (seconds_for(TARGET_BATCH, scale.context, new) for new in (1 + scale.steps, 1))
     seconds = (longer - shorter) / scale.steps
-    yield Finding(
-        f"decode, batch {TARGET_BATCH}, context {scale.context}",
-        {"ms": 1e3 * seconds, "tokens_per_s": TARGET_BATCH / seconds},
+    save(
+        Finding(
+            f"decode, batch {TARGET_BATCH}, context {scale.context}",
+            {"ms": 1e3 * seconds, "tokens_per_s": TARGET_BATCH / seconds},
+        )
     )
 
 
 def _sized(name: str, device: torch.device) -> tuple[Shape, Scale]:
     shape = SHAPES[name]
-    return (shape, ON_GPU) if device.type == "cuda" else (replace(CHECKED_ON_CPU, tp=shape.tp), ON_CPU)
+    return (shape, ON_GPU) if device.type == "cuda" else (replace(TINY, tp=shape.tp), ON_CPU)
 
 
 def _fits(shape: Shape, device: torch.device) -> bool:
@@ -150,7 +168,7 @@ def _model_finding(name: str, device: torch.device, weight_bytes: int, kernels: 
 
 
 def _card_rates(device: torch.device, dtype: torch.dtype, scale: Scale) -> tuple[float, float]:
-    """Bytes read and written a second by a copy, and operations a second in a matrix product."""
+    """Returns the bytes a second that a copy reads and writes, and a matmul's operations a second."""
     source, target = torch.randn(2, scale.copy_bytes // dtype.itemsize, dtype=dtype, device=device)
     left, right = torch.randn(2, scale.matrix_side, scale.matrix_side, dtype=dtype, device=device)
     copy_s = median_seconds(lambda: target.copy_(source), device, 5)

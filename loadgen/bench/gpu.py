@@ -1,0 +1,76 @@
+"""`make gpu-check`: runs the tests in tests/gpu, and then the timings of `baton bench engine`.
+
+Each part gets a pytest process of its own, because a CUDA fault or a hung NCCL call ruins its whole process.
+"""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from cluster.errors import BatonError, SetupError
+from loadgen.bench.engine.plan import timing_parts
+from loadgen.bench.engine.suite import Finding, Part, Save, run_suite
+
+TESTS = Path(__file__).parents[2] / "tests" / "gpu"
+RUN_TESTS = "loadgen.bench.gpu:run_tests"
+# With the machine's description and the timings, these limits add up to less than eight minutes.
+CHECKS = [
+    Part("kernels", 50, RUN_TESTS, (f"{TESTS}/test_kernels.py",)),
+    Part("graphs", 30, RUN_TESTS, (f"{TESTS}/test_graphs.py",)),
+    Part("logits", 55, RUN_TESTS, (f"{TESTS}/test_logits.py",)),
+    Part("link", 35, RUN_TESTS, (f"{TESTS}/test_channel.py",)),
+    Part("hand-off", 50, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp1")),
+    Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
+]
+PYTEST_FLAGS = [
+    *("-m", "gpu", "-q", "--tb=short"),
+    "--capture=no",  # The report keeps the workers' log, which says which transport they chose.
+    f"--confcutdir={TESTS}",  # The other tests' fixtures need packages that a GPU image lacks.
+    *("-p", "no:cacheprovider", "-W", "ignore::pytest.PytestConfigWarning"),
+]
+
+
+def run_tests(save: Save, *selection: str) -> None:
+    """Saves each `record_property(name, values)` of a test as a finding, with that test's verdict."""
+    import pytest
+
+    class SaveFindings:
+        def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+            if report.when == "call":
+                for name, values in report.user_properties:
+                    assert isinstance(values, dict)
+                    save(Finding(name, values, report.passed))
+
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    sys.exit(pytest.main([*PYTEST_FLAGS, *selection], plugins=[SaveFindings()]))
+
+
+def main() -> None:
+    parts = {part.name: part for part in (*CHECKS, *timing_parts())}
+    parser = argparse.ArgumentParser(
+        "python3 -m loadgen.bench.gpu", description="Check the CUDA path on this machine, and time it."
+    )
+    parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"), help="the JSON to write")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    arguments = parser.parse_args()
+    chosen = [parts[name] for name in arguments.only]
+    try:
+        if any(part in CHECKS for part in chosen):
+            _require_tests()
+        report = run_suite(chosen, arguments.out)
+    except BatonError as error:
+        sys.exit(f"gpu-check: {error}")
+    sys.exit(0 if report.passed else 1)
+
+
+def _require_tests() -> None:
+    if not TESTS.is_dir():
+        raise SetupError(f"there is no {TESTS}: run this from a checkout of Baton")
+    if not importlib.util.find_spec("pytest"):
+        raise SetupError(f"the checks need pytest: run `{sys.executable} -m pip install pytest`")
+
+
+if __name__ == "__main__":
+    main()

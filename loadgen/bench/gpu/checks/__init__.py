@@ -1,1 +1,0 @@
-"""The parts that can find a wrong answer."""

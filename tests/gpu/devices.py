@@ -1,0 +1,26 @@
+"""The device under test, and how several NCCL ranks fit on however many GPUs there are."""
+
+import secrets
+
+import torch
+
+from loadgen.bench.engine.part import default_device
+
+DEVICE = default_device()
+ON_GPU = DEVICE.type == "cuda"
+
+
+def devices_for(ranks):
+    if not ON_GPU:
+        return ["cpu"] * ranks
+    return [f"cuda:{rank % torch.cuda.device_count()}" for rank in range(ranks)]
+
+
+def nccl_environment(devices):
+    """The variables for one rank. NCCL refuses two ranks on one GPU, so such ranks pose as separate hosts.
+
+    They then talk over loopback sockets, which shows that they work but says nothing of their speed.
+    """
+    if len(set(devices)) == len(devices):
+        return {}
+    return {"NCCL_HOSTID": secrets.token_hex(8), "NCCL_NET": "Socket"}
