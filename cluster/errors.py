@@ -10,6 +10,8 @@ class SetupError(BatonError):
 
 
 class InvalidRequest(BatonError):
+    """The request is malformed. `field` names the part at fault, if one is."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field

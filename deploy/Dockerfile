@@ -17,7 +17,7 @@ RUN pip install --no-cache-dir -c /src/constraints.txt /src "ray[serve]==${RAY_V
     && python -P -c "import workers.kernels.cpu._native" \
     && rm -rf /src
 
-# Without the bootstrap file Ray calls cloud metadata addresses, and without the empty URL its makers.
+# The bootstrap file stops Ray calling cloud metadata addresses, and the empty URL stops its usage report.
 RUN useradd --create-home --uid 1000 baton \
     && echo 'provider: {type: local}' > /home/baton/ray_bootstrap_config.yaml \
     && mkdir /models /home/baton/.ray \

@@ -1,1 +1,1 @@
-"""Putting it together: the command line and the Ray Serve application."""
+"""The command line and the Ray Serve application, which assemble a cluster from the other packages."""

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 
 import ray
 from ray import serve
-from ray._private.state import state as cluster_state
 
 from cluster.config.parsing import canonical_keys, parse_settings
 from cluster.config.settings import DECLARATIONS, Role, Settings
 from cluster.errors import SetupError
 from cluster.timeouts import SHUTDOWN_GRACE_S
-from deploy.ray import scaling
+from deploy.ray import private, scaling
 from deploy.ray.devices import Devices, choose_devices, local_gpu_count
 from deploy.ray.interfaces import EVERY_INTERFACE
 from deploy.ray.replicas.control_plane import ControlPlaneReplica
@@ -21,16 +20,12 @@ from deploy.ray.replicas.worker import WorkerReplica
 
 CONTROL_PLANE = "control-plane"
 ROUTER = "router"
-# Ray gives every node a resource named for its address, and the head this one as well.
-HEAD_NODE = "node:__internal_head__"
-# NCCL is reported to hang on NVSwitch machines when processes see different GPUs, so Ray must hide none.
-ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 def build(args: Mapping[str, object]) -> serve.Application:
     """The builder for `serve run` and `serve deploy`. Its arguments are the keys of a config file.
 
-    The router opens ports of its own only if one is named, since the defaults are those of Serve's proxies.
+    The router opens its own ports only if `args` names one, because Serve's proxies take the default ports.
     """
     values = _from_environment() | canonical_keys(args)
     listen = bool({"http_port", "grpc_port"} & set(values))
@@ -51,24 +46,24 @@ def _from_environment() -> dict[str, object]:
 
 
 def cluster_gpu_count() -> int:
-    """The GPUs that Ray has, or that its autoscaler may add."""
-    ceiling = cluster_state.get_max_resources_from_cluster_config() or {}
-    return int(max(ray.cluster_resources().get("GPU", 0), ceiling.get("GPU", 0)))
+    """The GPUs that Ray has now, or the most that its autoscaler may provide."""
+    return int(max(ray.cluster_resources().get("GPU", 0), private.autoscaler_limits().get("GPU", 0)))
 
 
 def application(
-    settings: Settings, devices: Devices, *, listen: bool, home: str = HEAD_NODE
+    settings: Settings, devices: Devices, *, listen: bool, router_node: str = private.HEAD_NODE
 ) -> serve.Application:
-    """Routers run on the node that has the resource `home`, unless there are several and any node will do."""
+    """Routers run on the node that has the resource `router_node`, unless there are several routers and
+    clients can reach them on any node. With `listen`, they open their own ports."""
     launch = scaling.new_launch()
-    control = _deployment(ControlPlaneReplica, CONTROL_PLANE, HEAD_NODE).options(user_config={})
+    control = _deployment(ControlPlaneReplica, CONTROL_PLANE, private.HEAD_NODE).options(user_config={})
     control_plane = control.bind(settings, devices, launch)
     pools = [
         _pool(role, settings, devices, launch).bind(role, settings, devices, control_plane)
         for role in settings.pools
     ]
     anywhere = settings.routers > 1 and (not listen or settings.host in EVERY_INTERFACE)
-    routers = _deployment(RouterReplica, ROUTER, None if anywhere else home).options(
+    routers = _deployment(RouterReplica, ROUTER, None if anywhere else router_node).options(
         num_replicas=settings.routers,
         max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
     )
@@ -83,7 +78,7 @@ def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serv
         ray_actor_options={
             "num_cpus": devices.cpus_for(tp, settings.threads),
             "num_gpus": devices.gpus_for(tp),
-            **({"runtime_env": ALL_GPUS_VISIBLE} if devices.cuda else {}),
+            **({"runtime_env": {"env_vars": private.ALL_GPUS_VISIBLE}} if devices.cuda else {}),
         },
         health_check_period_s=0.5,
     )

@@ -1,4 +1,4 @@
-"""`baton status`, `baton drain` and `baton scale`: looking at a cluster's workers, and changing them."""
+"""`baton status`, `baton drain` and `baton scale`: they show and change a cluster's workers."""
 
 import json
 import time
@@ -27,7 +27,7 @@ def status(
 ) -> None:
     """Show pools, workers, queues and KV use."""
     from deploy.cli.connection import Endpoint, fetch_status
-    from deploy.cli.status_view import picture
+    from deploy.cli.status_view import render_status
 
     endpoint = Endpoint(url, api_key, ("grpc", "http", "https"))
     cluster = fetch_status(endpoint)
@@ -37,7 +37,7 @@ def status(
     elif as_json:
         print(json.dumps(cluster, indent=2))
     else:
-        _console().print(picture(cluster))
+        _console().print(render_status(cluster))
 
 
 def drain(
@@ -73,7 +73,7 @@ def scale(
 
 
 def _watch(endpoint: "Endpoint", first: dict) -> Iterator[dict | BatonError]:
-    """Goes on through failures, since a restart is one of the things that people watch."""
+    """Yields errors instead of raising them, so that a user can watch a cluster restart."""
     from deploy.cli.connection import fetch_status
 
     yield first
@@ -88,7 +88,7 @@ def _watch(endpoint: "Endpoint", first: dict) -> Iterator[dict | BatonError]:
 def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
     from rich.live import Live
 
-    from deploy.cli.status_view import Trends, picture
+    from deploy.cli.status_view import Trends, render_status
 
     console = _console()
     trends = Trends()
@@ -99,7 +99,7 @@ def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
                     live.update(printable(str(update)), refresh=True)
                 else:
                     trends.add(update)
-                    live.update(picture(update, trends), refresh=True)
+                    live.update(render_status(update, trends), refresh=True)
         return
     for update in updates:
         if isinstance(update, BatonError):
@@ -107,7 +107,7 @@ def _show_each(updates: Iterator[dict | BatonError], as_json: bool) -> None:
         elif as_json:
             print(json.dumps(update), flush=True)
         else:
-            console.print(picture(update), "")
+            console.print(render_status(update), "")
 
 
 def _console() -> "Console":

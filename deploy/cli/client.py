@@ -95,19 +95,19 @@ def chat(
                 continue
             turn = ChatMessage(role="user", content=line)
             request = GenerateRequest(chat=Chat(messages=[*history, turn]), sampling=sampling)
-            pieces: list[str] = []
+            chunks: list[str] = []
             try:
                 with suppress(KeyboardInterrupt):
-                    _print_answer(client, request, pieces)
+                    _print_answer(client, request, chunks)
             except BatonError as error:
                 too_long = isinstance(error, InvalidRequest) and len(history) > len(opening)
                 _note(f"baton: {error}" + (" (/clear starts afresh)" if too_long else ""))
             else:
-                history += [turn, ChatMessage(role="assistant", content="".join(pieces))]
+                history += [turn, ChatMessage(role="assistant", content="".join(chunks))]
 
 
 def printable(text: str) -> str:
-    """Keeps a model's or a server's text from giving orders to the terminal."""
+    """Removes control characters, so that a model's or a server's text cannot send terminal escape codes."""
     return _TERMINAL_CONTROLS.sub("", text)
 
 
@@ -146,18 +146,18 @@ def _sampling(
     )
 
 
-def _print_answer(client: "GrpcClient", request: "GenerateRequest", pieces: list[str]) -> None:
-    """Adds to `pieces` as it goes, so that the caller keeps an answer that was interrupted."""
+def _print_answer(client: "GrpcClient", request: "GenerateRequest", chunks: list[str]) -> None:
+    """Adds to `chunks` as it goes, so that the caller keeps an answer that was interrupted."""
     from protos.inference_pb2 import FINISH_REASON_LENGTH
 
     on_terminal = sys.stdout.isatty()
     try:
         with closing(client.generate(request)) as responses:
             for response in responses:
-                pieces.append(response.text)
+                chunks.append(response.text)
                 print(printable(response.text) if on_terminal else response.text, end="", flush=True)
     finally:
-        if pieces:
+        if chunks:
             print(flush=True)
     if on_terminal and response.finish_reason == FINISH_REASON_LENGTH:
         _note(f"[cut at {response.usage.completion_tokens} tokens]")

@@ -1,4 +1,4 @@
-"""Reaching a running cluster from the command line. Every failure is a one-line `BatonError`."""
+"""The command line's clients for a running cluster. Every failure is a one-line `BatonError`."""
 
 import ipaddress
 import json
@@ -28,7 +28,7 @@ _DEFAULT_PORTS = {"grpc": 9000, "grpcs": 9000, "http": 80, "https": 443}
 
 class Endpoint:
     def __init__(self, url: str, api_key: str | None, schemes: tuple[str, ...]) -> None:
-        """Each of `schemes` also stands for its form with TLS, which ends in "s"."""
+        """Each of `schemes` also allows its TLS form: "grpc" allows "grpcs"."""
         wrong_form = BatonError(
             f"--url must be {' or '.join(f'{s}://HOST:PORT' for s in schemes)}, not {url!r}"
         )
@@ -104,7 +104,7 @@ class GrpcClient:
                 raise InvalidRequest(details) from None
             if code == grpc.StatusCode.UNAUTHENTICATED:
                 raise _wrong_key() from None
-            # gRPC has one code for a server that is busy and for one that is not there.
+            # gRPC uses the same code for a busy server and an absent one, so the text must tell them apart.
             if code == grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect"):
                 raise self._endpoint.unreachable(details.partition("last error: ")[2]) from None
             raise BatonError(f"{details} ({code.name} from {self._endpoint.url})") from None

@@ -19,7 +19,7 @@ def serve(settings: Settings) -> None:
     from deploy.local.announcer import Announcer
 
     announcer = Announcer(settings)
-    # Nothing needs cleaning up yet, and an orderly exit would wait for a download's threads.
+    # Exit at once for now: nothing needs cleaning up yet, and an orderly exit would wait for a download.
     on_stop_signals(lambda *_: os._exit(0))
     with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.
         if settings.ray_address:

@@ -1,4 +1,4 @@
-"""How `baton status` draws a cluster. It reads the JSON of any release, so newer keys may be missing."""
+"""Draws a cluster for `baton status`. It reads the JSON of any release, so newer keys may be missing."""
 
 import math
 import time
@@ -35,7 +35,7 @@ class Trends:
         ]
 
 
-def picture(cluster: dict, trends: Trends | None = None) -> RenderableType:
+def render_status(cluster: dict, trends: Trends | None = None) -> RenderableType:
     pools = {pool["role"]: pool for pool in cluster.get("pools", [])}
     by_role = _workers_by_role(cluster)
     parts: list[RenderableType] = [_text(cluster["model"], "bold")]

@@ -56,7 +56,7 @@ class Announcer:
     def members(self, view: Membership | Snapshot) -> None:
         self._scaling(view)
         listed = {member.id: member for member in view.members}
-        causes = {farewell.id: f": {farewell.failure}" for farewell in view.failures}
+        causes = {failed.id: f": {failed.failure}" for failed in view.failures}
         staying = Counter(member.role for member in view.members if member.state != "draining")
         short = {pool.role for pool in view.pools if staying[pool.role] < pool.target_workers}
         for gone in sorted(self._listed.keys() - listed.keys()):

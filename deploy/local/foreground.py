@@ -1,4 +1,4 @@
-"""Running the application in the foreground: deploy it, wait until it answers, and stop it on a signal."""
+"""Runs the application in the foreground: deploys it, waits until it answers, and stops it on a signal."""
 
 import asyncio
 import os
@@ -10,7 +10,6 @@ from pathlib import Path
 import aiohttp
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.schema import LoggingConfig
 
 from cluster.config.settings import Settings
@@ -21,6 +20,7 @@ from cluster.timeouts import SHUTDOWN_GRACE_S
 from deploy import app
 from deploy.local.announcer import Announcer
 from deploy.local.signals import stop_signals
+from deploy.ray import private
 from deploy.ray.devices import Devices, choose_devices
 from deploy.ray.interfaces import EVERY_INTERFACE
 from deploy.ray.replicas.node import control_client, share_cluster_token
@@ -30,14 +30,14 @@ STARTING_POLL_S = 0.25
 
 
 def serve_on_own_ray(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
-    """The caller ends Ray afterwards, and everything with it."""
+    """Removes nothing afterwards, because the caller then ends Ray and every replica with it."""
     _deploy(settings, devices)
     asyncio.run(_supervise(settings, announcer, logs))
 
 
 def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) -> None:
-    """Leaves the Ray cluster as it found it."""
-    serve_was_running = _get_global_client(raise_if_no_controller_running=False) is not None
+    """Removes the application afterwards, and stops Serve too if only Baton was using it."""
+    serve_was_running = private.serve_is_running()
     if APP_NAME in serve.status().applications:
         raise SetupError(
             f"this Ray cluster already has an application named {APP_NAME}. Stop its `baton serve`, or if "
@@ -50,7 +50,7 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
         _deploy(settings, devices)
         asyncio.run(_supervise(settings, announcer, logs))
     finally:
-        # Serve carries these out even if we are interrupted.
+        # Serve's controller finishes either call even if this process is interrupted.
         if serve_was_running or serve.status().applications.keys() - {APP_NAME}:
             serve.delete(APP_NAME)
         else:
@@ -58,19 +58,16 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
 
 
 def _deploy(settings: Settings, devices: Devices) -> None:
-    """With no route prefix, the application takes nothing from those behind Serve's proxies."""
+    """The application has no route prefix, so it takes no traffic from other applications on the cluster."""
     share_cluster_token(APP_NAME, replace=bool(os.environ.get(TOKEN_VARIABLE)))
     quiet = LoggingConfig(enable_access_log=False)
     serve.start(proxy_location="Disabled", logging_config=quiet)
-    application = app.application(
-        settings, devices, listen=True, home=f"node:{ray.util.get_node_ip_address()}"
-    )
-    target = serve.RunTarget(application, APP_NAME, route_prefix=None, logging_config=quiet)
-    serve.run_many([target], wait_for_applications_running=False)
+    application = app.application(settings, devices, listen=True, router_node=private.this_node())
+    private.run_without_waiting(application, APP_NAME, quiet)
 
 
 async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> None:
-    """The first signal lets running requests finish, and the second does not."""
+    """The first signal lets running requests finish. A second signal stops the cluster at once."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -85,7 +82,7 @@ async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> No
 async def _let_requests_finish(control: ControlClient, announcer: Announcer) -> None:
     with suppress(Unavailable):
         if not any(load.waiting or load.running for load in (await control.status()).loads.values()):
-            return  # Serve's orderly shutdown takes seconds, and there is nothing for it to save.
+            return  # Serve's orderly shutdown takes seconds, and no request needs it.
     announcer.stopping(SHUTDOWN_GRACE_S)
     await serve.shutdown_async()
 
@@ -123,7 +120,7 @@ async def _routers_up(settings: Settings, announcer: Announcer) -> bool:
     hosts = _router_hosts(settings)
     try:
         for host in set(hosts):
-            # Not verified: nothing secret is sent, and the certificate is for the name that clients use.
+            # The certificate names the host that clients use, so it is not verified. No secret is sent.
             async with aiohttp.request("GET", f"{announcer.http_url(host)}/health", ssl=False) as response:
                 if not response.ok:
                     return False
@@ -134,11 +131,11 @@ async def _routers_up(settings: Settings, announcer: Announcer) -> bool:
 
 def _router_hosts(settings: Settings) -> list[str]:
     """The address of each running router."""
-    details = _get_global_client().get_serve_details()  # type: ignore[union-attr]
+    routers = private.serve_details().applications[APP_NAME].deployments[app.ROUTER]
     return [
-        replica["node_ip"] if settings.host in EVERY_INTERFACE else settings.host
-        for replica in details["applications"][APP_NAME]["deployments"][app.ROUTER]["replicas"]
-        if replica["state"] == "RUNNING"
+        str(replica.node_ip) if settings.host in EVERY_INTERFACE else settings.host
+        for replica in routers.replicas
+        if replica.state == "RUNNING"
     ]
 
 

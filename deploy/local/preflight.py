@@ -1,4 +1,4 @@
-"""Everything that can be refused before Ray starts, cheapest first."""
+"""The checks that run before Ray starts, cheapest first, so that a mistake is reported quickly."""
 
 import errno
 import re
@@ -68,7 +68,7 @@ def _with_checked_files(settings: Settings) -> Settings:
 
 
 def _absolute(path: str) -> str:
-    """Replicas have another home and working folder."""
+    """Paths must be absolute, because replicas have a different home and working folder."""
     return str(Path(path).expanduser().absolute())
 
 
@@ -92,8 +92,8 @@ def claim_port(host: str, port: int, option: str) -> None:
     try:
         socket.create_server((host, port), family=family).close()
         if sys.platform == "linux":
-            # Bound but not listening, for this process's life: the router may still take the port, while
-            # Ray's many sockets on ports of the system's choice may not.
+            # A socket that is bound but not listening reserves the port for this process's life. The router
+            # can still bind it, but the system will not hand it to one of Ray's many sockets.
             claim = socket.socket(family)
             claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             claim.bind((host, port))

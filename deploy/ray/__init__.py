@@ -1,1 +1,1 @@
-"""Starting Ray, and running Baton's parts as Serve replicas."""
+"""Starts Ray, and runs the router, the workers and the control plane as Serve replicas."""

@@ -1,4 +1,4 @@
-"""Deciding what the workers run on."""
+"""Decides which devices the workers run on, and what each worker reserves from Ray."""
 
 import ctypes
 import math
@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
 
-# Next to nothing, yet enough to keep a worker off a node that was started with no CPUs, as a head often is.
+# Reserving this tiny amount keeps a worker off a node that was started with no CPUs, as a head often is.
 NOMINAL_CPUS = 0.001
 
 
 @dataclass(frozen=True)
 class Devices:
     cuda: bool
-    sharers: int  # ranks to a device: to one GPU, or to the cores and memory of all the nodes
-    spread: bool = False  # CPU workers on a cluster that may have several nodes
+    sharers: int  # how many ranks share one GPU or, on CPUs, the cores and memory of all the nodes
+    spread: bool = False  # whether these are CPU workers on a cluster that may have several nodes
 
     def gpus_for(self, tp: int) -> float:
-        """What a worker asks of Ray, which counts in ten-thousandths of a GPU."""
+        """The GPUs that a worker reserves, rounded down because Ray counts in ten-thousandths of a GPU."""
         return (tp * 10_000 // self.sharers) / 10_000 if self.cuda else 0
 
     def cpus_for(self, tp: int, threads: int | None) -> float:
@@ -29,10 +29,10 @@ class Devices:
         return tp * threads if threads else NOMINAL_CPUS
 
     def sharers_on_node(self, settings: Settings, node_cpus: int, nodes: int) -> int:
-        """The ranks to allow for on a node with `node_cpus`, one of `nodes` that have any."""
+        """How many ranks may share a node that has `node_cpus`. `nodes` counts the nodes that have CPUs."""
         if not self.spread:
             return self.sharers
-        if settings.threads:  # They are reserved, so Ray admits no more than fit.
+        if settings.threads:  # Workers reserve these CPUs, so Ray places no more ranks than fit.
             return min(self.sharers, max(1, node_cpus // settings.threads))
         # Serve spreads each pool over the nodes.
         return sum(math.ceil(size / nodes) * settings.tp_of(role) for role, size in settings.pools.items())
@@ -47,7 +47,7 @@ class Devices:
 
 
 def local_gpu_count(settings: Settings) -> int:
-    """Asks torch, because a GPU is no use to a build of torch without CUDA."""
+    """Counts GPUs through torch, because a build of torch without CUDA cannot use any."""
     if settings.device == "cpu":
         return 0
     try:
@@ -60,7 +60,7 @@ def local_gpu_count(settings: Settings) -> int:
 
 
 def choose_devices(settings: Settings, gpus: int, *, may_grow: bool = False) -> Devices:
-    """On a cluster that `may_grow`, workers wait for the GPUs that it lacks."""
+    """Too few GPUs is an error, unless the cluster `may_grow`: then workers wait for more nodes."""
     ranks = sum(settings.worker_tps)
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
         return Devices(cuda=False, sharers=ranks, spread=may_grow)
@@ -75,7 +75,7 @@ def choose_devices(settings: Settings, gpus: int, *, may_grow: bool = False) -> 
 
 
 def gpu_shortage(settings: Settings, gpus: int) -> str | None:
-    """Why `gpus` cannot hold the pools at their smallest working size. They need not hold the largest."""
+    """Says why `gpus` cannot hold the pools at their smallest working size, or returns None if they can."""
     sizes = {role: max(1, bounds.least) for role, bounds in settings.bounds.items()}
     ranks = sum(size * settings.tp_of(role) for role, size in sizes.items())
     if ranks <= gpus:

@@ -1,4 +1,4 @@
-"""Turning `--interface` into an address of this machine."""
+"""Turns `--interface` into an address of this machine."""
 
 import socket
 
@@ -13,7 +13,7 @@ def address_on(interface: str) -> str:
     addresses = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
-        for entry in reversed(entries)  # The first is the interface's main one.
+        for entry in reversed(entries)  # Reversed, so that an interface's first address wins.
         if entry.family == socket.AF_INET
     }
     if interface not in addresses:

@@ -6,7 +6,7 @@ Nothing here starts Ray or runs its launcher.
 import importlib.resources
 import json
 import re
-from importlib.metadata import requires
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -15,6 +15,7 @@ import pytest
 import ray
 import yaml
 from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
@@ -26,9 +27,13 @@ from cluster.model import memory
 from cluster.model.spec import read_model_spec
 from deploy import app
 from deploy.cli.fit import GPU_GIB, Plan
+from deploy.ray import private
 from tests.support.checkpoints import LLAMA_70B, config_folder
 
 DEPLOY = Path(deploy.__file__).parent
+PROJECT = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+LAUNCHER = yaml.safe_load((DEPLOY / "launcher/cluster.yaml").read_text())
 KUBERNETES = "1.34"
 CLAIM, SERVICE = yaml.safe_load_all((DEPLOY / "kubernetes/rayservice.yaml").read_text())
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
@@ -40,7 +45,7 @@ SERVE_CONFIGS = {
 
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
-    """Many of Ray's functions would start it unasked, and not through `isolate`."""
+    """Many of Ray's functions start Ray if it is not running, and would do so without `isolate`."""
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("something tried to start Ray"))
 
 
@@ -103,7 +108,7 @@ def test_serve_accepts_its_configs(name):
 )
 def test_routers_leave_the_head_only_if_they_can_be_reached_elsewhere(args, on_the_head):
     router = deployments({"device": "cpu", **args})[app.ROUTER]
-    assert (app.HEAD_NODE in router.ray_actor_options["resources"]) == on_the_head
+    assert (private.HEAD_NODE in router.ray_actor_options["resources"]) == on_the_head
 
 
 @pytest.mark.parametrize("args", [{"ray_address": "h:1"}, {"tls_cert": "c", "tls_key": "k"}])
@@ -130,12 +135,26 @@ def test_kubernetes_accepts_the_claim_and_the_pods():
 
 
 def test_the_image_and_the_manifest_name_one_ray_that_baton_supports():
-    (version,) = re.findall(r"ARG RAY_VERSION=(.*)", (DEPLOY / "Dockerfile").read_text())
+    (version,) = re.findall(r"ARG RAY_VERSION=(.*)", DOCKERFILE)
     assert CLUSTER["rayVersion"] == version
-    (needed,) = (r for r in map(Requirement, requires("baton-serve")) if r.name == "ray")
+    (needed,) = (r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "ray")
     assert version in needed.specifier
+    major, minor, *_ = Version(ray.__version__).release
+    assert f"{major}.{minor + 1}.0" not in needed.specifier, "cap Ray at the minor version that is tested"
+
+
+def test_the_launcher_and_the_manifest_take_their_ray_from_this_releases_image():
+    groups = CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]
+    images = {group["template"]["spec"]["containers"][0]["image"] for group in groups}
+    assert images == {LAUNCHER["docker"]["image"]} == {f"registry.example.com/baton:{PROJECT['version']}"}
+
+
+def test_the_image_keeps_ray_from_calling_out():
+    assert f"echo '{private.BOOTSTRAP_TEXT.strip()}' > /home/baton/{private.BOOTSTRAP_FILE}" in DOCKERFILE
+    variables = {name: value.strip('"') for name, value in re.findall(r"(RAY_\w+)=(\S+)", DOCKERFILE)}
+    assert (private.NO_USAGE_REPORTS | private.NORMAL_PRIORITY).items() <= variables.items()
 
 
 def test_the_launcher_file_fits_rays_schema():
     schema = json.loads((importlib.resources.files(ray) / "autoscaler/ray-schema.json").read_text())
-    jsonschema.validate(yaml.safe_load((DEPLOY / "launcher/cluster.yaml").read_text()), schema)
+    jsonschema.validate(LAUNCHER, schema)

@@ -1,19 +1,19 @@
 from rich.console import Console
 
-from deploy.cli.status_view import Trends, picture
+from deploy.cli.status_view import Trends, render_status
 from protos.admin_pb2 import ClusterStatus, PoolStatus, ScalingDecision, WorkerStatus
 from router.api.proto_json import as_json
 
 
 def cluster(waiting=0, reason="20 running and 5 waiting"):
-    decoder = WorkerStatus(
+    decode_worker = WorkerStatus(
         id="decode-1", role="decode", state="ready", waiting=waiting, kv_pages_total=64, kv_pages_cached=17
     )
     short = {"unplaced_workers": 2, "unplaced_reason": "a worker needs 2 GPU", "demand": 2.54}
     return as_json(
         ClusterStatus(
             model="tiny",
-            workers=[decoder],
+            workers=[decode_worker],
             pools=[
                 PoolStatus(role="decode", min_workers=1, max_workers=4, target_workers=3, **short),
                 PoolStatus(role="prefill", max_workers=2),
@@ -26,7 +26,7 @@ def cluster(waiting=0, reason="20 running and 5 waiting"):
 def lines(*arguments):
     console = Console(width=100, color_system=None)
     with console.capture() as captured:
-        console.print(picture(*arguments))
+        console.print(render_status(*arguments))
     return [" ".join(line.split()) for line in captured.get().splitlines()]
 
 

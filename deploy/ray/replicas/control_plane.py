@@ -13,8 +13,8 @@ from deploy.ray.replicas.logs import log_with_serve
 from deploy.ray.replicas.node import confine_to_node
 from deploy.ray.scaling import ServeOrchestrator
 
-# Workers on one machine's CPU ask Ray for nothing, so nothing else would stop a mistyped size.
-MOST_RANKS_A_CORE = 4
+# CPU workers on one machine reserve nothing from Ray, so only this limit stops a mistyped pool size.
+MAX_RANKS_PER_CORE = 4
 
 
 class ControlPlaneReplica:
@@ -22,7 +22,7 @@ class ControlPlaneReplica:
         host = confine_to_node(settings.interface)
         log_with_serve("cluster")
         orchestrator = ServeOrchestrator(launch)
-        most_ranks = max(devices.sharers, MOST_RANKS_A_CORE * (os.cpu_count() or 1))
+        most_ranks = max(devices.sharers, MAX_RANKS_PER_CORE * (os.cpu_count() or 1))
         autoscaler = Autoscaler(
             settings,
             on_gpu=devices.cuda,
@@ -40,6 +40,6 @@ class ControlPlaneReplica:
         return self._control_plane.address
 
     async def __del__(self) -> None:
-        """Serve stops every deployment at once, and the others need this one while they drain."""
+        """Serve stops all deployments at once, so wait: routers and workers need this one to drain."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._control_plane.emptied(), SHUTDOWN_GRACE_S + 2)

@@ -1,4 +1,4 @@
-"""Getting Baton's log lines into a replica's log."""
+"""Sends Baton's log lines to a replica's log."""
 
 import logging
 

@@ -1,13 +1,10 @@
-"""What every replica does to take its place in the cluster."""
+"""How a replica joins the cluster: its token, its address, its devices and its control-plane client."""
 
 import os
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
-from ray.serve._private import replica as serve_replica
-from ray.serve._private.replica import add_port_to_grpc_server
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -15,6 +12,7 @@ from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import Unavailable
 from cluster.rpc import TOKEN_VARIABLE, address, cluster_token
+from deploy.ray import private
 from deploy.ray.devices import Devices
 from deploy.ray.interfaces import address_on
 from workers.process.ranks import Placement
@@ -31,12 +29,14 @@ def control_client(control_plane: DeploymentHandle) -> ControlClient:
 
 
 def share_cluster_token(app_name: str, *, replace: bool = False) -> None:
-    """Puts the token that Ray's own store holds in this process's environment. The first caller supplies it.
+    """Copies the cluster token from Ray's store to this process's environment. The first caller supplies it.
 
-    There it outlives a redeployment, and unlike a `runtime_env` it shows in no config, log or command line.
+    In the store the token outlives a redeployment, and unlike a `runtime_env` it shows in no config, log or
+    command line.
     """
-    _internal_kv_put(app_name, os.fsencode(cluster_token()), overwrite=replace, namespace=TOKEN_VARIABLE)
-    os.environ[TOKEN_VARIABLE] = os.fsdecode(_internal_kv_get(app_name, namespace=TOKEN_VARIABLE))
+    store = private.KeyValueStore(TOKEN_VARIABLE)
+    store.put(app_name, os.fsencode(cluster_token()), overwrite=replace)
+    os.environ[TOKEN_VARIABLE] = os.fsdecode(store.get(app_name))
 
 
 def place_worker(role: str, settings: Settings, devices: Devices) -> Placement:
@@ -51,14 +51,9 @@ def place_worker(role: str, settings: Settings, devices: Devices) -> Placement:
 
 
 def confine_to_node(interface: str | None = None) -> str:
-    """A replica's first call. It takes the cluster's token, and returns the one address to listen on.
-
-    After its constructor, every replica opens a port for calls from other deployments, on every interface
-    and with no setting to say otherwise. A test of the cluster's listening sockets guards this patch.
-    """
+    """Every replica calls this first. It fetches the cluster token, and keeps Serve's own port off the node's
+    other interfaces. It returns the address that Baton's servers in this replica must listen on."""
     share_cluster_token(serve.get_replica_context().app_name)
-    host = ray.util.get_node_ip_address()
-    serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
-        server, address(host, 0)
-    )
+    host = private.node_address()
+    private.bind_replica_port_to(address(host, 0))
     return address_on(interface) if interface else host

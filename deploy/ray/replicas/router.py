@@ -32,7 +32,7 @@ from router.service import build_service
 
 @serve.ingress()
 class RouterReplica:
-    """Answers through Serve's proxies and, given `listen`, on ports of its own, which cost far less."""
+    """Answers through Serve's proxies. With `listen` it also opens its own ports, which use far less CPU."""
 
     _backend: ClusterBackend | None = None
     _listeners: Listeners | None = None
@@ -82,7 +82,7 @@ class RouterReplica:
 
     @contextmanager
     def _proxied(self, context: RayServegRPCContext) -> Iterator[None]:
-        """A gRPC call that came through Serve's proxy: checks its key, and gives a failure its status."""
+        """Checks the API key of a gRPC call from Serve's proxy, and maps a failure to its status code."""
         try:
             grpc_api.authenticate(self._service, context.invocation_metadata())
             yield
@@ -93,7 +93,7 @@ class RouterReplica:
 
     async def __del__(self) -> None:
         if self._listeners and self._backend:
-            # Requests still running then are failed first, so that their clients are told why.
+            # Requests that outlast the grace period fail before the ports close, so their clients learn why.
             asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._backend.close)
             await self._listeners.stop(SHUTDOWN_GRACE_S + 1)
         if self._backend:

@@ -28,12 +28,12 @@ class WorkerReplica:
         await self._supervisor.ready()
 
     async def check_health(self) -> None:
-        """Serve replaces a replica that has gone at once, but one that fails this check only the third time.
-        This is also how a drained worker is replaced."""
+        """Exits once the worker has failed or drained. Serve replaces a dead replica at once, whereas it
+        would wait for this check to raise three times."""
         if self._supervisor and self._supervisor.ended.is_set():
             os._exit(1 if self._supervisor.failure else 0)
 
     async def __del__(self) -> None:
-        """When the whole cluster stops, the routers end their requests well within the grace."""
+        """This grace period is for scaling down. If the whole cluster stops, routers end requests sooner."""
         if self._supervisor:
             await self._supervisor.stop(LEAVING_GRACE_S)
