@@ -1,19 +1,38 @@
 """The entry point: gathers the commands, and turns an expected failure into one message."""
 
 import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from cluster.errors import BatonError
 from deploy.cli import admin, batch, client, fit, load, serve, soak
-from loadgen.bench.cli import engine, paired, scale, serving
+from loadgen.errors import LoadError
 
-app = typer.Typer(
-    help="A disaggregated LLM serving cluster.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+
+class _Commands(TyperGroup):
+    """Adds `baton bench` only when it is asked for, so that no other command imports the benchmarks."""
+
+    def list_commands(self, ctx: Any) -> list[str]:  # noqa: ANN401  # Typer does not export click's types.
+        return [*super().list_commands(ctx), "bench"]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:  # noqa: ANN401
+        if cmd_name != "bench":
+            return super().get_command(ctx, cmd_name)
+        from loadgen.bench.cli import engine, paired, scale, serving
+
+        bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
+        for command in (paired.peers, paired.prefix, paired.goodput, scale.scale):
+            bench.command()(command)
+        for command in (serving.chat, serving.batching, engine.engine):
+            bench.command()(command)
+        group = typer.main.get_group(bench)
+        group.name = cmd_name
+        return group
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
 app.command()(client.generate)
 app.command()(client.chat)
@@ -25,15 +44,27 @@ app.command()(batch.batch)
 app.command()(load.load)
 app.command()(load.report)
 app.command()(soak.soak)
-bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
-app.add_typer(bench, name="bench")
-bench.command()(paired.peers)
-bench.command()(paired.prefix)
-bench.command()(paired.goodput)
-bench.command()(scale.scale)
-bench.command()(serving.chat)
-bench.command()(serving.batching)
-bench.command()(engine.engine)
+
+
+def _show_version(asked: bool) -> None:
+    if not asked:
+        return
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        print(f"baton {version('baton-serve')}")
+    except PackageNotFoundError:
+        raise BatonError("this checkout is not installed, so its version is only in pyproject.toml") from None
+    raise typer.Exit
+
+
+@app.callback()
+def _baton(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """A disaggregated LLM serving cluster."""
 
 
 def main() -> None:
@@ -41,6 +72,10 @@ def main() -> None:
         app()
     except BatonError as error:
         sys.exit(f"baton: {error}")
+    except LoadError as error:
+        from loadgen.report.terminal import plain
+
+        sys.exit(f"baton: {plain(str(error)).plain}")  # The message may quote what a server sent.
 
 
 if __name__ == "__main__":
