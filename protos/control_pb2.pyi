@@ -44,20 +44,22 @@ class Profile(_message.Message):
     def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ...) -> None: ...
 
 class Compatibility(_message.Message):
-    __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights")
+    __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights", "kv_cache")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     MODEL_CONFIG_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     dtype: str
     page_size: int
     max_model_len: int
     model_config: str
     weights: str
-    def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
+    kv_cache: str
+    def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ..., kv_cache: _Optional[str] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
     __slots__ = ("state",)

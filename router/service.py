@@ -8,17 +8,17 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from cluster.config.settings import Settings, is_valid_api_key
 from cluster.errors import NotFound, Overloaded, SetupError, Unavailable
+from cluster.model.generation import SamplingDefaults, read_eos_ids, read_sampling_defaults
 from cluster.model.hub import fetch_model
-from cluster.model.spec import read_model_spec, read_sampling_defaults
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from router.backend import Backend, TokenStream
 from router.inputs import prompts, validation
 from router.inputs.conversation import Conversation
+from router.inputs.model_export import export_model
 from router.inputs.prompts import EncodedPrompt
 from router.inputs.request import GenerationRequest
 from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
@@ -41,15 +41,14 @@ class Service:
         backend: Backend,
         *,
         model_name: str,
-        folder: Path,
+        tokenizer: ModelTokenizer,
+        defaults: SamplingDefaults,
         vocab_size: int,
         eos_ids: frozenset[int],
         max_model_len: int,
         api_key: str | None,
-        chat_template: str | None = None,
         max_queue: int = Settings.max_queue,
     ) -> None:
-        """Blocks for a few seconds, while the tokenizer loads. `chat_template` is a file's path."""
         if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
@@ -59,8 +58,8 @@ class Service:
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
         self._max_queue = max_queue
-        self._defaults = read_sampling_defaults(folder)
-        self._tokenizer = ModelTokenizer(folder, read_template(chat_template) if chat_template else None)
+        self._defaults = defaults
+        self._tokenizer = tokenizer
         self._tokenizer_pool = TokenizerPool()
         self._grammars = GrammarChecker()
         self.token_bytes = self._tokenizer.full_spellings
@@ -193,16 +192,17 @@ class Service:
 def build_service(backend: Backend, settings: Settings) -> Service:
     """Blocks while the model's small files are fetched and its tokenizer loads."""
     folder = fetch_model(settings.model, weights=False)
-    spec = read_model_spec(folder)
+    template = read_template(settings.chat_template) if settings.chat_template else None
+    exported = export_model(folder)
     return Service(
         backend,
         model_name=settings.model_name,
-        folder=folder,
-        vocab_size=spec.vocab_size,
-        eos_ids=spec.eos_ids,
-        max_model_len=settings.context_limit(spec.max_positions),
+        tokenizer=ModelTokenizer(exported, template),
+        defaults=read_sampling_defaults(folder),
+        vocab_size=exported["vocab_size"],
+        eos_ids=read_eos_ids(folder, exported["eos_token_id"]),
+        max_model_len=settings.context_limit(exported["max_position_embeddings"]),
         api_key=settings.api_key,
-        chat_template=settings.chat_template,
         max_queue=settings.max_queue,
     )
 

@@ -6,9 +6,8 @@ these fields. Workers import this module in an image with no pydantic, so user i
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Literal, NamedTuple, Self, cast, get_args, get_origin
+from typing import Literal, NamedTuple, Self
 
 from cluster.config.declaration import (
     API_KEY,
@@ -150,18 +149,6 @@ class Settings:
             raise SetupError("--tls-cert and --tls-key go together")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
-
-    @classmethod
-    def from_mapping(cls, values: Mapping[str, object]) -> Self:
-        """Takes field names, and skips values that are None. User input belongs in `parse_settings`."""
-        given = {name: value for name, value in values.items() if value is not None}
-        for name, value in given.items():
-            declared = DECLARATIONS[name]
-            choices = get_args(declared.type) if get_origin(declared.type) is Literal else ()
-            if (choices and value not in choices) or (declared.range is COUNT and cast(int, value) < 1):
-                wanted = " or ".join(choices) or COUNT.wanted
-                raise SetupError(f"{flag(name)} must be {wanted}, not {value!r}")
-        return cls(**given)  # type: ignore[arg-type]
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -1,6 +1,7 @@
 """Finding a model's files: in a folder, or on the Hugging Face hub."""
 
 import hashlib
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ def _download(model: str, patterns: list[str]) -> Path:
 
 @contextmanager
 def _progress_bars() -> Iterator[type[tqdm]]:
-    """The hub's own bars show even when all is cached, and stay open to garble later lines."""
+    """Replaces the hub's bars, which show even when everything is cached and then garble later output."""
     shown_from, bars = time.monotonic() + QUIET_DOWNLOAD_S, []
 
     class Bar(tqdm):
@@ -73,8 +74,18 @@ def _progress_bars() -> Iterator[type[tqdm]]:
             bar.close()
 
 
+def read_json_object(path: Path) -> dict[str, object]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
 def weights_fingerprint(folder: Path) -> str:
-    """Tells checkpoints apart from samples spread over each file: hashing 140 GB would take minutes."""
+    """Hashes samples spread over each file, because hashing all of a 140 GB model would take minutes."""
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):
         size = path.stat().st_size

@@ -11,7 +11,7 @@ MLP_ALIGNMENT = 16  # Tensor cores need aligned rows.
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Ranges are in the whole model's numbering, and need not be equally long on every rank."""
+    """One rank's part of a model. Its ranges use the whole model's numbering, and ranks may be unequal."""
 
     rank: int
     size: int
@@ -67,7 +67,7 @@ def vocab_width(spec: ModelSpec, size: int) -> int:
 
 
 def kv_routes(spec: ModelSpec, source_tp: int, target_tp: int) -> list[Route]:
-    """Brings every target rank each of its heads once. The replicas of a head take turns to send it."""
+    """Routes that bring each target rank its heads once. Ranks that hold the same head share the sending."""
     sources = shards_of(spec, source_tp)
     times_sent = [0] * spec.kv_heads
     routes = []
@@ -82,5 +82,5 @@ def kv_routes(spec: ModelSpec, source_tp: int, target_tp: int) -> list[Route]:
 
 
 def _part(whole: range, index: int, count: int) -> range:
-    """The first part is never the larger one: rank 0 also plans and samples."""
+    """Splits `whole` evenly. The first part is never a larger one, because rank 0 also plans and samples."""
     return whole[index * len(whole) // count : (index + 1) * len(whole) // count]

@@ -80,7 +80,9 @@ def batch(
         say(f"Done: {answers} has {aggregator.count:,} rows, {aggregator.failed:,} with an error")
 
 
-async def _run(source: "Source", aggregator: "OutputJournal", url: str, key: str | None, options: "Options") -> None:
+async def _run(
+    source: "Source", aggregator: "OutputJournal", url: str, key: str | None, options: "Options"
+) -> None:
     from loadgen.batch.job import Job
     from loadgen.clients import OpenAIClient, connect
     from loadgen.load.driver import until

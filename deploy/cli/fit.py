@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.config.parsing import parse_settings
+from cluster.config.settings import PAGE_SIZE
 from cluster.errors import SetupError
 from cluster.model import memory
-from cluster.model.memory import GIB, Footprint, Limits, size_text
-from cluster.model.sharding import shards_of
-from cluster.model.spec import ModelSpec, read_model_spec
+from cluster.model.memory import GIB, Footprint, Limits, ShardSize, size_text
+from cluster.model.spec import ModelSpec
 
 FORMAT_VERSION = 1
 # Roughly what CUDA can address on each card, which is less than its name says. Smallest first.
@@ -32,21 +32,26 @@ SUGGESTED_TPS = (2, 4, 8)  # A worker's GPUs share a node.
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class WorkerFit:
     """One worker of a disaggregated cluster, on `tp` cards."""
 
     spec: ModelSpec
     card_bytes: int
     tp: int
-    item_bytes: int
+    dtype: str
     limits: Limits
+
+    def ranks(self) -> list[ShardSize]:
+        from workers.models.loader import size_worker  # It imports torch, which other commands do without.
+
+        return size_worker(self.spec, self.tp, self.dtype)
 
     def tightest_rank(self) -> tuple[Footprint, int, int]:
         """The footprint, KV bytes a token and spare bytes of the rank with room for the fewest tokens."""
         ranks = []
-        for shard in shards_of(self.spec, self.tp):
-            used = memory.footprint(self.spec, shard, self.item_bytes, self.limits, gpu=True)
-            token_bytes = memory.kv_bytes_per_token(self.spec, len(shard.kv_heads), self.item_bytes)
+        for size in self.ranks():
+            used = memory.footprint(size, self.limits, gpu=True)
+            token_bytes = size.cache.bytes_per_token
             ranks.append((used, token_bytes, memory.gpu_pool_bytes(used, self.card_bytes)))
         return min(ranks, key=lambda rank: rank[2] / rank[1] if rank[2] > 0 else rank[2])
 
@@ -72,18 +77,19 @@ def fit(
 ) -> None:
     """Say whether a model fits on a kind of GPU, and how many KV tokens remain."""
     from cluster.model.hub import fetch_model
+    from workers.models.loader import read_supported_spec
 
     sizes = {
         "max_model_len": max_model_len,
         "max_batch_size": max_batch_size,
         "max_step_tokens": max_step_tokens,
     }
-    settings = Settings.from_mapping({"model": model, "tp": tp, "dtype": dtype, **sizes})
+    settings = parse_settings({"model": model, "tp": tp, "dtype": dtype, **sizes})
     card_bytes = _card_bytes(gpu)
-    spec = read_model_spec(fetch_model(model, weights=False))
+    spec = read_supported_spec(fetch_model(model, weights=False))
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
-    plan = Plan(spec, card_bytes, tp, memory.ITEM_BYTES.get(dtype, 2), limits)
-    print(json.dumps(_summary(plan), indent=2) if as_json else _report(plan, model))
+    worker = WorkerFit(spec, card_bytes, tp, dtype, limits)
+    print(json.dumps(_summary(worker), indent=2) if as_json else _report(worker, model))
 
 
 def _card_bytes(gpu: str) -> int:
@@ -96,56 +102,65 @@ def _card_bytes(gpu: str) -> int:
     return int(size * GIB)
 
 
-def _suggestions(plan: Plan) -> list[str]:
+def _suggestions(worker: WorkerFit) -> list[str]:
     """The least change of each kind that makes the model fit or, if it does, hold one full context."""
-    context = plan.limits.max_model_len
-    if plan.kv_tokens >= context:
+    context = worker.limits.max_model_len
+    if worker.kv_tokens >= context:
         return []
-    small_steps = replace(plan.limits, max_batch_size=32, max_step_tokens=512, staging_tokens=1024)
+    small_steps = replace(worker.limits, max_batch_size=32, max_step_tokens=512, staging_tokens=1024)
     kinds = [
-        {f"--tp {tp}": replace(plan, tp=tp) for tp in SUGGESTED_TPS if plan.tp < tp <= plan.spec.heads},
-        {"--dtype bfloat16": replace(plan, item_bytes=2)},
-        {"--max-batch-size 32 --max-step-tokens 512": replace(plan, limits=small_steps)},
-        {f"--gpu {name}": replace(plan, card_bytes=int(size * GIB)) for name, size in GPU_GIB.items()},
+        {f"--tp {tp}": replace(worker, tp=tp) for tp in SUGGESTED_TPS if worker.tp < tp <= worker.spec.heads},
+        {"--dtype bfloat16": replace(worker, dtype="bfloat16")},
+        {"--max-batch-size 32 --max-step-tokens 512": replace(worker, limits=small_steps)},
+        {f"--gpu {name}": replace(worker, card_bytes=int(size * GIB)) for name, size in GPU_GIB.items()},
     ]
-    suggestions = [f"--max-model-len {plan.kv_tokens} states the real limit"] if plan.fits else []
+    suggestions = [f"--max-model-len {worker.kv_tokens} states the real limit"] if worker.fits else []
     for changes in kinds:
         for flags, changed in changes.items():
-            if changed.kv_tokens >= context if plan.fits else changed.fits:
+            if changed.kv_tokens >= context if worker.fits else changed.fits:
                 suggestions.append(f"{flags} leaves {changed.kv_tokens:,} KV tokens")
                 break
     return suggestions or ["no single change is enough: raise --tp on a larger GPU, or take a smaller model"]
 
 
-def _summary(plan: Plan) -> dict[str, object]:
-    used, token_bytes, _ = plan.tightest_rank()
+def _rows(used: Footprint) -> dict[str, int]:
+    """Version 1 of the output calls KV transfer channels "links"."""
+    return {"links" if name == "channels" else name: size for name, size in asdict(used).items()}
+
+
+def _summary(worker: WorkerFit) -> dict[str, object]:
+    used, token_bytes, _ = worker.tightest_rank()
     return {
         "format_version": FORMAT_VERSION,
-        "fits": plan.fits,
+        "fits": worker.fits,
         "weight_bytes_per_gpu": used.weights,
-        "kv_bytes_per_token": memory.kv_bytes_per_token(plan.spec, plan.spec.kv_heads, plan.item_bytes),
+        "kv_bytes_per_token": worker.spec.kv_heads * worker.ranks()[0].cache.bytes_per_head_token,
         "kv_bytes_per_token_per_gpu": token_bytes,
-        "kv_tokens": plan.kv_tokens,
-        "max_model_len": plan.limits.max_model_len,
-        "tp": plan.tp,
-        "gpu_bytes": plan.card_bytes,
-        "bytes_per_gpu": asdict(used),
-        "suggestions": _suggestions(plan),
+        "kv_tokens": worker.kv_tokens,
+        "max_model_len": worker.limits.max_model_len,
+        "tp": worker.tp,
+        "gpu_bytes": worker.card_bytes,
+        "bytes_per_gpu": _rows(used),
+        "suggestions": _suggestions(worker),
     }
 
 
-def _report(plan: Plan, model: str) -> str:
-    used, token_bytes, room = plan.tightest_rank()
-    cards = f"{plan.tp} GPU{'s' if plan.tp > 1 else ''} of {size_text(plan.card_bytes)}"
-    if plan.fits:
-        lines = [f"{model} fits on {cards} a worker, with room for {plan.kv_tokens:,} KV tokens."]
+def _report(worker: WorkerFit, model: str) -> str:
+    used, token_bytes, room = worker.tightest_rank()
+    cards = f"{worker.tp} GPU{'s' if worker.tp > 1 else ''} of {size_text(worker.card_bytes)}"
+    if worker.fits:
+        lines = [f"{model} fits on {cards} a worker, with room for {worker.kv_tokens:,} KV tokens."]
     else:
         lines = [f"{model} does not fit on {cards} a worker."]
-    rows = asdict(used) | {"headroom": plan.card_bytes - used.total - room}
+    rows = _rows(used) | {"headroom": worker.card_bytes - used.total - room}
     rows["KV pool" if room > 0 else "short by"] = abs(room)
     lines += ["", "On each GPU:", *(f"  {name:<12}{size_text(size):>10}" for name, size in rows.items())]
     lines[-1] += f"  at {token_bytes / 1024:,g} KiB a token" if room > 0 else ""
-    if suggestions := _suggestions(plan):
-        lack = f"That is less than one context of {plan.limits.max_model_len:,} tokens. " if plan.fits else ""
+    if suggestions := _suggestions(worker):
+        lack = (
+            f"That is less than one context of {worker.limits.max_model_len:,} tokens. "
+            if worker.fits
+            else ""
+        )
         lines += ["", f"{lack}What to change:", *(f"  {line}" for line in suggestions)]
     return "\n".join(lines)

@@ -10,10 +10,8 @@ from pathlib import Path
 from cluster.config.settings import Settings, flag
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_model
-from cluster.model.memory import check_host_memory
-from cluster.model.sharding import shards_of
-from cluster.model.spec import ModelSpec, read_model_spec
 from cluster.rpc import host_of
+from deploy.local.model_check import check_model
 from deploy.ray.devices import Devices, choose_devices, local_gpu_count
 from deploy.ray.interfaces import address_on
 from router.api.listeners import Tls
@@ -24,11 +22,10 @@ CONNECT_TIMEOUT_S = 5
 
 def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
     """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
-    settings, spec = _check_for_any_cluster(settings)
+    settings = _check_for_any_cluster(settings)
     gpus = local_gpu_count(settings)
     devices = choose_devices(settings, gpus)
-    if not devices.cuda:
-        check_host_memory(spec, settings.dtype, settings.worker_tps, settings.kv_tokens)
+    check_model(settings, in_host_memory=not devices.cuda)
     folder = fetch_model(settings.model, weights=True).resolve()
     return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
 
@@ -36,23 +33,19 @@ def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
 def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
     """Each node fetches a model id for itself, while a folder must be at the same path on all of them."""
     _check_reachable(ray_address)
-    settings, _ = _check_for_any_cluster(settings)
+    settings = _check_for_any_cluster(settings)
+    check_model(settings, in_host_memory=False)
     if Path(folder := _absolute(settings.model)).is_dir():
         return replace(settings, model=folder, served_model_name=settings.model_name)
     return settings
 
 
-def _check_for_any_cluster(settings: Settings) -> tuple[Settings, ModelSpec]:
+def _check_for_any_cluster(settings: Settings) -> Settings:
     for name in ("http_port", "grpc_port"):
         claim_port(settings.host, getattr(settings, name), flag(name))
     if settings.interface:
         address_on(settings.interface)
-    settings = _with_checked_files(settings)
-    spec = read_model_spec(fetch_model(settings.model, weights=False))
-    settings.context_limit(spec.max_positions)
-    for tp in set(settings.worker_tps):
-        shards_of(spec, tp)
-    return settings, spec
+    return _with_checked_files(settings)
 
 
 def _with_checked_files(settings: Settings) -> Settings:

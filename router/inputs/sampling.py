@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 
-from cluster.model.spec import SamplingDefaults
+from cluster.model.generation import SamplingDefaults
 from cluster.requests import LogitsProcessing, Sampling
 from router.inputs.request import GenerationRequest
 

@@ -1,15 +1,11 @@
 """A model's tokenizer and chat template, giving AutoTokenizer's ids without importing transformers."""
 
-import subprocess
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import orjson
 import tokenizers
 
-from cluster.errors import InvalidRequest, SetupError
-from router.inputs import tokenizer_export as export
+from cluster.errors import InvalidRequest
 from router.inputs.conversation import Conversation
 from router.inputs.spellings import Spellings
 from router.inputs.template import ChatTemplate
@@ -19,9 +15,8 @@ from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, PROMPTED, ToolTemplat
 class ModelTokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        """`chat_template` is the source of a template that replaces the model's own."""
-        exported = _export(folder)
+    def __init__(self, exported: Mapping[str, Any], chat_template: str | None = None) -> None:
+        """`exported` comes from `export_model`. The source `chat_template` replaces the model's own."""
         self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -62,14 +57,3 @@ class ModelTokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept in the text."""
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
-
-
-def _export(folder: Path) -> dict:
-    # With -P, modules in the script's folder cannot shadow libraries.
-    child = subprocess.run(
-        [sys.executable, "-P", export.__file__, str(folder)], stdin=subprocess.DEVNULL, capture_output=True
-    )
-    if child.returncode != 0:
-        lines = child.stderr.decode(errors="replace").splitlines() or [f"exit status {child.returncode}"]
-        raise SetupError(f"cannot load the tokenizer in {folder}: {lines[-1]}")
-    return orjson.loads(child.stdout.splitlines()[-1])

@@ -1,7 +1,6 @@
-"""The client commands, run against real listeners over a fake backend."""
+"""The client commands, run as a user runs them, against real listeners over a fake backend."""
 
 import asyncio
-import io
 import json
 import os
 import pty
@@ -10,14 +9,12 @@ import socket
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
-from unittest.mock import patch
 
 import pytest
 
 from cluster.errors import BatonError, Unavailable
 from cluster.requests import Sampling
 from deploy.cli.connection import Endpoint
-from deploy.cli.main import main
 from tests.router.api.harness import PATIENCE_S, serving
 from tests.support.fake_backend import HANG
 from tests.support.tokenizers import EOS, byte_tokens, folder, load_tokenizer, tokens
@@ -62,7 +59,6 @@ def last_prompt(server):
 
 @asynccontextmanager
 async def running(url, *arguments, stdout=PIPE):
-    """A real process, for the tests that need a terminal or a signal."""
     command = [sys.executable, "-m", "deploy.cli.main", *arguments, "--url", url]
     child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=stdout, stderr=PIPE)
     try:
@@ -75,20 +71,9 @@ async def running(url, *arguments, stdout=PIPE):
 
 
 async def baton(url, *arguments, typed=""):
-    """Runs the entry point in a thread, which is quicker than a process. Returns its status and output."""
-    output, errors = io.StringIO(), io.StringIO()
-
-    def run():
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code
-
-    streams = {"stdin": io.StringIO(typed), "stdout": output, "stderr": errors}
-    with patch.multiple(sys, argv=["baton", *arguments, "--url", url], **streams):
-        code = await asyncio.to_thread(run)
-    if isinstance(code, str):  # The interpreter prints such a code, and exits with 1.
-        return 1, output.getvalue(), f"{errors.getvalue()}{code}\n"
-    return code, output.getvalue(), errors.getvalue()
+    async with running(url, *arguments) as child:
+        output, errors = await child.communicate(typed.encode())
+    return child.returncode, output.decode(), errors.decode()
 
 
 async def failure(url, *arguments):

@@ -9,7 +9,8 @@ from cluster.errors import SetupError
 from cluster.model.spec import read_model_spec
 from deploy.cli.main import app
 from tests.support.checkpoints import LLAMA_70B, QWEN_72B, config_folder
-from tests.support.runner_driver import meta_decoder
+from workers.kv_cache.tensors import KvCache
+from workers.models.loader import size_worker
 
 
 def fit(folder, *flags):
@@ -21,7 +22,7 @@ def fit_json(folder, *flags):
 
 
 @pytest.mark.parametrize("config", [LLAMA_70B, QWEN_72B], ids=["llama-70b", "qwen2.5-72b"])
-def test_it_agrees_with_the_decoder_and_with_transformers(tmp_path, config):
+def test_it_agrees_with_the_model_and_with_transformers(tmp_path, config):
     answer = fit_json(config_folder(tmp_path, config), "--gpu", "h100", "--tp", "2")
     with torch.device("meta"):
         whole = transformers.AutoModelForCausalLM.from_config(
@@ -29,10 +30,9 @@ def test_it_agrees_with_the_decoder_and_with_transformers(tmp_path, config):
         )
     # At two bytes a parameter, a rank holds half of each tensor but the whole of each norm.
     half = sum(p.numel() * (2 if "norm" in name else 1) for name, p in whole.named_parameters())
-    for rank in range(2):
-        decoder = meta_decoder(read_model_spec(tmp_path), rank, 2)
-        assert decoder.weight_bytes == answer["weight_bytes_per_gpu"] == half
-        assert decoder.empty_cache(1, 1).nbytes == answer["kv_bytes_per_token_per_gpu"]
+    for size in size_worker(read_model_spec(tmp_path), 2, "bfloat16"):
+        assert size.weight_bytes == answer["weight_bytes_per_gpu"] == half
+        assert KvCache(size.cache, 1, 1, None, "meta").tensor.nbytes == answer["kv_bytes_per_token_per_gpu"]
     assert answer["fits"] and answer["kv_bytes_per_token"] == 320 * 1024
     pool = answer["kv_tokens"] * answer["kv_bytes_per_token_per_gpu"]
     assert 0.98 < (pool + sum(answer["bytes_per_gpu"].values())) / answer["gpu_bytes"] < 1

@@ -15,6 +15,7 @@ from cluster.timeouts import TRANSFER_TIMEOUT_S
 from loadgen.bench.engine.shapes import SHAPES, TINY
 from tests.gpu.devices import DEVICE, ON_GPU, devices_for, nccl_environment
 from workers.kv_transfer.channel import RECEIVER, SENDER, Channel, TransferEndpoint
+from workers.models.loader import size_worker
 from workers.process.groups import host_store, join_store
 from workers.process.ranks import Placement, rank_environment
 
@@ -39,9 +40,8 @@ def endpoint_on(device):
         rank=0,
         host=HOST,
         spec=SHAPE.spec,
-        heads=range(SHAPE.kv_heads),
+        cache=size_worker(SHAPE.spec, 1, "bfloat16")[0].cache,
         device=device,
-        dtype=torch.bfloat16,
         nccl_permits=threading.Semaphore(),
     )
 

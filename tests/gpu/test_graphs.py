@@ -12,8 +12,8 @@ from loadgen.bench.engine.steps import make_batch, next_decode, runner_options
 from tests.gpu.devices import DEVICE, ON_GPU
 from tests.gpu.kernel_errors import row_error
 from workers.kernels.cuda import CudaKernels
-from workers.runner.batch import Draw
 from workers.runner.model_runner import ModelRunner
+from workers.sampling.draw import Draw
 
 pytestmark = pytest.mark.gpu
 
@@ -54,11 +54,11 @@ def host_syncs_forbidden():
 
 @pytest.mark.parametrize("size", BATCH_SIZES)
 def test_a_replayed_decode_step_matches_an_eager_one(eager, graphed, size, record_property):
-    graphed.cache.copy_(eager.cache.normal_())
+    graphed.cache.tensor.copy_(eager.cache.tensor.normal_())
     contexts, ids = torch.randint(LENGTH, (size,)).tolist(), torch.randint(SHAPE.vocab, (size, 1)).tolist()
     batch = make_batch(list(zip(contexts, ids, strict=True)), LENGTH)
     logits_error = row_error(graphed.logits(batch), eager.logits(batch))
-    kv_error = row_error(graphed.cache, eager.cache)
+    kv_error = row_error(graphed.cache.tensor, eager.cache.tensor)
     record_property(f"batch {size}", {"logits_error": logits_error, "kv_error": kv_error})
     assert logits_error <= TOLERANCE
     assert kv_error <= TOLERANCE
@@ -69,13 +69,13 @@ def test_steps_queued_without_a_host_sync_give_the_same_tokens(graphed, record_p
     prefill = make_batch([(0, prompt) for prompt in prompts], LENGTH)
     samplings = [Sampling(), Sampling(temperature=1, top_p=0.9, seed=7)]
     draws = [[Draw(sampling, 15 + step) for sampling in samplings] for step in range(8 if ON_GPU else 3)]
-    waited = [graphed.launch(prefill, draws[0]).result()]
+    waited = [graphed.launch(prefill, draws[0]).result().token_ids]
     for step in range(1, len(draws)):
-        batch = make_batch([(14 + step, [token]) for token in waited[-1]], LENGTH)
-        waited.append(graphed.launch(batch, draws[step]).result())
+        batch = make_batch([(14 + step, tokens) for tokens in waited[-1]], LENGTH)
+        waited.append(graphed.launch(batch, draws[step]).result().token_ids)
     with host_syncs_forbidden():
         pending = [graphed.launch(prefill, draws[0])]
         pending += [graphed.launch(next_decode([14 + n] * 2, LENGTH), draws[n]) for n in range(1, len(draws))]
-    queued = [step.result() for step in pending]
+    queued = [step.result().token_ids for step in pending]
     record_property("steps queued without waiting", {"same_tokens": queued == waited})
     assert queued == waited

@@ -10,11 +10,11 @@ import torch
 
 from cluster import rpc
 from cluster.config.settings import Settings
-from cluster.model.memory import kv_bytes_per_token
 from protos.worker_pb2 import Commands, Destination, InspectRequest, SamplingSpec, Submit
 from protos.worker_pb2_grpc import WorkerStub
 from tests.gpu.checkpoint import SHAPE, reference_logits, save_checkpoint
 from tests.gpu.devices import devices_for, nccl_environment
+from workers.models.loader import size_worker
 from workers.process.ranks import Placement, RankProcesses
 
 pytestmark = pytest.mark.gpu
@@ -140,5 +140,5 @@ def test_the_decode_worker_receives_all_the_kv_and_recomputes_none(workers, reco
     counters = workers[1].counters()
     received, recomputed = int(counters["kv_transfer_bytes"]), int(counters["prefill_tokens"])
     record_property("KV", {"bytes_received": received, "tokens_recomputed": recomputed})
-    assert received == sum(PROMPT_LENGTHS) * kv_bytes_per_token(SHAPE.spec, SHAPE.kv_heads, 4)
+    assert received == sum(PROMPT_LENGTHS) * size_worker(SHAPE.spec, 1, "float32")[0].cache.bytes_per_token
     assert recomputed == 0

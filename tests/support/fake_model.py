@@ -12,9 +12,11 @@ import numpy as np
 
 from protos.rank_pb2 import ChunkReceived, ChunkSent, TransferEvent
 from protos.worker_pb2 import Commands, KvChunk, Logprobs, Submit
-from workers.engine.loop import Delivery, Engine, Inbox, Session
-from workers.runner.batch import Details
-from workers.scheduling.scheduler import Limits, Scheduler
+from workers.engine.loop import Engine, Inbox, SessionMessage
+from workers.engine.reports import RouterSession
+from workers.runner.batch import StepOutput
+from workers.scheduling.padded import PaddedScheduler
+from workers.scheduling.scheduler import Scheduler, SchedulerLimits
 
 VOCAB = 97
 UNWRITTEN = -7
@@ -35,7 +37,7 @@ def logprob(context, token):
     return -float((next_token(context) + token) % VOCAB)
 
 
-class LogitsProcessor:
+class FakeProcessor:
     """Checks that it is shown real tokens, and fails at the position that its `min_tokens` names."""
 
     def __init__(self, submit):
@@ -50,15 +52,11 @@ class Clock:
 
 
 @dataclass
-class Sampled:
-    tokens: list
-    found: Details
+class FinishedStep:
+    output: StepOutput
 
     def result(self):
-        return self.tokens
-
-    def details(self):
-        return self.found
+        return self.output
 
 
 class FakeWorker:
@@ -67,15 +65,19 @@ class FakeWorker:
     def __init__(self, clock=None, *, batching="continuous", batch_wait=None, overlaps=False, **limits):
         limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
         limits.setdefault("max_step_tokens", 32)
-        limits.setdefault("cache_pages", limits["page_count"])
-        self.limits = Limits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
+        limits.setdefault("cache_pages", limits["page_count"] if batching == "continuous" else 0)
+        self.limits = SchedulerLimits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
         self.clock = clock or Clock()
         self.overlaps = overlaps
-        self.scheduler = Scheduler(self.limits, batching, batch_wait)
+        self.tokens_per_draw = lambda: 1  # A test may make a step give several, as speculation will.
+        if batching == "continuous":
+            self.scheduler = Scheduler(self.limits)
+        else:
+            self.scheduler = PaddedScheduler(self.limits, batching, batch_wait)
         self.counters = self.scheduler.counters
-        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, LogitsProcessor, self.clock)
-        self.session = Session()
-        self.outbox, self.batches, self.kv_received = [], [], []
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, FakeProcessor, self.clock)
+        self.session = RouterSession()
+        self.outbox, self.batches, self.kv_received, self.logprobs = [], [], [], {}
         self.tokens, self.admitted, self.failures, self.cached = {}, [], {}, {}
         self._cache = np.full((self.limits.page_count, self.limits.page_size), UNWRITTEN)
         self._buffers, self._buffer_count, self._sampled = {}, 0, []
@@ -93,20 +95,23 @@ class FakeWorker:
         self._check(batch, draws)
         self.batches.append(batch)
         slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
-        self._sampled, found = [], Details({}, [], {})
+        self._sampled, found = [], StepOutput([])
         for index, (row, draw) in enumerate(zip(batch.sample_rows, draws, strict=True)):
             context = self._context(batch, row)
             assert draw.position == len(context) and row + 1 in batch.query_starts
-            self._sampled.append(next_token(context))
+            found.token_ids.append(drawn := answer(context.tolist(), self.tokens_per_draw()))
+            self._sampled.append(drawn[0])
             if draw.top_logprobs is not None:
-                found.draw_logprobs[index] = Logprobs(logprob=logprob(context, self._sampled[-1]))
+                found.logprobs[index] = [
+                    Logprobs(logprob=logprob([*context, *drawn[:i]], token)) for i, token in enumerate(drawn)
+                ]
             if draw.processor:
                 assert list(draw.tokens) == context.tolist()
                 if draw.processor.fails_at == draw.position:
                     found.failures[index] = "the grammar gave up"
         for row, target in zip(batch.logprob_rows, batch.logprob_targets, strict=True):
             found.prompt_logprobs.append(Logprobs(logprob=logprob(self._context(batch, row), target)))
-        return Sampled(self._sampled, found)
+        return FinishedStep(found)
 
     def _context(self, batch, row):
         sequence = batch.query_starts.searchsorted(row, side="right") - 1
@@ -128,7 +133,7 @@ class FakeWorker:
         assert len(set(batch.slots.tolist())) == sum(counts)
 
     def command(self, **commands):
-        self.engine.inbox.put(Delivery(self.session, Commands(**commands)))
+        self.engine.inbox.put(SessionMessage(self.session, Commands(**commands)))
 
     def submit(self, attempt_id, prompt, max_tokens, **fields):
         self.command(
@@ -152,7 +157,7 @@ class FakeWorker:
             receiver.engine.inbox.put(
                 TransferEvent(received=ChunkReceived(buffer_id=receiver._buffer_count, chunk=chunk))
             )
-        sent = ChunkSent(send_id=send.send_id, failure="" if receiver else "the link broke")
+        sent = ChunkSent(send_id=send.send_id, failure="" if receiver else "the channel broke")
         self.engine.inbox.put(TransferEvent(sent=sent))
 
     def step(self):
@@ -162,6 +167,7 @@ class FakeWorker:
             report = self.session.reports.get()
             self.admitted += report.admitted
             self.kv_received += report.kv_received
+            self.logprobs |= {(each.attempt_id, each.position): each.logprob for each in report.logprobs}
             self.cached |= report.cached_tokens
             self.failures |= {failure.attempt_id: failure.reason for failure in report.failures}
             for attempt_id, token in zip(report.attempt_ids, report.token_ids, strict=True):

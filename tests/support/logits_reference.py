@@ -1,4 +1,4 @@
-"""What steering and scores should come to, worked out from transformers' logits and processors."""
+"""What logits processors and logprobs should come to, worked out from transformers' logits and processors."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ import transformers
 from tests.support.checkpoints import reference_logits
 
 
-def steered(
+def processed(
     logits, prompt, answer, *, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logit_bias=None
 ):
     """One row. The first two steps are transformers' own, in its order; the last is OpenAI's formula."""
@@ -28,7 +28,7 @@ def processed_tokens(folder, prompt, count, **logits_processing):
     answer = []
     for _ in range(count):
         logits = reference_logits(folder, [*prompt, *answer])[-1]
-        answer.append(int(steered(logits, prompt, answer, **logits_processing).argmax()))
+        answer.append(int(processed(logits, prompt, answer, **logits_processing).argmax()))
     return answer
 
 

@@ -6,15 +6,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from cluster.model.sharding import shard_of
 from cluster.requests import Sampling
-from workers.kernels.reference import ReferenceKernels
-from workers.layers.weights import RandomWeights
-from workers.models.llama import Decoder
 from workers.process.groups import join_group
-from workers.process.lone_rank import LoneRank
-from workers.runner.batch import Draw, ForwardBatch
-from workers.runner.model_runner import ModelRunner, RunnerOptions
+from workers.runner.batch import ForwardBatch
+from workers.runner.model_runner import ModelRunner
+from workers.runner.options import RunnerOptions
+from workers.sampling.draw import Draw
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 16
@@ -41,13 +38,8 @@ def options(folder, **overrides):
 
 def poisoned_runner(folder, group=None, **overrides):
     runner = ModelRunner(options(folder, **overrides), group)
-    runner.cache.fill_(float("nan"))
+    runner.cache.tensor.fill_(float("nan"))
     return runner
-
-
-def meta_decoder(spec, rank, size):
-    parts = shard_of(spec, rank, size), LoneRank(rank, size), ReferenceKernels(), RandomWeights()
-    return Decoder(spec, *parts, dtype=torch.bfloat16, device=torch.device("meta"), positions=16)
 
 
 def random_prompts(*lengths, seed=0):
@@ -103,8 +95,8 @@ def generate(runner, prompts, count, *, chunk=13, computed=0, samplings=None):
         steps.append((sampled, runner.launch(make_batch(chunks, rows), draws)))
     outputs = [[] for _ in prompts]
     for sampled, pending in steps if runner.shard.rank == 0 else []:
-        for s, token in zip(sampled, pending.result(), strict=True):
-            outputs[s].append(token)
+        for s, tokens in zip(sampled, pending.result().token_ids, strict=True):
+            outputs[s] += tokens
     return outputs
 
 

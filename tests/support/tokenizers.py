@@ -5,12 +5,13 @@ import json
 import tempfile
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from router.inputs import tokenizer_export
+from cluster.model.generation import read_sampling_defaults
+from router.inputs import model_export
+from router.inputs.template import read_template
 from router.inputs.tokenizer import ModelTokenizer
 from router.service import Service
 
@@ -90,20 +91,14 @@ def folder(kind):
 
 
 @cache
-def _tokenizer(path):
-    return ModelTokenizer(path)
-
-
 def load_tokenizer(path, chat_template=None):
-    """The slow step, exporting from transformers, happens once for each folder."""
-    with patch("router.inputs.tokenizer._export", _export):
-        return ModelTokenizer(path, chat_template) if chat_template else _tokenizer(path)
+    return ModelTokenizer(_export(path), chat_template)
 
 
 @cache
 def _export(path):
     """Runs in this process, where the router would start a child that imports transformers again."""
-    return json.loads(json.dumps(tokenizer_export.describe(str(path))))
+    return json.loads(json.dumps(model_export.describe_tokenizer(str(path))))
 
 
 @cache
@@ -137,15 +132,17 @@ def byte_tokens(kind, data):
     return [_ids_by_spelling(kind)[bytes([byte])] for byte in data]
 
 
-def make_service(backend, kind="byte_level", *, max_model_len=64, api_key=None, **settings):
-    with patch("router.service.ModelTokenizer", load_tokenizer):  # only to load each kind once
-        return Service(
-            backend,
-            model_name="org/tiny",
-            folder=folder(kind),
-            vocab_size=VOCAB_SIZE,
-            eos_ids=frozenset({EOS, SECOND_EOS}),
-            max_model_len=max_model_len,
-            api_key=api_key,
-            **settings,
-        )
+def make_service(
+    backend, kind="byte_level", *, max_model_len=64, api_key=None, chat_template=None, **settings
+):
+    return Service(
+        backend,
+        model_name="org/tiny",
+        tokenizer=load_tokenizer(folder(kind), read_template(chat_template) if chat_template else None),
+        defaults=read_sampling_defaults(folder(kind)),
+        vocab_size=VOCAB_SIZE,
+        eos_ids=frozenset({EOS, SECOND_EOS}),
+        max_model_len=max_model_len,
+        api_key=api_key,
+        **settings,
+    )

@@ -1,7 +1,5 @@
-"""Putting one rank together from settings: model, links, gRPC server and, on rank 0, the engine."""
+"""Putting one rank together from settings: model, KV channels, gRPC server and, on rank 0, the engine."""
 
-import hashlib
-import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -12,27 +10,30 @@ import torch
 
 from cluster import rpc
 from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.model.generation import read_eos_ids
 from cluster.model.hub import weights_fingerprint
 from cluster.model.memory import limits_of
 from cluster.model.sharding import shards_of
-from cluster.model.spec import read_model_spec
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
 from protos.rank_pb2 import RankLaunch, TransferEvent
-from workers.engine.executor import Rank
+from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
 from workers.kv_transfer.channel import TransferEndpoint
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender
+from workers.models.loader import read_supported_spec
 from workers.process.groups import Group, host_store, join_group, join_store
-from workers.runner.model_runner import ModelRunner, RunnerOptions
+from workers.runner.model_runner import ModelRunner
+from workers.runner.options import RunnerOptions
 from workers.sampling.processors import LogitsProcessorFactory
-from workers.scheduling.scheduler import Limits, Scheduler
+from workers.scheduling.padded import PaddedScheduler
+from workers.scheduling.scheduler import Scheduler, SchedulerLimits
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
 TP_TIMEOUT_S = 3600.0
-# One for each router's session and each incoming link. Threads are made only when needed.
+# One for each router's session and each incoming KV channel. Threads are made only when needed.
 SERVER_THREADS = 1024
 
 
@@ -40,31 +41,33 @@ class AssembledRank:
     """`peers` are rank 0's sockets to the other ranks, or another rank's one socket to rank 0."""
 
     def __init__(self, launch: RankLaunch, peers: Sequence[Connection]) -> None:
-        settings = Settings.from_mapping(json.loads(launch.settings_json))
+        settings = Settings.from_json(launch.settings_json)
         tp = settings.tp_of(launch.role)
         self._peers = peers
         self._peer_lock = threading.Lock()
         self._options = options = _runner_options(launch, settings)
         self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
 
-        on_gpu = runner.device.type == "cuda"
-        self._local_prefill_tokens = settings.local_prefill_budget(on_gpu) if launch.role == "decode" else 0
+        self._local_prefill_tokens = (
+            settings.local_prefill_budget(runner.on_gpu) if launch.role == "decode" else 0
+        )
 
         inbox = Inbox()
         notify: Callable[[TransferEvent], None] = self._tell_leader if launch.rank else inbox.put
-        end = TransferEndpoint(
+        endpoint = TransferEndpoint(
             worker_id=launch.worker_id,
             rank=launch.rank,
             host=launch.host,
             spec=runner.spec,
-            heads=runner.shard.kv_heads,
+            cache=runner.cache.spec,
             device=runner.device,
-            dtype=runner.dtype,
             nccl_permits=threading.Semaphore(options.channel_count),
         )
-        # Half, because on a GPU a buffer that was taken lasts until its queued copy has run.
-        receiver = KvReceiver(end, options.staging_tokens // 2, notify)
-        self._rank = Rank(runner, receiver, KvSender(end, tp, notify), () if launch.rank else peers)
+        # The receiver gets half of the budget, because on a GPU a buffer lives on until its copy has run.
+        receiver = KvReceiver(endpoint, options.staging_tokens // 2, notify)
+        self._executor = RankExecutor(
+            runner, receiver, KvSender(endpoint, tp, notify), () if launch.rank else peers
+        )
         self._engine = None if launch.rank else self._build_engine(settings, inbox)
 
         self._server = rpc.server(SERVER_THREADS)
@@ -78,22 +81,22 @@ class AssembledRank:
     def run(self) -> None:
         """Ends only by raising, as it does when another rank has gone."""
         if self._engine is None:
-            self._rank.follow(self._peers[0].recv_bytes)
+            self._executor.follow(self._peers[0].recv_bytes)
             return
         for peer in self._peers:
-            threading.Thread(target=_relay_notices, args=(peer, self._engine.inbox), daemon=True).start()
+            threading.Thread(target=_relay_events, args=(peer, self._engine.inbox), daemon=True).start()
         self._engine.run()
 
     def profile(self) -> Profile:
         runner = self._runner
-        shape = json.dumps(asdict(runner.spec), default=sorted)
         return Profile(
             compatibility=Compatibility(
                 protocol_version=rpc.PROTOCOL_VERSION,
                 dtype=str(runner.dtype).removeprefix("torch."),
+                kv_cache=runner.cache.spec.describe(),
                 page_size=PAGE_SIZE,
                 max_model_len=self._options.max_model_len,
-                model_config=hashlib.sha256(shape.encode()).hexdigest()[:16],
+                model_config=runner.spec.digest,
                 weights=weights_fingerprint(self._options.folder),
             ),
             kv_pages_total=runner.page_count,
@@ -107,9 +110,9 @@ class AssembledRank:
     def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
         runner, options, spec = self._runner, self._options, self._runner.spec
         stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size))
-        head_token_bytes = spec.layers * 2 * spec.head_dim * runner.dtype.itemsize
+        head_token_bytes = runner.cache.spec.bytes_per_head_token
         page_bytes = PAGE_SIZE * stored_heads * head_token_bytes
-        limits = Limits(
+        limits = SchedulerLimits(
             page_count=runner.page_count,
             page_size=PAGE_SIZE,
             max_model_len=options.max_model_len,
@@ -119,20 +122,22 @@ class AssembledRank:
             ranks=runner.shard.size,
             stored_heads=stored_heads,
             local_prefill_tokens=self._local_prefill_tokens,
-            cache_pages=settings.cache_pages(
-                runner.page_count, page_bytes, on_gpu=runner.device.type == "cuda"
-            ),
+            cache_pages=settings.cache_pages(runner.page_count, page_bytes, runner.on_gpu),
         )
-        scheduler = Scheduler(limits, settings.batching, settings.batch_wait)
-        processors = LogitsProcessorFactory(options.folder, spec.vocab_size)
-        return Engine(scheduler, self._rank, inbox, spec.vocab_size, head_token_bytes, processors.build)
+        if settings.batching == "continuous":
+            scheduler = Scheduler(limits)
+        else:
+            scheduler = PaddedScheduler(limits, settings.batching, settings.batch_wait)
+        eos_ids = read_eos_ids(options.folder, spec.config.eos_token_id)
+        processors = LogitsProcessorFactory(options.folder, spec.vocab_size, eos_ids)
+        return Engine(scheduler, self._executor, inbox, spec.vocab_size, head_token_bytes, processors.build)
 
     def _tell_leader(self, event: TransferEvent) -> None:
         with self._peer_lock:
             self._peers[0].send_bytes(event.SerializeToString())
 
 
-def _relay_notices(follower: Connection, inbox: Inbox) -> None:
+def _relay_events(follower: Connection, inbox: Inbox) -> None:
     try:
         while True:
             inbox.put(TransferEvent.FromString(follower.recv_bytes()))
@@ -142,7 +147,7 @@ def _relay_notices(follower: Connection, inbox: Inbox) -> None:
 
 def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
     folder, device = Path(settings.model), torch.device(launch.device)
-    limits = limits_of(settings, launch.role, read_model_spec(folder), gpu=device.type == "cuda")
+    limits = limits_of(settings, launch.role, read_supported_spec(folder), gpu=device.type == "cuda")
     return RunnerOptions(
         folder=folder,
         device=device,

@@ -9,12 +9,14 @@ import numpy as np
 from protos.rank_pb2 import Orders, Send, Store
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender
-from workers.runner.batch import Draw, ForwardBatch
-from workers.runner.model_runner import ModelRunner, PendingTokens
+from workers.runner.batch import ForwardBatch
+from workers.runner.model_runner import ModelRunner
+from workers.runner.pending import PendingStep
+from workers.sampling.draw import Draw
 
 
-class Rank:
-    """One rank's model and links. `followers` are rank 0's sockets to the other ranks."""
+class RankExecutor:
+    """One rank's model and KV channels. `followers` are rank 0's sockets to the other ranks."""
 
     def __init__(
         self,
@@ -27,7 +29,7 @@ class Rank:
         self._receiver = receiver
         self._sender = sender
         self._followers = followers
-        self.overlaps = runner.overlaps
+        self.overlaps = runner.on_gpu
 
     def execute(
         self,
@@ -35,7 +37,7 @@ class Rank:
         sends: Sequence[Send],
         batch: ForwardBatch | None,
         draws: Sequence[Draw],
-    ) -> PendingTokens | None:
+    ) -> PendingStep | None:
         if self._followers and (stores or sends or batch):
             orders = Orders(stores=stores, sends=sends, batch=_encode(batch)).SerializeToString()
             for follower in self._followers:
@@ -44,9 +46,9 @@ class Rank:
             if store.rank == self._runner.shard.rank:
                 first_head, kv = self._receiver.take(store.buffer_id)
                 if store.slots:
-                    self._runner.scatter(np.array(store.slots, np.int32), first_head, kv)
+                    self._runner.cache.scatter(np.array(store.slots, np.int32), first_head, kv)
         for send in sends:
-            self._sender.send(send, self._runner.gather(np.array(send.slots, np.int32)))
+            self._sender.send(send, self._runner.cache.gather(np.array(send.slots, np.int32)))
         return self._runner.launch(batch, draws) if batch else None
 
     def follow(self, receive: Callable[[], bytes]) -> None:

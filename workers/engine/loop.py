@@ -1,9 +1,9 @@
 """The loop at the heart of a worker: take messages, plan, run, commit, report.
 
-One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, links and the
-thread that compiles grammars reach it through `inbox`, and it answers through each session's `reports`.
-Routers bound the first by what they admit, and the links by their staging caps; leases bound the second,
-since a router that stops reading stops renewing.
+One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV channels and
+the grammar compiler reach it through `inbox`, and it answers through each session's `reports`. The routers'
+admission limit and the staging caps bound the inbox. Leases bound the reports, because a router that stops
+reading also stops renewing its requests.
 """
 
 import queue
@@ -11,28 +11,25 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from cluster.errors import InvalidRequest
 from cluster.timeouts import ENGINE_WAKE_S
 from protos.rank_pb2 import ChunkReceived, ChunkSent, Send, Store, TransferEvent
 from protos.worker_pb2 import Commands, Load, Submit
-from workers.engine.reports import Reports, Session
-from workers.runner.batch import Details, Draw, ForwardBatch
+from workers.engine.reports import Reports, RouterSession
+from workers.runner.batch import ForwardBatch, StepOutput
+from workers.sampling.draw import Draw
+from workers.sampling.processors import LogitsProcessor
 from workers.scheduling import sequence as scheduling
 from workers.scheduling.plan import StepPlan
 from workers.scheduling.scheduler import Scheduler
-
-if TYPE_CHECKING:
-    from workers.sampling.processors import LogitsProcessor
 
 GRAMMAR_THREADS = 2
 
 
 class Step(Protocol):
-    def result(self) -> list[int]: ...
-
-    def details(self) -> Details: ...
+    def result(self) -> StepOutput: ...
 
 
 class Executor(Protocol):
@@ -48,18 +45,18 @@ class Executor(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
-    session: Session
+class SessionMessage:
+    session: RouterSession
     commands: Commands | None  # None once the stream has ended
 
 
 @dataclass(frozen=True, slots=True)
-class Compiled:
+class GrammarCompiled:
     submit: Submit
-    processor: "Future[LogitsProcessor]"
+    processor: Future[LogitsProcessor]
 
 
-Inbox = queue.SimpleQueue[Delivery | TransferEvent | Compiled]
+Inbox = queue.SimpleQueue[SessionMessage | TransferEvent | GrammarCompiled]
 
 
 class Engine:
@@ -70,7 +67,7 @@ class Engine:
         inbox: Inbox,
         vocab_size: int,
         head_token_bytes: int,
-        build_processor: Callable[[Submit], "LogitsProcessor"],
+        build_processor: Callable[[Submit], LogitsProcessor],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.inbox = inbox
@@ -94,7 +91,7 @@ class Engine:
                 self._wait_for_message()
 
     def step(self) -> bool:
-        """False if there was nothing to compute."""
+        """Runs one turn of the loop. Returns False if there was nothing to compute."""
         now = self._clock()
         self._turns += 1
         while not self.inbox.empty():
@@ -113,14 +110,14 @@ class Engine:
             self._in_flight.append((plan, step))
         if not self._in_flight:
             return False
-        left_running = bool(step) and self._executor.overlaps and not plan.steered
+        left_running = bool(step) and self._executor.overlaps and not plan.blocks_next
         while len(self._in_flight) > left_running:
             self._commit(*self._in_flight.pop(0))
         self._scheduler.counters.busy_seconds += self._clock() - now
         return True
 
     def load(self) -> Load:
-        """Safe from any thread."""
+        """Any thread may call this."""
         load = self._scheduler.load()
         load.waiting += len(self._compiling)
         load.open_transfers += len(self._stores)
@@ -129,19 +126,16 @@ class Engine:
         return load
 
     def _commit(self, plan: StepPlan, step: Step) -> None:
-        token_ids = step.result()
-        if plan.detailed:
-            details = step.details()
-            for row, reason in details.failures.items():
-                self._fail(plan.sampled[row].attempt_id, reason, invalid=True)
-            drawn = [((plan.sampled[r], plan.draws[r].position), s) for r, s in details.draw_logprobs.items()]
-            for (sequence, position), score in [
-                *zip(plan.scored, details.prompt_logprobs, strict=True),
-                *drawn,
-            ]:
-                if not sequence.finished:
-                    self._reports.add_logprobs(sequence.attempt_id, position, score)
-        self._reports.add_tokens(self._scheduler.commit(plan, token_ids))
+        output = step.result()
+        for row, reason in output.failures.items():
+            self._fail(plan.sampled[row].attempt_id, reason, invalid=True)
+        for (sequence, position), logprobs in zip(plan.logprob_owners, output.prompt_logprobs, strict=True):
+            if not sequence.finished:
+                self._reports.add_logprobs(sequence.attempt_id, position, [logprobs])
+        for row, drawn in output.logprobs.items():
+            if not plan.sampled[row].finished:
+                self._reports.add_logprobs(plan.sampled[row].attempt_id, plan.draws[row].position, drawn)
+        self._reports.add_tokens(self._scheduler.commit(plan, output.token_ids))
         self._reports.flush()
 
     def _wait_for_message(self) -> None:
@@ -152,16 +146,16 @@ class Engine:
             return
         self._handle(message, self._clock())
 
-    def _handle(self, message: Delivery | TransferEvent | Compiled, now: float) -> None:
-        if isinstance(message, Compiled):
+    def _handle(self, message: SessionMessage | TransferEvent | GrammarCompiled, now: float) -> None:
+        if isinstance(message, GrammarCompiled):
             if self._compiling.get(message.submit.attempt_id) is message.processor:
                 del self._compiling[message.submit.attempt_id]
                 self._add(message.submit, lambda _: message.processor.result(), now)
         elif isinstance(message, TransferEvent):
             if message.HasField("received"):
-                self._arrived(message.received)
+                self._chunk_received(message.received)
             else:
-                self._departed(message.sent, now)
+                self._chunk_sent(message.sent, now)
         elif message.commands is None:
             for attempt_id in [t for t, owner in self._reports.owners.items() if owner is message.session]:
                 self._drop(attempt_id)
@@ -175,7 +169,7 @@ class Engine:
             for attempt_id in message.commands.renewals:
                 self._scheduler.renew(attempt_id, now)
 
-    def _submit(self, session: Session, submit: Submit, now: float) -> None:
+    def _submit(self, session: RouterSession, submit: Submit, now: float) -> None:
         if submit.attempt_id in self._reports.owners:
             return
         self._reports.owners[submit.attempt_id] = session
@@ -183,11 +177,11 @@ class Engine:
             processor = self._compiling[submit.attempt_id] = self._compiler.submit(
                 self._build_processor, submit
             )
-            processor.add_done_callback(lambda _: self.inbox.put(Compiled(submit, processor)))
+            processor.add_done_callback(lambda _: self.inbox.put(GrammarCompiled(submit, processor)))
         else:
             self._add(submit, self._build_processor, now)
 
-    def _add(self, submit: Submit, processor_of: Callable[[Submit], "LogitsProcessor"], now: float) -> None:
+    def _add(self, submit: Submit, processor_of: Callable[[Submit], LogitsProcessor], now: float) -> None:
         sequence = scheduling.Sequence.submitted(submit, self._vocab_size)
         try:
             if max(sequence.tokens, default=0) >= self._vocab_size:
@@ -198,7 +192,7 @@ class Engine:
         except InvalidRequest as error:
             self._fail(submit.attempt_id, str(error), invalid=True)
 
-    def _arrived(self, received: ChunkReceived) -> None:
+    def _chunk_received(self, received: ChunkReceived) -> None:
         chunk = received.chunk
         slots, complete = self._scheduler.receive(received)
         self._stores.append(Store(rank=received.rank, buffer_id=received.buffer_id, slots=slots))
@@ -208,7 +202,7 @@ class Engine:
         if complete:
             self._reports.about(chunk.attempt_id).kv_received.append(chunk.attempt_id)
 
-    def _departed(self, sent: ChunkSent, now: float) -> None:
+    def _chunk_sent(self, sent: ChunkSent, now: float) -> None:
         attempt_id = self._scheduler.window.close(sent.send_id, now)
         if sent.failure:
             self._fail(attempt_id, sent.failure)

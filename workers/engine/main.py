@@ -27,7 +27,7 @@ def main() -> None:
         logging.exception("the rank failed")
         supervisor.send_bytes(RankStarted(failure=f"{type(error).__name__}: {error}").SerializeToString())
     finally:
-        os._exit(1)  # An orderly exit would wait for gRPC's and the links' threads.
+        os._exit(1)  # An orderly exit would wait for gRPC's and the KV channels' threads.
 
 
 def _serve(launch: RankLaunch, supervisor: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Gathering what a step has to say into one report for each router."""
+"""Gathering a step's results into one report for each router."""
 
 import queue
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from workers.scheduling.plan import Token
 
 
 @dataclass(eq=False)
-class Session:
+class RouterSession:
     """One router's stream. None in `reports` ends it."""
 
     reports: queue.SimpleQueue[Report | None] = field(default_factory=queue.SimpleQueue)
@@ -16,10 +16,9 @@ class Session:
 
 class Reports:
     def __init__(self) -> None:
-        self.owners: dict[
-            int, Session
-        ] = {}  # by attempt id; finished ones stay until the router cancels them
-        self._unsent: dict[Session, Report] = {}
+        # By attempt id. A finished attempt stays until its router cancels it.
+        self.owners: dict[int, RouterSession] = {}
+        self._unsent: dict[RouterSession, Report] = {}
 
     def about(self, attempt_id: int) -> Report:
         session = self.owners[attempt_id]
@@ -34,9 +33,10 @@ class Reports:
             report.positions.append(position)
             report.token_ids.append(token_id)
 
-    def add_logprobs(self, attempt_id: int, position: int, score: Logprobs) -> None:
-        score.attempt_id, score.position = attempt_id, position
-        self.about(attempt_id).logprobs.append(score)
+    def add_logprobs(self, attempt_id: int, first_position: int, run: list[Logprobs]) -> None:
+        for position, logprobs in enumerate(run, first_position):
+            logprobs.attempt_id, logprobs.position = attempt_id, position
+        self.about(attempt_id).logprobs.extend(run)
 
     def flush(self) -> None:
         for session, report in self._unsent.items():

@@ -1,12 +1,12 @@
 """What a kernel back end provides.
 
-A cache is `[layers, 2, pages, kv_heads, page_size, head_dim]`, keys then values. The order inside one
+A cache has `CacheSpec.pool_shape`, and KV in transfer has `CacheSpec.chunk_shape`. The order inside one
 (page, head) tile is the back end's own, so only its kernels read or write it. Slots that no sequence has
 written may hold anything, NaN included. Activations are contiguous and have the cache's dtype; sums are
 taken in float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,35 +35,15 @@ class AttentionMetadata:
 
 @dataclass(frozen=True, slots=True)
 class HeadNorm:
-    """Qwen3's RMSNorm of each query and key head, applied before the rotation."""
+    """An RMSNorm of each query and key head, applied before the rotation."""
 
     query_weight: Tensor  # [head_dim]
     key_weight: Tensor  # [head_dim]
     eps: float
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    """One decoder layer, whose linear layers came from the back end that runs it."""
-
-    attention_norm: Tensor
-    qkv: Linear
-    head_norm: HeadNorm | None
-    window: int
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear  # gated
-    down: Linear
-
-
-class Stack(Protocol):
-    def __call__(
-        self, embedded: Tensor, metadata: AttentionMetadata, cache: Tensor, rows: Tensor | None
-    ) -> Tensor:
-        """Runs every layer and the final norm on `embedded [T, hidden]`, which it may overwrite.
-
-        Writes each token's KV, and returns the hidden states of int32 `rows`, or else of every token.
-        """
+# A model's forward pass over a fixed cache: (token ids, metadata, wanted rows) -> hidden states.
+Forward = Callable[[Tensor, AttentionMetadata, Tensor], Tensor]
 
 
 class Kernels(Protocol):
@@ -76,8 +56,11 @@ class Kernels(Protocol):
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """`linear`, then `silu_mul`."""
 
-    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> Stack | None:
-        """A quicker way through an unsplit model than one kernel at a time, if this back end has one."""
+    def record(self, forward: Forward) -> Forward:
+        """A function that computes the same as `forward`, by replaying it if that is quicker."""
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]` for int32 `rows`."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual [T, hidden]` in place, and returns the sum's RMSNorm."""
@@ -108,7 +91,7 @@ class Kernels(Protocol):
         """
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
-        """Copies the KV of int32 `slots [n]` into `out [kv_heads, layers, 2, n, head_dim]`, as it is sent."""
+        """Copies the KV of int32 `slots [n]` into the chunk `out`."""
 
     def scatter(self, cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
         """The reverse of `gather`, for the `len(kv)` heads from `first_head` on."""

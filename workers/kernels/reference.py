@@ -3,14 +3,13 @@
 A (page, head) tile is `[page_size, head_dim]`.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.interface import AttentionMetadata, HeadNorm, Layer, Linear
+from workers.kernels.interface import AttentionMetadata, Forward, HeadNorm, Linear
 
 
 class ReferenceKernels:
@@ -22,8 +21,11 @@ class ReferenceKernels:
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda x: self.silu_mul(F.linear(x, weight, bias))
 
-    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> None:
-        return None
+    def record(self, forward: Forward) -> Forward:
+        return forward
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:

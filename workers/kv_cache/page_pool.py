@@ -1,13 +1,31 @@
 """The pool of KV pages, which is also the prefix cache."""
 
+from array import array
 from collections import OrderedDict
+from typing import Protocol
 
 from cluster.prefixes import extend_keys
-from workers.scheduling.sequence import Sequence
+
+
+class PageHolder(Protocol):
+    """What the pool reads and writes of a sequence. `workers.scheduling.sequence` explains the fields."""
+
+    tokens: list[int]
+    salt: bytes
+    pages: "array[int]"
+    keys: list[bytes]
+    computed: int
+    published: int
+
+    @property
+    def known(self) -> int: ...
+
+    @property
+    def skippable(self) -> int: ...
 
 
 class PagePool:
-    """A page is empty, held by sequences, or idle: held by none, but kept under its key until room is needed.
+    """A page is empty, held by sequences, or idle. An idle page stays under its key until room is needed.
 
     Only a full, written page gets a key, and only pages with a key are shared, so no shared page is written.
     A page may be handed out again the moment it is released, because everything that touches pages (steps,
@@ -19,7 +37,7 @@ class PagePool:
         self.total = total
         self.page_size = page_size
         self._cache_pages = cache_pages
-        # A stack: reusing the latest page keeps the part of the pool that was ever touched small.
+        # This is a stack, because reusing the latest page keeps a CPU's resident memory small.
         self._empty = list(range(total - 1, -1, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders = [0] * total
@@ -41,31 +59,31 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def uncached(self, sequence: Sequence) -> int:
+    def uncached(self, sequence: PageHolder) -> int:
         """The tokens that a sequence with no pages would have to compute."""
         return sequence.known - len(self._hits(sequence)) * self.page_size
 
-    def cost(self, sequence: Sequence, tokens: int) -> int:
+    def cost(self, sequence: PageHolder, tokens: int) -> int:
         """The free pages that `reuse` and `grow` would take, for a sequence with no pages."""
         return self.pages_for(tokens) - sum(page not in self._idle for page in self._hits(sequence))
 
-    def reuse(self, sequence: Sequence) -> int:
-        """Moves `computed` past the pages that the cache has next, and returns by how many tokens."""
+    def reuse(self, sequence: PageHolder) -> int:
+        """Gives the sequence the cached pages that follow its computed tokens. Returns the tokens saved."""
         if not (hits := self._hits(sequence)):
             return 0
         for index, page in enumerate(hits, sequence.computed // self.page_size):
             self._idle.pop(page, None)
             self._holders[page] += 1
             if index < len(sequence.pages):
-                self._let_go(sequence.pages[index])
+                self._drop_holder(sequence.pages[index])
                 sequence.pages[index] = page
             else:
                 sequence.pages.append(page)
         before, sequence.computed = sequence.computed, (index + 1) * self.page_size
         return sequence.computed - before
 
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives `sequence` room for `tokens` in all, or nothing."""
+    def grow(self, sequence: PageHolder, tokens: int) -> bool:
+        """Gives the sequence pages for `tokens` in all. If too few are free, it gives none."""
         missing = self.pages_for(tokens) - len(sequence.pages)
         if missing > self.free:
             return False
@@ -75,8 +93,8 @@ class PagePool:
             sequence.pages.append(page)
         return True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offers its full pages to others. Call it only once the writes are planned, and so will happen."""
+    def publish(self, sequence: PageHolder) -> None:
+        """Adds the sequence's full pages to the prefix cache. Their writes must already be planned."""
         full = min(sequence.computed, len(sequence.tokens)) // self.page_size
         if full > sequence.published and self._cache_pages:
             extend_keys(sequence.keys, sequence.tokens, sequence.salt, self.page_size)
@@ -86,19 +104,19 @@ class PagePool:
                     self._key_of[page] = key
             sequence.published = full
 
-    def release(self, sequence: Sequence) -> None:
-        """Idempotent. The last page is the first to be evicted, since it is no use without the others."""
+    def release(self, sequence: PageHolder) -> None:
+        """Takes back a sequence's pages. Its last page, useless without the rest, is evicted first."""
         while sequence.pages:
-            self._let_go(sequence.pages.pop())
+            self._drop_holder(sequence.pages.pop())
         sequence.computed = sequence.published = 0
         while len(self._idle) > self._cache_pages:
             self._empty.append(self._evict())
 
-    def slots(self, sequence: Sequence, start: int, stop: int) -> list[int]:
+    def slots(self, sequence: PageHolder, start: int, stop: int) -> list[int]:
         size, pages = self.page_size, sequence.pages
         return [pages[position // size] * size + position % size for position in range(start, stop)]
 
-    def _hits(self, sequence: Sequence) -> list[int]:
+    def _hits(self, sequence: PageHolder) -> list[int]:
         hits: list[int] = []
         if self._cache_pages:
             extend_keys(sequence.keys, sequence.tokens, sequence.salt, self.page_size)
@@ -108,7 +126,7 @@ class PagePool:
                 hits.append(page)
         return hits
 
-    def _let_go(self, page: int) -> None:
+    def _drop_holder(self, page: int) -> None:
         self._holders[page] -= 1
         if self._holders[page]:
             return

@@ -1,8 +1,9 @@
-"""A prefill rank's links.
+"""The sending side of KV transfer, on a prefill rank.
 
-The engine's thread calls `KvSender.send`, which never blocks. Each link's thread takes parcels from a queue
-that the scheduler's send window bounds. Every parcel is settled once: as sent, or as failed the moment the
-link's stream ends. That frees the window at once, though torch may hold the thread until its own timeout.
+The engine's thread calls `KvSender.send`, which never blocks. Each channel has a thread that takes chunks
+from a queue, which the scheduler's send window bounds. Every chunk is settled once: as sent, or as failed
+the moment the channel's stream ends. That frees the window at once, though torch may hold the thread until
+its own timeout.
 """
 
 import itertools
@@ -30,25 +31,27 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Parcel:
+class _QueuedChunk:
     chunk: KvChunk
     kv: torch.Tensor
     gathered: torch.cuda.Event | None
-    settle: Callable[[str], None]  # with the failure, or the empty string
+    settle: Callable[[str], None]  # It takes the failure, or the empty string.
 
 
 class KvSender:
-    def __init__(self, end: TransferEndpoint, tp: int, notify: Callable[[TransferEvent], None]) -> None:
-        self._end = end
+    def __init__(self, endpoint: TransferEndpoint, tp: int, notify: Callable[[TransferEvent], None]) -> None:
+        self._endpoint = endpoint
         self._tp = tp
         self._notify = notify
-        self._links: dict[tuple[str, int], _Link] = {}
+        self._channels: dict[tuple[str, int], _ChannelThread] = {}
 
     def send(self, send: Send, kv: torch.Tensor) -> None:
-        """Sends each decode rank its heads of `kv`, then gives one Departure notice."""
+        """Sends each decode rank its heads of `kv`, and then notifies the engine with one `ChunkSent`."""
         addresses = send.destination.rank_addresses
         routes = [
-            r for r in kv_routes(self._end.spec, self._tp, len(addresses)) if r.source == self._end.rank
+            r
+            for r in kv_routes(self._endpoint.spec, self._tp, len(addresses))
+            if r.source == self._endpoint.rank
         ]
         tally = _Tally(send.send_id, len(routes) + 1, self._notify)
         gathered = torch.cuda.current_stream().record_event() if kv.is_cuda else None
@@ -61,23 +64,27 @@ class KvSender:
                 head_count=len(route.heads),
                 next_token=send.next_token if send.HasField("next_token") else None,
             )
-            heads = kv.narrow(0, route.heads.start - self._end.heads.start, len(route.heads))
-            parcel = Parcel(chunk, heads, gathered, tally.settle)
+            heads = kv.narrow(0, route.heads.start - self._endpoint.cache.heads.start, len(route.heads))
+            queued = _QueuedChunk(chunk, heads, gathered, tally.settle)
             key = (send.destination.worker_id, route.target)
-            if key not in self._links or not self._links[key].put(parcel):
-                self._links = {key: link for key, link in self._links.items() if link.is_alive()}
-                self._links[key] = _Link(
-                    self._end, send.destination.worker_id, addresses[route.target], parcel
+            if key not in self._channels or not self._channels[key].put(queued):
+                self._channels = {
+                    key: channel for key, channel in self._channels.items() if channel.is_alive()
+                }
+                self._channels[key] = _ChannelThread(
+                    self._endpoint, send.destination.worker_id, addresses[route.target], queued
                 )
         tally.settle("")
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.discard("it was closed")
-            link.join()
+        for channel in self._channels.values():
+            channel.discard("it was closed")
+            channel.join()
 
 
 class _Tally:
+    """Waits for every part of one `Send` to be settled."""
+
     def __init__(self, send_id: int, parts: int, notify: Callable[[TransferEvent], None]) -> None:
         self._sent = ChunkSent(send_id=send_id)
         self._parts = parts
@@ -92,24 +99,24 @@ class _Tally:
                 self._notify(TransferEvent(sent=self._sent))
 
 
-class _Link(threading.Thread):
-    def __init__(self, end: TransferEndpoint, worker_id: str, address: str, first: Parcel) -> None:
-        super().__init__(name=f"link-to-{worker_id}", daemon=True)
-        self._end = end
+class _ChannelThread(threading.Thread):
+    def __init__(self, endpoint: TransferEndpoint, worker_id: str, address: str, first: _QueuedChunk) -> None:
+        super().__init__(name=f"channel-to-{worker_id}", daemon=True)
+        self._endpoint = endpoint
         self._worker_id = worker_id
         self._address = address
-        self._parcels = deque([first])  # unsettled; the first may be on its way
+        self._queue = deque([first])  # Unsettled chunks. The first may be in transfer.
         self._requests: queue.SimpleQueue[ChannelRequest | None] = queue.SimpleQueue()
         self._broken = threading.Event()
         self._changed = threading.Condition()
         self.start()
 
-    def put(self, parcel: Parcel) -> bool:
-        """False if the link has been discarded."""
+    def put(self, queued: _QueuedChunk) -> bool:
+        """False if the channel has been discarded."""
         with self._changed:
             if self._broken.is_set():
                 return False
-            self._parcels.append(parcel)
+            self._queue.append(queued)
             self._changed.notify()
             return True
 
@@ -118,52 +125,54 @@ class _Link(threading.Thread):
         with self._changed:
             self._broken.set()
             self._changed.notify()
-            failed, self._parcels = self._parcels, deque()
-        failure = f"the KV link to {self._worker_id} failed: {cause}"
+            failed, self._queue = self._queue, deque()
+        failure = f"the KV channel to {self._worker_id} failed: {cause}"
         if failed:
             log.warning("%s", failure)
-        for parcel in failed:
-            parcel.settle(failure)
+        for queued in failed:
+            queued.settle(failure)
 
     def run(self) -> None:
         with ExitStack() as resources:
             try:
-                self._carry(*self._open(resources))
+                self._send_chunks(*self._open(resources))
             except Exception as error:
                 self.discard(error.details() if isinstance(error, grpc.Call) else first_line(error))
 
     def _open(self, resources: ExitStack) -> tuple[Channel, Iterator[ChannelReply]]:
-        channel = resources.enter_context(rpc.channel(self._address))
+        connection = resources.enter_context(rpc.channel(self._address))
         resources.callback(self._requests.put, None)
-        gpu = resources.enter_context(self._end.nccl_offer())
+        gpu = resources.enter_context(self._endpoint.nccl_offer())
         self._requests.put(ChannelRequest(offer=ChannelOffer(worker_id=self._worker_id, gpu_uuid=gpu)))
-        replies = KvTransferStub(channel).OpenChannel(iter(self._requests.get, None))
+        replies = KvTransferStub(connection).OpenChannel(iter(self._requests.get, None))
         replies.add_done_callback(lambda call: self.discard(call.details() or "the receiver closed it"))
         terms = _expect(replies, "terms").terms
         store = join_store(rpc.host_of(self._address), terms.store_port, TRANSFER_TIMEOUT_S)
-        wire = resources.enter_context(closing(Channel(self._end, store, SENDER, terms.nccl, self._broken)))
-        log.info("linked to %s over %s", self._worker_id, "NCCL" if terms.nccl else "gloo")
-        return wire, replies
+        channel = resources.enter_context(
+            closing(Channel(self._endpoint, store, SENDER, terms.nccl, self._broken))
+        )
+        log.info("opened a KV channel to %s over %s", self._worker_id, "NCCL" if terms.nccl else "gloo")
+        return channel, replies
 
-    def _carry(self, wire: Channel, replies: Iterator[ChannelReply]) -> None:
+    def _send_chunks(self, channel: Channel, replies: Iterator[ChannelReply]) -> None:
         for number in itertools.count():
             with self._changed:
-                self._changed.wait_for(lambda: self._parcels or self._broken.is_set())
+                self._changed.wait_for(lambda: self._queue or self._broken.is_set())
                 if self._broken.is_set():
                     return
-                parcel = self._parcels[0]
-            parcel.chunk.sequence_number = number
-            if parcel.gathered:
-                parcel.gathered.synchronize()
-            self._requests.put(ChannelRequest(chunk=parcel.chunk))
+                queued = self._queue[0]
+            queued.chunk.sequence_number = number
+            if queued.gathered:
+                queued.gathered.synchronize()
+            self._requests.put(ChannelRequest(chunk=queued.chunk))
             _expect(replies, "ready", number)
-            wire.send(parcel.kv)
+            channel.send(queued.kv)
             _expect(replies, "received", number)
-            del parcel  # The buffer is free before the window says so.
+            del queued  # The buffer must be freed before the send window counts it as free.
             with self._changed:
                 if self._broken.is_set():
                     return
-                settle = self._parcels.popleft().settle
+                settle = self._queue.popleft().settle
             settle("")
 
 

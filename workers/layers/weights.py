@@ -1,5 +1,6 @@
 """Where a rank's weights come from: its slices of a safetensors checkpoint, or random numbers."""
 
+import ctypes
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cluster.errors import SetupError
-from cluster.model.spec import read_json_object
+from cluster.model.hub import read_json_object
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +37,15 @@ class WeightSlice:
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def fill(self, out: Tensor, part: WeightSlice) -> None: ...
+    def fill(self, out: Tensor, wanted: WeightSlice) -> None: ...
 
 
 class Checkpoint:
-    """Maps a file anew for each piece: the pages of a lasting mapping would stay resident, and a column
-    slice touches them all, so every rank would seem to hold the whole model."""
+    """A folder of safetensors files.
+
+    A file is mapped anew for each slice. The pages of a lasting mapping would stay resident, and a column
+    slice touches them all, so every rank would seem to hold the whole model.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -51,44 +57,66 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def fill(self, out: Tensor, part: WeightSlice) -> None:
-        if part.name not in self._files:
-            raise SetupError(f"the checkpoint in {self._folder} has no tensor {part.name}")
-        with _opened(self._files[part.name], part.name) as file:
-            stored = file.get_slice(part.name)
-            if tuple(stored.get_shape()) != part.shape:
+    def fill(self, out: Tensor, wanted: WeightSlice) -> None:
+        if wanted.name not in self._files:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {wanted.name}")
+        with _opened(self._files[wanted.name], wanted.name) as file:
+            stored = file.get_slice(wanted.name)
+            if tuple(stored.get_shape()) != wanted.shape:
                 raise SetupError(
-                    f"tensor {part.name} has shape {stored.get_shape()}, "
-                    f"but config.json implies {list(part.shape)}"
+                    f"tensor {wanted.name} has shape {stored.get_shape()}, "
+                    f"but config.json implies {list(wanted.shape)}"
                 )
             if stored.get_dtype() not in FLOAT_TYPES:
                 raise SetupError(
-                    f"tensor {part.name} is {stored.get_dtype()}; Baton runs unquantized weights only"
+                    f"tensor {wanted.name} is {stored.get_dtype()}; Baton runs unquantized weights only"
                 )
-            keep = slice(part.keep.start, part.keep.stop)
-            out.copy_(stored[keep] if part.dim == 0 else stored[:, keep])
+            keep = slice(wanted.keep.start, wanted.keep.stop)
+            out.copy_(stored[keep] if wanted.dim == 0 else stored[:, keep])
         if out.numel() and not torch.stack(out.aminmax()).isfinite().all():
-            raise SetupError(f"tensor {part.name} has values that are not finite as {out.dtype}")
+            raise SetupError(f"tensor {wanted.name} has values that are not finite as {out.dtype}")
 
 
 class RandomWeights:
-    """For benchmarks and the meta device. Scaled so that activations stay in range at any depth."""
+    """Weights for benchmarks and the meta device, scaled so that activations stay in range at any depth."""
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def fill(self, out: Tensor, part: WeightSlice) -> None:
+    def fill(self, out: Tensor, wanted: WeightSlice) -> None:
         if out.is_meta:
             return
-        if part.name.endswith("norm.weight"):
+        if wanted.name.endswith("norm.weight"):
             out.fill_(1)
         else:
-            bound = part.shape[-1] ** -0.5
-            out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(_seed(part)))
+            bound = wanted.shape[-1] ** -0.5
+            out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(_seed(wanted)))
 
 
-def _seed(part: WeightSlice) -> int:
-    return zlib.crc32(repr(part).encode())
+@dataclass(frozen=True, slots=True)
+class WeightReader:
+    """Reads slices into new tensors of the model's dtype, on its device."""
+
+    weights: Weights
+    dtype: torch.dtype
+    device: torch.device
+
+    def read(self, *slices: WeightSlice) -> Tensor:
+        """The slices, one below the other."""
+        rows = [each.kept_shape[0] for each in slices]
+        stacked = torch.empty((sum(rows), *slices[0].kept_shape[1:]), dtype=self.dtype, device=self.device)
+        for out, each in zip(stacked.split(rows), slices, strict=True):
+            self.weights.fill(out, each)
+        return stacked
+
+    def release_freed_memory(self) -> None:
+        """Packing a weight leaves a hole in glibc's heap. If resident, the holes add a tenth to a model."""
+        if _malloc_trim and self.device.type != "meta":
+            _malloc_trim(0)
+
+
+def _seed(wanted: WeightSlice) -> int:
+    return zlib.crc32(repr(wanted).encode())
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -104,9 +132,9 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path, wanted: str) -> Iterator[safe_open]:
+def _opened(path: Path, what: str) -> Iterator[safe_open]:
     try:
         with safe_open(path, framework="pt") as file:
             yield file
     except (OSError, SafetensorError) as error:
-        raise SetupError(f"{path} is missing or corrupt; reading {wanted} gave: {error}") from None
+        raise SetupError(f"{path} is missing or corrupt; reading {what} gave: {error}") from None

@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import torch
 import torch.distributed as dist
 
-# Leaves the GPU room for an all-reduce to run beside a transfer.
+# A transfer may use this many thread blocks, which leaves room for an all-reduce beside it.
 CHANNEL_BLOCKS = 4
 
 
@@ -63,17 +63,17 @@ def join_group(
     host: str,
     timeout_s: float,
     *,
-    link: bool = False,
+    for_kv: bool = False,
 ) -> Group:
-    """NCCL for a GPU; gloo, listening on `host`, for a CPU. A `link` works beside a tensor-parallel group."""
+    """Joins over NCCL on a GPU, and over gloo on a CPU. A group `for_kv` runs beside the TP group."""
     timeout = timedelta(seconds=timeout_s)
     if device.type == "cuda":
         nccl = dist.ProcessGroupNCCL.Options()
         nccl._timeout = timeout
-        if link:
+        if for_kv:
             nccl.config.min_ctas, nccl.config.max_ctas = 1, CHANNEL_BLOCKS
-            nccl.config.blocking = 0  # Or connecting to a dead peer would never return.
-            nccl.is_high_priority_stream = True  # Streams are dealt out in turn within one priority.
+            nccl.config.blocking = 0  # A blocking connection to a dead peer would never return.
+            nccl.is_high_priority_stream = True  # It then shares no stream with the all-reduces.
         return cast(Group, dist.ProcessGroupNCCL(store, rank, size, nccl))
     gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     gloo._timeout = timeout

@@ -20,8 +20,8 @@ from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from protos.rank_pb2 import RankLaunch, RankStarted
 
-# A link to a dead peer is ours to discard, and a hung worker is its supervisor's to end. These override what
-# a rank inherits, because other values end a healthy process or pass half a transfer off as whole.
+# Baton itself discards a channel to a dead peer and ends a hung worker. These override what a rank inherits,
+# because with other values torch ends a healthy process, or passes half a transfer off as whole.
 NCCL_LEAVES_FAILURES_TO_US = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
@@ -74,8 +74,8 @@ class RankProcesses:
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno(), *launch.peer_fds],
-                    # Ctrl-C is for the command, which ends the ranks in good order. And if we die, the system
-                    # hangs up on a stopped rank, whose group is then orphaned: it could not end by itself.
+                    # Its own group keeps Ctrl-C from a rank, since the command stops ranks in order. It also
+                    # makes the system send SIGHUP to a frozen rank if the supervisor dies.
                     process_group=0,
                 )
             )
@@ -130,7 +130,7 @@ class RankProcesses:
         return memory, files
 
     def kill(self) -> None:
-        """Ranks hold nothing that needs saving. Idempotent."""
+        """Kills the ranks, which hold nothing that needs saving. It may be called twice."""
         for process in self._processes:
             process.kill()
         for process in self._processes:
@@ -150,7 +150,7 @@ def usable_cores() -> int:
 def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]:
     on_cpu = placement.devices[0] == "cpu"
     threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
-    defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"}  # seconds for a link to connect
+    defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"}  # seconds for a channel to connect
     # Left to itself, NCCL may listen on any interface, such as docker0. "=" asks for exactly this one.
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == placement.host for each in addresses):

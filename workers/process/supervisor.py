@@ -28,12 +28,12 @@ IDLE_READINGS_TO_LEAVE = 2
 
 
 class Supervisor:
-    """One life of a worker. Once `ended` is set the processes are gone, and the caller may replace it."""
+    """Runs one worker from start to end. Once `ended` is set, its processes are gone."""
 
     def __init__(self, role: str, settings: Settings, placement: Placement, control: ControlClient) -> None:
         self._control = control
         self._ranks = RankProcesses(role, settings, placement)
-        self._patience = watchdog.ON_CPU if placement.devices[0] == "cpu" else watchdog.ON_GPU
+        self._timeouts = watchdog.ON_CPU if placement.devices[0] == "cpu" else watchdog.ON_GPU
         self.member = Member(
             id=self._ranks.worker_id, role=role, state="starting", node=placement.host, pids=self._ranks.pids
         )
@@ -98,7 +98,7 @@ class Supervisor:
         async with rpc.aio_channel(self.member.rank_addresses[0]) as channel:
             worker = WorkerStub(channel)
             while idle_readings < IDLE_READINGS_TO_LEAVE:
-                with suppress(grpc.RpcError):  # No deadline: what silence means is the watchdog's to say.
+                with suppress(grpc.RpcError):  # This has no deadline, since the watchdog judges silence.
                     load: Load = await worker.Inspect(InspectRequest(), wait_for_ready=True)
                     load.resident_memory_bytes, load.open_files = self._ranks.usage()
                     self._load = load
@@ -127,8 +127,8 @@ class Supervisor:
             await self._control.register(self.member)
 
     async def _keep_watch(self) -> None:
-        dog = watchdog.Watchdog(len(self.member.pids), self._patience)
+        monitor = watchdog.Watchdog(len(self.member.pids), self._timeouts)
         while True:
             await asyncio.sleep(WATCHDOG_SAMPLE_S)
-            vitals = [watchdog.read_vitals(pid, thorough=dog.suspicious) for pid in self.member.pids]
-            dog.check((self._load or Load()).turns if self._loaded.is_set() else None, vitals)
+            vitals = [watchdog.read_vitals(pid, thorough=monitor.suspicious) for pid in self.member.pids]
+            monitor.check((self._load or Load()).turns if self._loaded.is_set() else None, vitals)

@@ -1,7 +1,8 @@
 """Telling a frozen or stuck worker from a slow one.
 
-Time alone cannot: a step may take minutes on a starved machine. So when the engine's loop stands still, the
-watchdog asks the operating system whether the ranks are working, or at least waiting for a core or a disk.
+Elapsed time cannot tell them apart, since a step may take minutes on a starved machine. So when the
+engine's loop stands still, the watchdog asks the operating system whether the ranks are working, or at least
+waiting for a core or a disk.
 """
 
 from collections.abc import Sequence
@@ -19,19 +20,19 @@ WORKING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Patience:
+class StepTimeouts:
     resting_s: float  # for a step in which the ranks do nothing
     step_s: float  # for any step
 
 
-ON_CPU = Patience(resting_s=STUCK_LIMIT_S, step_s=600)
+ON_CPU = StepTimeouts(resting_s=STUCK_LIMIT_S, step_s=600)
 # A rank may sleep while its GPU works, and spins while NCCL waits for a peer that will never come.
-ON_GPU = Patience(resting_s=30, step_s=120)
+ON_GPU = StepTimeouts(resting_s=30, step_s=120)
 
 
 @dataclass(frozen=True)
 class Vitals:
-    """Of one rank, with any compiler that it runs."""
+    """The state of one rank's process, including any compiler that it runs."""
 
     cpu_s: float
     stopped: bool = False  # by a signal or a debugger
@@ -39,10 +40,10 @@ class Vitals:
 
 
 class Watchdog:
-    """Its only clock is the count of samples, so time in which the whole machine was paused is nobody's."""
+    """It counts samples instead of reading a clock, so a pause of the whole machine harms no worker."""
 
-    def __init__(self, ranks: int, patience: Patience) -> None:
-        self._patience = patience
+    def __init__(self, ranks: int, timeouts: StepTimeouts) -> None:
+        self._timeouts = timeouts
         self._before = [Vitals(0)] * ranks
         self._frozen_s = [0.0] * ranks
         self._turns: int | None = None
@@ -54,7 +55,7 @@ class Watchdog:
         return self._step_s > ENGINE_WAKE_S
 
     def check(self, turns: int | None, ranks: Sequence[Vitals]) -> None:
-        """Call every `WATCHDOG_SAMPLE_S`, with no `turns` during loading. Raises once the worker is to be given up."""
+        """Takes one sample, with no `turns` during loading. Raises once the worker should be given up."""
         spent = [now.cpu_s - before.cpu_s for now, before in zip(ranks, self._before, strict=True)]
         self._before = list(ranks)
         for rank, vitals in enumerate(ranks):
@@ -70,13 +71,13 @@ class Watchdog:
         if max(spent) >= WORKING_SHARE * WATCHDOG_SAMPLE_S:
             self._resting_s = 0
         elif any(vitals.runnable or vitals.stopped for vitals in ranks):
-            # Not a fresh start: on a busy machine even an idle thread is often seen waiting for a core.
+            # This does not reset the count, because on a busy machine even an idle thread waits for a core.
             self._resting_s = max(0, self._resting_s - WATCHDOG_SAMPLE_S)
         else:
             self._resting_s += WATCHDOG_SAMPLE_S
-        if self._resting_s >= self._patience.resting_s:
+        if self._resting_s >= self._timeouts.resting_s:
             raise Unavailable(f"its engine was stuck for {self._step_s:.0f} s, doing no work")
-        if self._step_s >= self._patience.step_s:
+        if self._step_s >= self._timeouts.step_s:
             raise Unavailable(f"its engine did not finish a step in {self._step_s:.0f} s")
 
 

@@ -1,17 +1,11 @@
-"""One step's input, as integers on the host: the seam between scheduling and the model."""
+"""One step's input and output, as plain data on the host: the seam between scheduling and the model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.requests import Sampling
 from protos.worker_pb2 import Logprobs
-
-if TYPE_CHECKING:
-    from workers.sampling.processors import LogitsProcessor
 
 Ints = NDArray[np.int32]
 NO_INTS: Ints = np.zeros(0, np.int32)
@@ -33,25 +27,18 @@ class ForwardBatch:
     context_lens: Ints  # [S] cached and new tokens together
     page_table: Ints  # [S, most pages of any sequence], padded with 0
     sample_rows: Ints  # [R] the tokens whose successor is wanted; may be empty
-    logprob_rows: Ints = field(default_factory=lambda: NO_INTS)  # [Q] prompt tokens whose successor is scored
-    logprob_targets: Ints = field(default_factory=lambda: NO_INTS)  # [Q] those successors
+    logprob_rows: Ints = field(default_factory=lambda: NO_INTS)  # [Q] prompt tokens that need logits
+    logprob_targets: Ints = field(default_factory=lambda: NO_INTS)  # [Q] the token after each
     logprob_widths: Ints = field(default_factory=lambda: NO_INTS)  # [Q] how many alternatives to list
 
 
-class Draw(NamedTuple):
-    """How to sample for one of `ForwardBatch.sample_rows`."""
-
-    sampling: Sampling
-    position: int  # of the token to be drawn
-    top_logprobs: int | None = None  # score the token, with this many alternatives
-    processor: "LogitsProcessor | None" = None
-    tokens: Sequence[int] = ()  # given with a steerer: all `position` tokens so far
-
-
 @dataclass(frozen=True, slots=True)
-class Details:
-    """What a step found besides its tokens. The engine fills in each score's attempt id and position."""
+class StepOutput:
+    """What a step produced. The engine fills in the attempt id and position of each `Logprobs`."""
 
-    draw_logprobs: dict[int, Logprobs]  # by draw, for those that asked
-    prompt_logprobs: list[Logprobs]  # one for each of `ForwardBatch.logprob_rows`
-    failures: dict[int, str]  # by draw: why its steerer could not go on
+    # For each draw, the sequence's tokens from the draw's position on. There is at least one. The scheduler
+    # keeps those up to the end of the answer, and a later step computes their KV.
+    token_ids: list[list[int]]
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by draw: one for each of its tokens
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # one for each of `logprob_rows`
+    failures: dict[int, str] = field(default_factory=dict)  # by draw: why its logits processor gave up

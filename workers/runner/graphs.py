@@ -15,26 +15,35 @@ import torch
 from torch import Tensor
 
 from cluster.model.memory import graph_buckets
+from cluster.model.spec import ModelSpec
 from workers.kernels.interface import AttentionMetadata
-from workers.models.llama import Decoder
+from workers.kernels.upload import aligned
 from workers.runner.batch import ForwardBatch, Ints
-from workers.runner.inputs import StepInputs, aligned, upload_batch
+from workers.runner.inputs import StepInputs, upload_batch
+from workers.runner.options import RunnerOptions
 from workers.sampling.sampler import NO_DRAWS, Floats, table_width
 
-Forward = Callable[[Tensor, AttentionMetadata], Tensor]
+Decode = Callable[[Tensor, AttentionMetadata], Tensor]
 
 
 class DecodeGraphs:
     """Every rank of a group builds and runs these in step, because the graphs hold its all-reduces."""
 
-    def __init__(self, decoder: Decoder, forward: Forward, max_batch_size: int, max_pages: int) -> None:
-        self._forward, self._device = forward, decoder.device
-        self._buckets = graph_buckets(max_batch_size)
-        rows, max_pages = max_batch_size, aligned(max_pages)
-        capacity = 7 * aligned(rows + 1) + rows * (max_pages + table_width(decoder.spec.vocab_size))
+    def __init__(
+        self,
+        decode: Decode,
+        spec: ModelSpec,
+        options: RunnerOptions,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._decode, self._device = decode, device
+        self._buckets = graph_buckets(options.max_batch_size)
+        rows, max_pages = options.max_batch_size, aligned(options.pages_for(options.max_model_len))
+        capacity = 7 * aligned(rows + 1) + rows * (max_pages + table_width(spec.vocab_size))
         self._buffer = torch.zeros(capacity, dtype=torch.int32, device=self._device)
         self._page_table = torch.zeros(rows, max_pages, dtype=torch.int32, device=self._device)
-        self._hidden = torch.zeros(rows, decoder.spec.hidden_size, dtype=decoder.dtype, device=self._device)
+        self._hidden = torch.zeros(rows, spec.hidden_size, dtype=dtype, device=self._device)
         self._replays: dict[int, Callable[[], None]] = {}
         if self._device.type == "cuda":
             self._capture_all()
@@ -57,7 +66,7 @@ class DecodeGraphs:
         return inputs, self._hidden
 
     def _bind(self, bucket: int) -> Callable[[], None]:
-        """A bucket's step on the static buffers, which it leaves holding padding alone."""
+        """Returns a bucket's step on the static buffers, and fills those with padding."""
         none = np.zeros(0, np.int32)
         empty = ForwardBatch(none, none, none, none, none, np.zeros((0, 1), np.int32), none)
         inputs = upload_batch(_padded(empty, bucket), NO_DRAWS.table, self._device, self._buffer)
@@ -65,7 +74,7 @@ class DecodeGraphs:
         return partial(self._step, inputs.token_ids, metadata)
 
     def _step(self, token_ids: Tensor, metadata: AttentionMetadata) -> None:
-        self._hidden[: len(token_ids)] = self._forward(token_ids, metadata)
+        self._hidden[: len(token_ids)] = self._decode(token_ids, metadata)
 
     def _capture_all(self) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)

@@ -1,55 +1,23 @@
-"""Packing a step's host arrays into one buffer, so that they reach the device in one copy."""
+"""A forward batch on the device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workers.kernels.interface import AttentionMetadata
-from workers.runner.batch import ForwardBatch, Ints
+from workers.kernels.upload import aligned, upload
+from workers.runner.batch import ForwardBatch
 from workers.sampling.sampler import Floats
-
-# Triton compiles a kernel anew for each alignment of its pointers and strides; this keeps them to one.
-ALIGNMENT = 16
 
 
 @dataclass(frozen=True, slots=True)
 class StepInputs:
-    """A `ForwardBatch` on the device."""
-
     token_ids: Tensor
     metadata: AttentionMetadata
-    wanted_rows: Tensor  # the sample rows, then the score rows
+    wanted_rows: Tensor  # the sample rows, then the logprob rows
     draw_table: Tensor  # float32; see `sampler.DrawPlan`
-
-
-def aligned(count: int) -> int:
-    return -(-count // ALIGNMENT) * ALIGNMENT
-
-
-def upload(arrays: Sequence[Ints], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
-    """The arrays as views of one device buffer: a new one, or the start of `into`. Does not block.
-
-    An array's place depends only on the sizes of those before it.
-    """
-    ends = list(accumulate(aligned(array.size) for array in arrays))
-    starts = [0, *ends[:-1]]
-    # torch keeps pinned memory from reuse until the copy out of it has ended, however many steps are queued.
-    host = torch.empty(ends[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
-    flat = host.numpy()
-    for start, array in zip(starts, arrays, strict=True):
-        flat[start : start + array.size] = array.ravel()
-    if into is None:
-        buffer = host.to(device, non_blocking=True)
-    else:
-        buffer = into[: len(host)].copy_(host, non_blocking=True)
-    return [
-        buffer[start : start + array.size].view(array.shape)
-        for start, array in zip(starts, arrays, strict=True)
-    ]
 
 
 def upload_batch(

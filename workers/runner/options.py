@@ -19,7 +19,7 @@ class RunnerOptions:
     max_step_tokens: int
     kv_tokens: int | None  # None takes what memory allows
     staging_tokens: int  # KV tokens that may sit in transfer buffers
-    channel_count: int  # the most NCCL links that may be open
+    channel_count: int  # the most NCCL channels that may be open
     sharers: int  # rank processes, this one included, that start together on this device's memory
     graphs: bool | None = None  # decode through static buffers; None does so where they can be captured
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 
 from cluster.errors import SetupError
-from cluster.model import memory
+from cluster.model import host_memory, memory
 from cluster.model.memory import Footprint, size_text
 from workers.process.groups import Group
 from workers.runner.options import RunnerOptions
 
 
 def check_weights_fit(used: Footprint, device: torch.device) -> None:
-    """Says so before loading, rather than being killed during it."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available_host_bytes()
+    """Refuses weights that cannot fit, before the system would kill the process for loading them."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory.available_host_bytes()
     if used.weights > free:
         raise SetupError(
             f"not enough memory on {device}: this rank's weights take {size_text(used.weights)} and "
@@ -31,7 +31,7 @@ def measure_gpu(estimate: Footprint, device: torch.device, sharers: int) -> tupl
     alone = replace(used, runtime=card - free - reserved)
     if sharers == 1:
         return alone, memory.gpu_pool_bytes(alone, card)
-    # The driver's figure includes however much the other ranks have taken so far, so it is only a bound.
+    # The driver's figure includes what the other ranks have taken so far, so it is only an upper bound.
     return used, min(memory.gpu_pool_bytes(used, card // sharers), memory.gpu_pool_bytes(alone, card))
 
 

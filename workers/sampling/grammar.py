@@ -8,7 +8,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from cluster.errors import InvalidRequest
-from cluster.model.spec import read_model_spec
 
 Bits = NDArray[np.uint8]  # Token i is bit i % 8 of byte i // 8. Padded to whole 32-bit words.
 LONGEST_REASON = 300
@@ -17,14 +16,14 @@ LONGEST_REASON = 300
 class Vocabulary:
     """A model's tokens as llguidance knows them. Ids that only pad the model's head match nothing."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._size, self._eos_ids = size, read_model_spec(folder).eos_ids
+    def __init__(self, folder: Path, size: int, eos_ids: frozenset[int]) -> None:
+        self._size, self._eos_ids = size, eos_ids
         text = (folder / "tokenizer.json").read_text("utf-8").lstrip()
         self._tokenizer = LLTokenizer(text, eos_token=sorted(self._eos_ids))
         self._text_bits = self.bits(range(min(size, self._tokenizer.vocab_size))) & ~self.bits(self._eos_ids)
 
     def compile(self, source: str, stop_ids: frozenset[int]) -> "Grammar":
-        """Other threads run meanwhile. A bad grammar fails at its first `allowed`."""
+        """Releases the GIL while it compiles. A bad grammar fails at its first `allowed`."""
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         # A request that ignores the end of the sequence fills the rest of its length with it.
         return Grammar(self, matcher, stop_ids or self._eos_ids)

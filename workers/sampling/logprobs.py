@@ -10,7 +10,7 @@ from protos.worker_pb2 import Logprobs
 
 @dataclass(frozen=True, slots=True)
 class PendingLogprobs:
-    """Of a few rows. The tensors are on the host, and valid once their step has finished."""
+    """The logprobs of a few rows. The tensors are on the host, and valid once their step has finished."""
 
     logprobs: Tensor  # [n]
     top_ids: Tensor  # [n, the most of `widths`]
@@ -25,8 +25,8 @@ class PendingLogprobs:
         ]
 
 
-def score(logits: Tensor, targets: Tensor, widths: list[int]) -> PendingLogprobs:
-    """Scores each row's target, and lists as many alternatives as its width. Never waits for a GPU."""
+def compute_logprobs(logits: Tensor, targets: Tensor, widths: list[int]) -> PendingLogprobs:
+    """Each row's logprob of its target, with `widths` alternatives. It never waits for a GPU."""
     logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
     chosen = logprobs.gather(1, targets.long()[:, None])[:, 0]
     top = logprobs.topk(min(max(widths), logits.shape[1]))

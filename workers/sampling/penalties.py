@@ -4,18 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protos.worker_pb2 import LogitsProcessingSpec
-from workers.runner.batch import Ints
 
-# A logit gains the bias, is divided by the factor (multiplied, if it is negative), and then loses the toll.
-BIAS, FACTOR, TOLL = range(3)
+# A logit gains the bias, is divided by the factor (multiplied, if it is negative), and loses the penalty.
+BIAS, FACTOR, PENALTY = range(3)
 UNTOUCHED = np.array([0, 1, 0], np.float32)
-EXTREME = 1e30  # Settings and steered logits stay within this, so that float32 gives no inf - inf.
+EXTREME = 1e30  # Settings and processed logits stay within this, so that float32 gives no inf - inf.
 
 
 class Penalties:
-    """A new token changes one row, however long the answer is."""
+    """Each new token changes one row of the table, so a step's cost does not grow with the answer."""
 
-    def __init__(self, logits_processing: LogitsProcessingSpec, prompt: Ints) -> None:
+    def __init__(self, logits_processing: LogitsProcessingSpec, prompt: NDArray[np.int32]) -> None:
         self._presence, self._frequency = (
             logits_processing.presence_penalty,
             logits_processing.frequency_penalty,
@@ -36,7 +35,7 @@ class Penalties:
             self._counts[token] = count = self._counts.get(token, 0) + 1
             self._terms_of(token)[FACTOR:] = self._factor, self._presence + self._frequency * count
 
-    def table(self) -> tuple[Ints, NDArray[np.float32]]:
+    def table(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Distinct ids `[n]` and their terms `[n, 3]`, valid until the next `add`."""
         return self._ids[: len(self._rows)], self._terms[: len(self._rows)]
 

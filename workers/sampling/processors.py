@@ -1,7 +1,7 @@
-"""What a request does to its logits, as a function of its tokens so far.
+"""Logits processors: a request's penalties, biases and grammar, as a function of its tokens so far.
 
-Nothing but those tokens travels between workers: a steerer built anywhere catches up from them. `build` may
-run on any thread; after that a steerer belongs to the engine's.
+Only the tokens travel between workers, and a processor built on any worker catches up from them. `build` may
+run on any thread. After that, only the engine's thread uses the processor.
 """
 
 import math
@@ -16,20 +16,21 @@ from numpy.typing import NDArray
 
 from cluster.errors import InvalidRequest
 from protos.worker_pb2 import Submit
-from workers.runner.batch import NO_INTS, Ints
 from workers.sampling.penalties import Penalties
 
 if TYPE_CHECKING:
     from workers.sampling.grammar import Bits, Grammar, Vocabulary
 
+_NO_IDS = np.zeros(0, np.int32)
+
 
 @dataclass(frozen=True, slots=True)
 class LogitsUpdate:
-    """The changes to one row of logits. Its arrays are valid until its steerer is next called."""
+    """The changes to one row of logits. Its arrays are valid until its processor is next called."""
 
-    ids: Ints  # [n] distinct
+    ids: NDArray[np.int32]  # [n] distinct
     terms: NDArray[np.float32]  # [n, 3]; see `penalties.BIAS`
-    banned: Ints
+    banned: NDArray[np.int32]
     allowed: "Bits | None"  # None is all
 
 
@@ -42,14 +43,14 @@ class LogitsProcessor:
         self._least_length = submit.answer_start + submit.logits_processing.min_tokens
         self._length = submit.answer_start
         # Catching up and a grammar's first mask are the slow part, so the builder's thread does them.
-        self._edit: LogitsUpdate | None = self._advance(submit.token_ids)
+        self._update: LogitsUpdate | None = self._advance(submit.token_ids)
 
-    def edit(self, tokens: Sequence[int]) -> LogitsUpdate:
-        """For the draw after `tokens`, which only ever grow. Raises InvalidRequest if the grammar fails."""
-        if self._edit is None or len(tokens) > self._length:
-            self._edit = None  # A failure must not leave the last position's behind.
-            self._edit = self._advance(tokens)
-        return self._edit
+    def update_after(self, tokens: Sequence[int]) -> LogitsUpdate:
+        """The update for the next draw. `tokens` may only grow. Raises InvalidRequest if a grammar fails."""
+        if self._update is None or len(tokens) > self._length:
+            self._update = None  # A failure must not leave the previous update in place.
+            self._update = self._advance(tokens)
+        return self._update
 
     def _advance(self, tokens: Sequence[int]) -> LogitsUpdate:
         for token in tokens[self._length :]:
@@ -59,19 +60,19 @@ class LogitsProcessor:
         self._length = len(tokens)
         may_end = self._length >= self._least_length
         if self._grammar:
-            return LogitsUpdate(*self._penalties.table(), NO_INTS, self._grammar.allowed(may_end=may_end))
-        return LogitsUpdate(*self._penalties.table(), NO_INTS if may_end else self._stop_ids, None)
+            return LogitsUpdate(*self._penalties.table(), _NO_IDS, self._grammar.allowed(may_end=may_end))
+        return LogitsUpdate(*self._penalties.table(), _NO_IDS if may_end else self._stop_ids, None)
 
 
 class LogitsProcessorFactory:
-    """Builds steerers for one model. A worker that cannot follow grammars still serves everything else."""
+    """Builds one model's logits processors. If llguidance is missing, only grammars are refused."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._vocab_size = vocab_size
         # llguidance holds the GIL while it reads a vocabulary, though not while it compiles. Left until the
         # first grammar came, that would stall every stream for up to a second.
         loader = ThreadPoolExecutor(1, "vocabulary")
-        self._vocabulary = loader.submit(_load_vocabulary, folder, vocab_size)
+        self._vocabulary = loader.submit(_load_vocabulary, folder, vocab_size, eos_ids)
         loader.shutdown(wait=False)
 
     def build(self, submit: Submit) -> LogitsProcessor:
@@ -80,7 +81,7 @@ class LogitsProcessorFactory:
         return LogitsProcessor(submit, self._compile(submit) if submit.logits_processing.grammar else None)
 
     def _check(self, submit: Submit) -> None:
-        """The router has done so too, but an id out of range would fail the whole step."""
+        """Repeats the router's checks, because an id out of range would fail the whole step."""
         logits_processing = submit.logits_processing
         for ids in (submit.token_ids, submit.stop_ids, logits_processing.logit_bias):
             if max(ids, default=0) >= self._vocab_size:
@@ -103,7 +104,7 @@ class LogitsProcessorFactory:
         return self._vocabulary.result().compile(submit.logits_processing.grammar, frozenset(submit.stop_ids))
 
 
-def _load_vocabulary(folder: Path, size: int) -> "Vocabulary":
+def _load_vocabulary(folder: Path, size: int, eos_ids: frozenset[int]) -> "Vocabulary":
     from workers.sampling.grammar import Vocabulary
 
-    return Vocabulary(folder, size)
+    return Vocabulary(folder, size, eos_ids)

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from cluster.model.memory import SAMPLER_ROWS
 from cluster.requests import Sampling
-from workers.runner.batch import Draw
+from workers.sampling.draw import Draw
 
 Floats = NDArray[np.float32]
-Steer = Callable[[Tensor, int], Tensor]  # edits a run of rows, given the number of its first
+Process = Callable[[Tensor, int], Tensor]  # Applies logits processors to rows, given the first row's number.
 
 SETTINGS = 4  # the table's leading columns: 1 / temperature (0 is greedy), top-k, top-p, min-p
 EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 * inf.
@@ -36,7 +36,7 @@ MASS_UNIT = 2.0**40  # Weights are summed as integers, which gives one answer in
 
 @dataclass(frozen=True, slots=True)
 class DrawPlan:
-    """The host's half of sampling. The table goes to the device with the batch."""
+    """The part of sampling that the host prepares. Its table goes to the device with the batch."""
 
     samplings: list[Sampling]
     table: Floats  # [R, table_width], or empty when every row is greedy
@@ -59,13 +59,13 @@ def plan_draws(draws: Sequence[Draw], vocab_size: int) -> DrawPlan:
     return DrawPlan(samplings, table)
 
 
-def sample(logits: Tensor, plan: DrawPlan, table: Tensor, steer: Steer | None = None) -> Tensor:
+def sample(logits: Tensor, plan: DrawPlan, table: Tensor, process: Process | None = None) -> Tensor:
     """`[R, vocabulary] -> [R]`, given the plan's table on the device. Never waits for a GPU."""
-    if not plan.samplings and steer is None:
+    if not plan.samplings and process is None:
         return _argmax(logits)
     tokens = []
     for rows in row_runs(len(logits)):
-        run = steer(logits[rows], rows.start) if steer else logits[rows]
+        run = process(logits[rows], rows.start) if process else logits[rows]
         tokens.append(
             _sample_rows(run, plan.samplings[rows], table[rows]) if plan.samplings else _argmax(run)
         )
@@ -73,7 +73,7 @@ def sample(logits: Tensor, plan: DrawPlan, table: Tensor, steer: Steer | None = 
 
 
 def row_runs(count: int) -> list[slice]:
-    """Splits rows of logits into the runs that there is working memory for."""
+    """Splits rows of logits into runs that fit the sampler's working memory."""
     return [slice(start, start + SAMPLER_ROWS) for start in range(0, count, SAMPLER_ROWS)]
 
 
@@ -109,7 +109,7 @@ def _may_wait(scores: Tensor) -> bool:
 
 
 def _floor_by_candidates(scores: Tensor, wanted: Tensor, top_p: Tensor) -> Tensor:
-    """The score at which the largest reach the `wanted` mass, looking at ever more of them."""
+    """Sums the largest scores' mass until it reaches `wanted`, taking more candidates if they fall short."""
     floor = torch.full_like(top_p, -math.inf)
     rows, count, vocab_size = (top_p[:, 0] < 1).nonzero()[:, 0], CANDIDATES, scores.shape[1]
     while len(rows):
@@ -169,7 +169,7 @@ def _largest(values: Tensor, count: int) -> Tensor:
 
 
 def _argmax(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # Likewise.
+    if logits.is_cpu:  # NumPy's argmax is vectorised too.
         return torch.from_numpy(logits.float().numpy().argmax(1))
     return logits.argmax(1)
 

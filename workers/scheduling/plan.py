@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from protos.rank_pb2 import Send
-from workers.runner.batch import Draw, ForwardBatch, Ints
+from workers.runner.batch import ForwardBatch, Ints
+from workers.sampling.draw import Draw
 from workers.scheduling.sequence import Sequence
 
-Run = tuple[Sequence, int]  # and how many of its tokens the step computes
+Run = tuple[Sequence, int]  # a sequence, and how many of its tokens the step computes
 
 
 class Token(NamedTuple):
@@ -21,15 +22,15 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    admitted: list[int]  # attempt ids that got pages for the first time
-    cached: dict[int, int]  # for attempt ids that took tokens from the cache: how many, so far
-    sends: list[Send]  # to be copied out before the batch runs, which may reuse their pages
+    admitted: list[int]  # the attempts that got pages for the first time
+    cached: dict[int, int]  # by attempt: the tokens taken from the prefix cache so far, if that rose
+    sends: list[Send]  # These are copied out before the batch runs, since it may reuse their pages.
     batch: ForwardBatch | None = None
     draws: list[Draw] = field(default_factory=list)
-    sampled: list[Sequence] = field(default_factory=list)  # whom each draw is for
-    scored: list[tuple[Sequence, int]] = field(default_factory=list)  # each score row's sequence and position
-    steered: bool = False  # its tokens must be known before the next step is planned
-    detailed: bool = False  # the step has `Details`
+    sampled: list[Sequence] = field(default_factory=list)  # each draw's sequence
+    logprob_owners: list[tuple[Sequence, int]] = field(default_factory=list)  # of each row, with its position
+    # A logits processor needs this step's tokens, so the next step cannot be planned before it ends.
+    blocks_next: bool = False
 
 
 def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
@@ -40,7 +41,7 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
     token_ids: list[int] = []
     sample_rows: list[int] = []
     logprob_rows: list[int] = []
-    steered = wants_logprobs = False
+    blocks_next = False
     for sequence, count in runs:
         tokens, start = sequence.tokens, sequence.computed
         sequence.computed = stop = start + count
@@ -48,12 +49,12 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
             owed = sequence.logprobs_owed[: max(0, stop + 1 - sequence.logprobs_owed.start)]
             sequence.logprobs_owed = sequence.logprobs_owed[len(owed) :]
             logprob_rows += [len(token_ids) + position - 1 - start for position in owed]
-            plan.scored.extend((sequence, position) for position in owed)
+            plan.logprob_owners.extend((sequence, position) for position in owed)
         token_ids += tokens[start:stop]
         if stop > len(tokens):
             token_ids.append(-1 - sequence.pending_row)
-        if stop == len(tokens) + sequence.pending < sequence.last_step_len:
-            sequence.pending += 1
+        if stop == sequence.known < sequence.last_step_len:
+            sequence.drawn_to = stop + 1
             sequence.pending_row = len(sample_rows)
             sample_rows.append(len(token_ids) - 1)
             plan.sampled.append(sequence)
@@ -61,10 +62,9 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
                 plan.draws.append(
                     Draw(sequence.sampling, stop, sequence.top_logprobs, sequence.processor, tokens)
                 )
-                steered = True
+                blocks_next = True
             else:
                 plan.draws.append(Draw(sequence.sampling, stop, sequence.top_logprobs))
-            wants_logprobs |= sequence.top_logprobs is not None
 
     counts = _ints([count for _, count in runs])
     query_starts = np.concatenate([_ints([0]), counts.cumsum(dtype=np.int32)])
@@ -82,12 +82,10 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
         page_table=page_table,
         sample_rows=_ints(sample_rows),
         logprob_rows=_ints(logprob_rows),
-        logprob_targets=_ints([sequence.tokens[position] for sequence, position in plan.scored]),
-        logprob_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.scored]),
+        logprob_targets=_ints([sequence.tokens[position] for sequence, position in plan.logprob_owners]),
+        logprob_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.logprob_owners]),
     )
-    return replace(
-        plan, batch=batch, steered=steered, detailed=steered or wants_logprobs or bool(logprob_rows)
-    )
+    return replace(plan, batch=batch, blocks_next=blocks_next)
 
 
 def _page_table(rows: list["array[int]"]) -> Ints:

@@ -1,9 +1,9 @@
-"""One scheduler for every role.
+"""The continuous-batching scheduler, which serves every role. It does no I/O and is given the time.
 
-A sequence waits (in the policy's queue, or for a reservation), gets pages, and runs. When pages run out,
-the sequences that began running last lose theirs and are recomputed later. The first can take every other
-running sequence's pages, nothing new gets pages meanwhile, and no request is larger than the pool: so the
-first always finishes, and then the next. Background sequences count as having begun after all the others.
+A sequence waits, gets pages, and runs. On a decode worker it first holds its pages as a reservation, until
+the prompt's KV arrives. When pages run out, the sequences that started last are preempted: they lose their
+pages and are recomputed later. Nothing new gets pages meanwhile, and no request is larger than the pool, so
+the oldest sequence always finishes. Background sequences count as having started after all the others.
 
 `plan` may be called once more before the last plan's `commit`, which lets a GPU work while Python plans.
 """
@@ -11,29 +11,29 @@ first always finishes, and then the next. Background sequences count as having b
 from bisect import bisect_right, insort
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
-from cluster.config.settings import Batching
 from cluster.control.counters import Counters
 from cluster.errors import InvalidRequest
 from cluster.timeouts import LEASE_S
 from protos.rank_pb2 import ChunkReceived, Send
 from protos.worker_pb2 import Load
 from workers.kv_cache.page_pool import PagePool
-from workers.scheduling.admission import BatchingPolicy, Room, batching_policy
+from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, Room
 from workers.scheduling.plan import Run, StepPlan, Token, with_batch
 from workers.scheduling.send_window import SendWindow
 from workers.scheduling.sequence import Sequence
 
-# A reservation cannot be preempted, and a background one may wait without end for its KV. Beyond the first,
-# they get only this much of the pool.
+# A reservation cannot be preempted, and a background one may wait a long time for its KV. So background
+# reservations after the first may together hold only this share of the pool.
 BACKGROUND_RESERVED_SHARE = 0.25
 
 _priority = attrgetter("background")
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     page_count: int
     page_size: int
     max_model_len: int
@@ -42,8 +42,8 @@ class Limits:
     staging_tokens: int  # at least max_step_tokens
     ranks: int = 1
     stored_heads: int = 1  # KV heads summed over the ranks, so that replicas count
-    cache_pages: int = 0  # the most that are kept only for reuse
-    local_prefill_tokens: int = 0  # if set, the most prompt tokens in a step that streams wait for
+    cache_pages: int = 0  # the most idle pages that the prefix cache keeps
+    local_prefill_tokens: int = 0  # If set, it caps a step's prompt tokens while streams are running.
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class PriorityClass:
     """The sequences of one priority that are not running."""
 
     background: bool
-    policy: BatchingPolicy
+    policy: AdmissionPolicy
     reserving: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
     preempted: deque[Sequence] = field(default_factory=deque)
     reserved: set[Sequence] = field(default_factory=set)  # these hold pages, and wait for KV
@@ -62,32 +62,28 @@ class PriorityClass:
 
 
 class Scheduler:
-    def __init__(
-        self, limits: Limits, batching: Batching = "continuous", batch_wait_s: float | None = None
-    ) -> None:
+    def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        cache_pages = limits.cache_pages if batching == "continuous" else 0
-        self.pool = PagePool(limits.page_count, limits.page_size, cache_pages)
+        self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages)
         self.counters = Counters()
         self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, limits.ranks, self.counters)
-        self.sequences: dict[int, Sequence] = {}  # by attempt id: all that somebody still waits for
+        self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
         self._priorities = [
-            PriorityClass(
-                background, batching_policy(batching, batch_wait_s, self.pool, limits.max_model_len)
-            )
-            for background in (False, True)
+            PriorityClass(background, self._admission_policy()) for background in (False, True)
         ]
-        self._lockstep = self._priorities[0].policy.lockstep
-        self._running: list[Sequence] = []  # oldest first; those past max_batch_size wait for a seat
-        self._pages_wanted = 0  # by the first in line, from background sequences
+        self._running: list[Sequence] = []  # Oldest first. Those past max_batch_size wait for a batch slot.
+        self._pages_wanted = (
+            0  # what the first waiting sequence needs, which background sequences must give up
+        )
         self._cached: dict[int, int] = {}
 
+    def _admission_policy(self) -> AdmissionPolicy:
+        return ContinuousAdmission(self.pool)
+
     def load(self) -> Load:
-        """Safe from any thread: it reads only numbers, and copies that are made in one go."""
-        sequences, waiting = (
-            list(self.sequences.values()),
-            sum(priority.waiting for priority in self._priorities),
-        )
+        """Any thread may call this, because it reads only numbers and atomic copies."""
+        sequences = list(self.sequences.values())
+        waiting = sum(priority.waiting for priority in self._priorities)
         reserved = [sequence for sequence in sequences if sequence.awaits_kv and sequence.pages]
         reserving = [sequence for sequence in sequences if sequence.awaits_kv and not sequence.pages]
         own = [sequence for sequence in sequences if not sequence.awaits_kv]
@@ -108,10 +104,9 @@ class Scheduler:
         )
 
     def wake_at(self) -> float:
-        """When an empty plan may stop being empty with no message to cause it."""
-        return next(
-            (priority for priority in self._priorities if priority.waiting), self._priorities[0]
-        ).policy.wake_at()
+        """The time at which an empty plan may get work, even if no message arrives."""
+        foreground, background = self._priorities
+        return (background if background.waiting and not foreground.waiting else foreground).policy.wake_at()
 
     def add(self, sequence: Sequence, now: float) -> None:
         limit = min(self.limits.max_model_len, self.pool.total * self.pool.page_size)
@@ -128,7 +123,7 @@ class Scheduler:
             self._priorities[sequence.background].policy.add(sequence)
 
     def prefill_locally(self, attempt_id: int) -> None:
-        """Turns a reservation into a prompt of this worker's own."""
+        """Makes this worker compute the prompt of a reservation itself."""
         if sequence := self._reservation(attempt_id):
             self._run_reserved(sequence)
 
@@ -150,8 +145,10 @@ class Scheduler:
         return expired
 
     def receive(self, received: ChunkReceived) -> tuple[list[int], bool]:
-        """The slots in which to store a piece before the next step (none if it is unwanted), and the first
-        token if the piece completes its prompt."""
+        """Returns the slots for a chunk of KV, and whether the prompt's KV is now complete.
+
+        There are no slots for a chunk that is unwanted or repeated.
+        """
         chunk, sequence = received.chunk, self._reservation(received.chunk.attempt_id)
         stop, name = chunk.start + chunk.token_count, (received.rank, chunk.first_head, chunk.start)
         if (
@@ -191,11 +188,9 @@ class Scheduler:
             own = [prompt for prompt in prompts if prompt.background == priority.background]
             if admitting and priority.waiting:
                 own += self._resume(priority)
-                new = (
-                    []
-                    if priority.preempted
-                    else self._reserve(priority) + self._admit(priority, now, budget, own)
-                )
+                new = []
+                if not priority.preempted:
+                    new = self._reserve(priority) + self._admit(priority, now, budget, own)
                 own += [sequence for sequence in new if not sequence.awaits_kv]
                 admitted += [sequence for sequence in new if not sequence.finished]
                 admitting = not priority.waiting
@@ -212,17 +207,20 @@ class Scheduler:
                 self.pool.publish(sequence)
         return plan
 
-    def commit(self, plan: StepPlan, token_ids: list[int]) -> list[Token]:
-        """Takes a step's samples, and returns those that somebody still wants."""
+    def commit(self, plan: StepPlan, token_ids: list[list[int]]) -> list[Token]:
+        """Appends each draw's tokens to its sequence, and returns those that belong to an answer."""
         tokens = []
-        for sequence, token_id in zip(plan.sampled, token_ids, strict=True):
-            sequence.pending -= 1
-            sequence.tokens.append(token_id)
-            if not sequence.finished:
-                tokens.append(Token(sequence.attempt_id, len(sequence.tokens) - 1, token_id))
-                if sequence.ends_with(token_id):
-                    self._finish(sequence)
-        self.counters.held_slot_steps += len(token_ids)
+        for sequence, draw, drawn in zip(plan.sampled, plan.draws, token_ids, strict=True):
+            # If the step before gave several tokens, this one was planned for a position that is now known.
+            for token_id in drawn[
+                len(sequence.tokens) - draw.position : sequence.last_step_len - draw.position
+            ]:
+                sequence.tokens.append(token_id)
+                self.counters.held_slot_steps += 1
+                if not sequence.finished:
+                    tokens.append(Token(sequence.attempt_id, len(sequence.tokens) - 1, token_id))
+                    if sequence.ends_with(token_id):
+                        self._finish(sequence)
         self.counters.useful_slot_steps += len(tokens)
         return tokens
 
@@ -235,26 +233,23 @@ class Scheduler:
         return sends
 
     def _plan_decodes(self) -> tuple[list[Run], list[Sequence]]:
-        """One token for each seated sequence that is past its prompt, and those that are not."""
-        if self._lockstep and (unread := [s for s in self._running if s.computed < s.prompt_len]):
-            return [], unread
-        batch_slots = len(self._running) if self._lockstep else self.limits.max_batch_size
+        """Returns a one-token run for each decoding sequence, and the sequences that need chunked prefill."""
         runs, prompts, size = [], [], self.pool.page_size
-        # Preemption shortens the list from its far end while this walks it.
-        for batch_slot, sequence in enumerate(self._running):
-            if batch_slot >= batch_slots:
-                break
-            known = len(sequence.tokens) + sequence.pending
+        # Preemption shortens the list from its far end while this loop walks it.
+        for sequence in islice(self._running, self.limits.max_batch_size):
+            known = sequence.known
+            if known >= sequence.last_step_len:
+                continue
+            if known > len(sequence.pages) * size and not self._make_room(sequence):
+                continue
             if sequence.computed < known - 1 or sequence.computed < sequence.prompt_len:
                 prompts.append(sequence)
-            elif known < sequence.last_step_len and (
-                known <= len(sequence.pages) * size or self._make_room(sequence)
-            ):
+            else:
                 runs.append((sequence, 1))
         return runs, prompts
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """False if only older sequences or reservations have pages to give: it then sits this step out."""
+        """Preempts younger sequences for pages. If that is not enough, the sequence must skip this step."""
         while not self.pool.grow(sequence, sequence.known):
             if not self._preempt_after(sequence):
                 return False
@@ -267,7 +262,7 @@ class Scheduler:
                 break
 
     def _preempt_after(self, kept: Sequence | None) -> bool:
-        """Spares one that is about to hand over, which frees its pages soon enough."""
+        """Preempts the youngest sequence, unless it is `kept` or will soon free its pages by a hand-off."""
         victim = self._running[-1]
         if victim is kept or victim.destination:
             return False
@@ -281,11 +276,11 @@ class Scheduler:
         return self.pool.free - len(self._running)
 
     def _ahead(self, priority: PriorityClass) -> int:
-        """Running sequences of this lane's priority or a higher one."""
+        """Counts the running sequences of this priority or a higher one."""
         return bisect_right(self._running, priority.background, key=_priority)
 
     def _claim(self, sequence: Sequence, resuming: bool = False) -> bool:
-        """Gives pages to a sequence that has none, from the cache as far as it can."""
+        """Gives pages to a sequence that has none, taking as many as possible from the prefix cache."""
         tokens = sequence.known + (not resuming)
         if (cost := self.pool.cost(sequence, tokens)) > self._spare_pages():
             self._pages_wanted = self._pages_wanted if sequence.background else cost
@@ -310,14 +305,14 @@ class Scheduler:
         return resumed
 
     def _reserve(self, priority: PriorityClass) -> list[Sequence]:
-        """Reserves beyond the seats, so that a prompt is ready when a seat comes free."""
+        """Reserves for up to twice the batch size, so that a prompt is ready when a batch slot comes free."""
         reserved = []
         while (
             priority.reserving
             and self._ahead(priority) + len(priority.reserved) < 2 * self.limits.max_batch_size
         ):
             sequence = next(iter(priority.reserving))
-            if self._over_share(priority, sequence) or not self._claim(sequence):
+            if self._exceeds_background_share(priority, sequence) or not self._claim(sequence):
                 break
             del priority.reserving[sequence]
             priority.reserved.add(sequence)
@@ -326,7 +321,7 @@ class Scheduler:
                 self._run_reserved(sequence)
         return reserved
 
-    def _over_share(self, priority: PriorityClass, sequence: Sequence) -> bool:
+    def _exceeds_background_share(self, priority: PriorityClass, sequence: Sequence) -> bool:
         if not (priority.background and priority.reserved):
             return False
         pages = self.pool.pages_for(sequence.known + 1) + sum(len(other.pages) for other in priority.reserved)
@@ -349,7 +344,6 @@ class Scheduler:
             pages=self._spare_pages(),
             tokens=budget,
             backlog=sum(prompt.uncomputed for prompt in prompts),
-            idle=not self._running,
             claim=self._claim,
         )
         admitted = priority.policy.admit(now, room)
@@ -360,11 +354,13 @@ class Scheduler:
     def _plan_prompts(
         self, priority: PriorityClass, runs: list[Run], prompts: list[Sequence], budget: int
     ) -> int:
-        """Adds to `runs`, and returns the tokens spent."""
+        """Adds prompt chunks to `runs`, and returns their total of tokens."""
         batch_slots = self.limits.max_batch_size - len(runs)
         if not prompts or budget < 1 or batch_slots < 1:
             return 0
-        for prompt in prompts:  # A neighbour with the same prefix may have got further since the last step.
+        for (
+            prompt
+        ) in prompts:  # Another prompt with the same prefix may have cached more since the last step.
             self._count_hit(prompt, self.pool.reuse(prompt))
         shares = priority.policy.share(prompts, budget, batch_slots)
         runs += shares.items()
@@ -384,9 +380,9 @@ class Scheduler:
         elif sequence.awaits_kv:
             priority.reserved.remove(sequence)
             self.pool.release(sequence)
-        elif not self._lockstep:
-            self._running.remove(sequence)
-            self.pool.release(sequence)
-        elif all(member.finished for member in self._running):
-            while self._running:
-                self.pool.release(self._running.pop())
+        else:
+            self._stop_running(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.pool.release(sequence)

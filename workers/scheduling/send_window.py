@@ -19,7 +19,7 @@ class _OpenSend:
 
 
 class SendWindow:
-    """No destination has more than a chunk's worth open, so a stalled link leaves room for the others."""
+    """A decode worker may have at most one full chunk open, so a stalled transfer blocks no other."""
 
     def __init__(self, tokens: int, chunk_tokens: int, ranks: int, counters: Counters) -> None:
         self._free = tokens
@@ -35,7 +35,7 @@ class SendWindow:
     def plan(self, sequences: list[Sequence], pool: PagePool, now: float) -> list[Send]:
         """Sends what earlier steps computed. The last chunk waits for the first token, which it carries."""
         sends: list[Send] = []
-        full: set[str] = set()  # Later, smaller chunks must not overtake for ever.
+        full: set[str] = set()  # These get no later chunk either, or small chunks could starve a large one.
         for sequence in sequences:
             assert sequence.destination
             destination, start = sequence.destination.worker_id, sequence.sent

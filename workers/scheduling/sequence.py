@@ -2,43 +2,42 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from cluster.requests import Sampling
 from protos.worker_pb2 import Destination, Submit
-
-if TYPE_CHECKING:
-    from workers.sampling.processors import LogitsProcessor
+from workers.sampling.processors import LogitsProcessor
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """There is no phase, only counts: `computed` chases `known`, and `sent` chases `computed`."""
+    """It has counts instead of a phase: `computed` catches up with `known`, and `sent` with `computed`."""
 
     attempt_id: int
     tokens: list[int]
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
-    processor: "LogitsProcessor | None" = None
+    processor: LogitsProcessor | None = None
     top_logprobs: int | None = None
     prompt_top_logprobs: int = 0
-    logprobs_owed: range = range(0)  # positions in the prompt whose scores are still owed
+    logprobs_owed: range = range(0)  # positions in the prompt whose logprobs are not yet computed
     salt: bytes = b""
     background: bool = False
-    awaits_kv: bool = False  # the prompt is computed elsewhere,
-    local_prefill_up_to: int = 0  # unless the cache lacks no more than this
-    destination: Destination | None = None  # the answer is generated there
+    awaits_kv: bool = False  # It waits for a prefill worker to send the prompt's KV.
+    local_prefill_up_to: int = 0  # It does not wait if at most this many prompt tokens are uncached.
+    destination: Destination | None = None  # the decode worker that gets its KV
 
     prompt_len: int = field(init=False)
     last_step_len: int = field(init=False)  # it takes part in steps until it knows this many tokens
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # so that a page table is a plain copy
+    pages: "array[int]" = field(
+        default_factory=lambda: array("i")
+    )  # An array copies quickly into a page table.
     keys: list[bytes] = field(default_factory=list)  # of its full pages
-    published: int = 0  # pages offered to the cache
+    published: int = 0  # pages added to the prefix cache
     cached: int = 0  # prompt tokens taken from it
     computed: int = 0  # tokens whose KV is in its pages, or will be once the planned steps have run
-    pending: int = 0  # tokens that planned steps will sample
-    pending_row: int = 0  # which of its step's samples the latest of those is
+    drawn_to: int = 0  # its length after the last planned draw
+    pending_row: int = 0  # that draw's index in its step
     sent: int = 0
     received: int = 0  # in heads times tokens, since each rank gets its heads separately
     chunks: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
@@ -46,7 +45,7 @@ class Sequence:
     arrived_at: float = 0.0
     arrived_at_step: float = 0
     lease_ends_at: float = 0.0
-    finished: bool = False  # nobody wants more tokens, though a static batch may keep it stepping
+    finished: bool = False  # Nobody wants more of its tokens.
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
@@ -56,7 +55,7 @@ class Sequence:
     @classmethod
     def submitted(cls, submit: Submit, vocab_size: int) -> "Sequence":
         how, tokens = submit.sampling, list(submit.token_ids)
-        scored = min(submit.answer_start, len(tokens)) if submit.HasField("prompt_top_logprobs") else 0
+        with_logprobs = min(submit.answer_start, len(tokens)) if submit.HasField("prompt_top_logprobs") else 0
         return cls(
             attempt_id=submit.attempt_id,
             tokens=tokens,
@@ -65,7 +64,7 @@ class Sequence:
             sampling=Sampling(how.temperature, min(how.top_k, vocab_size), how.top_p, how.min_p, how.seed),
             top_logprobs=min(submit.top_logprobs, vocab_size) if submit.HasField("top_logprobs") else None,
             prompt_top_logprobs=min(submit.prompt_top_logprobs, vocab_size),
-            logprobs_owed=range(1, scored),
+            logprobs_owed=range(1, with_logprobs),
             salt=submit.cache_salt,
             background=submit.background,
             awaits_kv=submit.awaits_kv,
@@ -75,11 +74,17 @@ class Sequence:
 
     @property
     def known(self) -> int:
-        return len(self.tokens) + self.pending
+        """Its length once the planned steps have run, if each gives one token."""
+        return max(len(self.tokens), self.drawn_to)
+
+    @property
+    def pending(self) -> bool:
+        """Whether a planned step has yet to give its last token."""
+        return self.drawn_to > len(self.tokens)
 
     @property
     def uncomputed(self) -> int:
-        return len(self.tokens) + self.pending - self.computed
+        return self.known - self.computed
 
     @property
     def skippable(self) -> int:

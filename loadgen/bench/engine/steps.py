@@ -8,7 +8,7 @@ import torch
 
 from cluster.config.settings import PAGE_SIZE
 from workers.runner.batch import ForwardBatch
-from workers.runner.model_runner import RunnerOptions
+from workers.runner.options import RunnerOptions
 
 
 def runner_options(

@@ -16,9 +16,11 @@ from loadgen.bench.engine.shapes import SHAPES, TINY, Shape
 from loadgen.bench.engine.steps import make_batch, next_decode, runner_options
 from loadgen.bench.engine.suite import Finding, Save
 from workers.kernels.select import resolve_dtype
+from workers.models.loader import size_shard, size_worker
 from workers.process.lone_rank import LoneRank
-from workers.runner.batch import Draw, ForwardBatch
+from workers.runner.batch import ForwardBatch
 from workers.runner.model_runner import ModelRunner
+from workers.sampling.draw import Draw
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -63,7 +65,7 @@ def time_engine(save: Save, name: str) -> None:
     shape, scale = _sized(name, device)
     spec, dtype = shape.spec, resolve_dtype("auto", device)
     shard = shard_of(spec, 0, shape.tp)
-    weight_bytes = memory.weight_bytes(spec, shard, dtype.itemsize)
+    weight_bytes = size_shard(spec, shard, dtype).weight_bytes
     copy_rate, matmul_rate = _card_rates(device, dtype, scale)
     torch.cuda.empty_cache()  # The runner needs the memory that those buffers held.
     save(Finding("measured rates", {"copy_gb_per_s": copy_rate / 1e9, "matmul_tflops": matmul_rate / 1e12}))
@@ -75,7 +77,7 @@ def time_engine(save: Save, name: str) -> None:
         device, "auto", sequences=max(n for n, _ in DECODES), length=scale.context, step_tokens=scale.prompt
     )
     runner = ModelRunner(options, LoneRank(0, shape.tp), random_spec=spec)
-    runner.cache.normal_()  # Zeros would draw less power, and so run faster than real data.
+    runner.cache.tensor.normal_()  # Zeros would draw less power, and so run faster than real data.
     save(_model_finding(name, device, weight_bytes, runner.kernels.name))
 
     def step_seconds(batch: ForwardBatch, sampling: Sampling, steps: int) -> float:
@@ -89,7 +91,7 @@ def time_engine(save: Save, name: str) -> None:
         return median_seconds(step, device, steps)
 
     table_bytes = len(shard.vocab) * spec.hidden_size * dtype.itemsize
-    token_bytes = memory.kv_bytes_per_token(spec, len(shard.kv_heads), dtype.itemsize)
+    token_bytes = runner.cache.spec.bytes_per_token
     judged = device.type == "cuda"
     for size, sampling in DECODES:
         seconds = step_seconds(next_decode([scale.context - 1] * size, scale.context), sampling, scale.steps)
@@ -158,7 +160,7 @@ def _sized(name: str, device: torch.device) -> tuple[Shape, Scale]:
 
 
 def _fits(shape: Shape, device: torch.device) -> bool:
-    needed = memory.weight_bytes(shape.spec, shard_of(shape.spec, 0, shape.tp), 2) + SPARE_BYTES
+    needed = size_worker(shape.spec, shape.tp, "auto")[0].weight_bytes + SPARE_BYTES
     return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[1]
 
 

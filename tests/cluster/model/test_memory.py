@@ -1,10 +1,11 @@
 import pytest
 
 from cluster.errors import SetupError
-from cluster.model import memory
+from cluster.model import host_memory, memory
 from cluster.model.memory import GIB, MIB
 from cluster.model.spec import spec_from_config
 from tests.support.checkpoints import LLAMA_70B
+from workers.models.loader import size_worker
 
 LLAMA_8B = spec_from_config(
     LLAMA_70B
@@ -35,12 +36,13 @@ def test_graph_buckets_end_at_the_largest_batch(largest):
     ],
 )
 def test_the_check_before_start_up(monkeypatch, dtype, worker_tps, kv_tokens, message):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: 40 * GIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 40 * GIB)
+    workers = [size_worker(LLAMA_8B, tp, dtype) for tp in worker_tps]
     if message is None:
-        assert memory.check_host_memory(LLAMA_8B, dtype, worker_tps, kv_tokens) is None
+        assert memory.check_host_memory(workers, kv_tokens) is None
     else:
         with pytest.raises(SetupError, match=message):
-            memory.check_host_memory(LLAMA_8B, dtype, worker_tps, kv_tokens)
+            memory.check_host_memory(workers, kv_tokens)
 
 
 def test_the_tightest_control_group_counts_and_cached_files_do_not(tmp_path):
@@ -49,7 +51,7 @@ def test_the_tightest_control_group_counts_and_cached_files_do_not(tmp_path):
         stat = f"anon {60 * MIB}\nactive_file {10 * MIB}\ninactive_file {20 * MIB}"
         files = {"memory.max": limit, "memory.current": 90 * MIB, "memory.stat": stat}
         write_files(tmp_path / "sys/fs/cgroup" / group, files)
-    assert memory.available_host_bytes(tmp_path) == 40 * MIB
+    assert host_memory.available_host_bytes(tmp_path) == 40 * MIB
 
 
 def test_a_version_1_control_group_mounted_at_the_container(tmp_path):
@@ -60,8 +62,8 @@ def test_a_version_1_control_group_mounted_at_the_container(tmp_path):
         "memory.stat": f"total_inactive_file {5 * MIB}",
     }
     write_files(tmp_path / "sys/fs/cgroup/memory", files)
-    assert memory.available_host_bytes(tmp_path) == 15 * MIB
+    assert host_memory.available_host_bytes(tmp_path) == 15 * MIB
 
 
 def test_without_control_groups_the_machine_counts(tmp_path):
-    assert memory.available_host_bytes(tmp_path) > 100 * MIB
+    assert host_memory.available_host_bytes(tmp_path) > 100 * MIB

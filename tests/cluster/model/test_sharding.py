@@ -11,7 +11,12 @@ HEAD_COUNTS = [(4, 2), (9, 3), (15, 5), (28, 4), (64, 8), (8, 1), (6, 6)]
 
 
 def spec_with(heads, kv_heads, **config):
-    heads = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8}
+    heads = {
+        "hidden_size": 8 * heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 8,
+    }
     return spec_from_config({"model_type": "llama", "vocab_size": 32_003} | heads | config)
 
 

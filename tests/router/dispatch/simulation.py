@@ -8,7 +8,7 @@ from protos.worker_pb2 import Commands, Report
 from router.dispatch.dispatcher import Dispatcher
 from router.metrics.requests import RequestMetrics
 from tests.support.fake_model import Clock, FakeWorker
-from workers.engine.loop import Delivery
+from workers.engine.loop import SessionMessage
 
 LOCAL_PREFILL_TOKENS = 5
 
@@ -24,11 +24,11 @@ class ManualTransport:
         return self._next
 
     def close(self):
-        self.worker.engine.inbox.put(Delivery(self.worker.session, None))
+        self.worker.engine.inbox.put(SessionMessage(self.worker.session, None))
 
     def deliver_commands(self, copies=1):
         for _ in range(copies):
-            self.worker.engine.inbox.put(Delivery(self.worker.session, self._next))
+            self.worker.engine.inbox.put(SessionMessage(self.worker.session, self._next))
         self._next = Commands()
 
     def deliver_report(self, copies=1):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from cluster.errors import InvalidRequest, SetupError
 from cluster.model.hub import fetch_model
 from router.inputs.conversation import Conversation, ConversationMessage
+from router.inputs.model_export import export_model
 from router.inputs.template import ChatTemplate
 from router.inputs.tokenizer import ModelTokenizer
 from router.outputs.detokenizer import Detokenizer
@@ -46,7 +47,7 @@ def test_a_real_model_agrees_on_its_template_and_on_every_token():
     from transformers import AutoTokenizer
 
     path = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
-    ours, theirs = ModelTokenizer(path), AutoTokenizer.from_pretrained(path)
+    ours, theirs = ModelTokenizer(export_model(path)), AutoTokenizer.from_pretrained(path)
     expected = theirs.apply_chat_template(CONVERSATION[1:], add_generation_prompt=True)["input_ids"]
     assert ours.encode(ours.render(Conversation(CHAT.messages[1:])), add_special_tokens=False).ids == expected
 
@@ -88,7 +89,7 @@ def test_a_broken_template_is_a_setup_error():
 def test_a_folder_without_a_tokenizer_is_a_setup_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(SetupError, match="cannot load the tokenizer"):
-        ModelTokenizer(tmp_path)
+        export_model(tmp_path)
 
 
 @pytest.mark.slow
@@ -97,19 +98,23 @@ def test_the_router_loads_neither_torch_nor_a_models_code_and_prints_nothing(tmp
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     config["auto_map"] = {"AutoTokenizer": [None, "custom.Custom"]}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "llama", "auto_map": {"AutoConfig": "custom.Custom"}}'
+    )
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     program = """
-import asyncio, pathlib, sys
+import asyncio, sys
 import router.api.listeners
 from cluster.errors import InvalidRequest
-from router.service import Service
+from cluster.config.settings import Settings
+from router.service import build_service
 from router.inputs.conversation import Conversation, ConversationMessage
 from router.inputs.request import GenerationRequest
 class Backend:
     def kv_token_limit(self): return None
     def check_room(self, background): pass
-service = Service(Backend(), model_name="m", folder=pathlib.Path(sys.argv[1]), vocab_size=400,
-                  eos_ids=frozenset(), max_model_len=64, api_key=None)
+service = build_service(Backend(), Settings(model=sys.argv[1]))
+assert service.length_limit().tokens == 2048  # the default of transformers' LlamaConfig
 chat = Conversation([ConversationMessage("user", "hello")])
 try:
     asyncio.run(service.start(GenerationRequest(prompts=[chat])))

@@ -18,7 +18,7 @@ from workers.kernels import cpu
 
 @pytest.fixture(scope="session")
 def wide_module(tmp_path_factory):
-    sources = Path(importlib.util.find_spec("workers.kernels").origin).with_name("native")
+    sources = Path(importlib.util.find_spec("workers.kernels.cpu").origin).with_name("native")
     library = tmp_path_factory.mktemp("wide") / "_native.so"
     subprocess.run(
         [

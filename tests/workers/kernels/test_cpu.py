@@ -39,7 +39,7 @@ def slots_of(pages, positions):
     return [pages[position // PAGE] * PAGE + position % PAGE for position in positions]
 
 
-def layout_of(sequences):
+def metadata_of(sequences):
     """From (pages, first new position, context length) for each sequence. The table's rows are strided."""
     table = torch.zeros(len(sequences), max(len(pages) for pages, _, _ in sequences) + 1, dtype=torch.int32)
     positions, slots, starts = [], [], [0]
@@ -105,7 +105,7 @@ def test_gated_linear_matches_float64(kernels, dtype, outputs, inputs):
 def test_bfloat16_pairs_match_float64_in_any_batch(paired_kernels, outputs, inputs):
     weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(outputs).bfloat16()
     linear, x = paired_kernels.linear(weight, bias), torch.randn(100, inputs).bfloat16()
-    assert (linear.matrix_fields[2] == cpu.library.PAIRS) == (inputs % 2 == 0)
+    assert (linear.matrix.fields[2] == cpu.library.PAIRS) == (inputs % 2 == 0)
     whole = linear(x)
     assert_close(whole, F.linear(x.double(), weight.double(), bias.double()).bfloat16())
     for rows in range(14):
@@ -136,7 +136,7 @@ def test_float32_weights_are_halved_only_when_that_is_exact(kernels):
     halved = kernels.packed_linear(weight, None)
     weight[-1, -1] = 1 + 2**-20
     whole = kernels.packed_linear(weight, None)
-    assert (halved.packed.nbytes, whole.packed.nbytes) == (weight.nbytes // 2, weight.nbytes)
+    assert (halved.matrix.weight.nbytes, whole.matrix.weight.nbytes) == (weight.nbytes // 2, weight.nbytes)
     assert torch.equal(halved(x)[:, :-1], whole(x)[:, :-1])
 
 
@@ -211,7 +211,7 @@ def test_a_ragged_batch_is_stored_and_attended_to(kernels, dtype, heads, kv_head
         (19, rng.randrange(150)),
     ]:
         sequences.append(([free.pop() for _ in range(-(-(cached + new) // PAGE))], cached, cached + new))
-    metadata = layout_of(sequences)
+    metadata = metadata_of(sequences)
     old = [slot for pages, first, _ in sequences for slot in slots_of(pages, range(first))]
     written = old + metadata.slots[1:].tolist()
     history = torch.randn(kv_heads, 2, 2, len(old), dim).to(dtype)
@@ -237,9 +237,9 @@ def test_a_ragged_batch_is_stored_and_attended_to(kernels, dtype, heads, kv_head
 def test_attention_is_the_same_in_any_chunks_and_on_any_threads(kernels, window):
     pages, queries = list(range(10)), 4 * torch.randn(150, 6, 40)
     cache = filled_cache(kernels, range(150), torch.randn(2, 1, 2, 150, 40), 10)[0]
-    whole = kernels.attention(queries, cache, layout_of([(pages, 0, 150)]), window)
+    whole = kernels.attention(queries, cache, metadata_of([(pages, 0, 150)]), window)
     cuts = [0, 1, 37, 64, 65, 131, 149, 150]
-    chunks = layout_of([(pages, first, end) for first, end in itertools.pairwise(cuts)])
+    chunks = metadata_of([(pages, first, end) for first, end in itertools.pairwise(cuts)])
     torch.set_num_threads(3)
     assert torch.equal(kernels.attention(queries, cache, chunks, window), whole)
 
@@ -295,9 +295,9 @@ def test_a_wrong_tensor_is_refused(x):
         ("query_starts", ints([0, 3]), "does not span"),
     ],
 )
-def test_a_wrong_layout_is_refused(field, value, message):
+def test_a_wrong_metadata_is_refused(field, value, message):
     kernels, cache = cpu.CpuKernels(), torch.zeros(2, 2, 1, PAGE, 8)
-    metadata = dataclasses.replace(layout_of([([0], 0, 2)]), **{field: value})
+    metadata = dataclasses.replace(metadata_of([([0], 0, 2)]), **{field: value})
     with pytest.raises(ValueError, match=message):
         queries = kernels.rope_and_store(torch.ones(2, 24), torch.ones(40, 8), None, cache, metadata)
         kernels.attention(queries, cache, metadata, 0)

@@ -1,4 +1,4 @@
-"""Links between ranks in one process, over real gRPC streams and gloo groups."""
+"""KV channels between ranks in one process, over real gRPC streams and gloo groups."""
 
 import gc
 import itertools
@@ -21,6 +21,7 @@ from tests.support.live import eventually
 from workers.kv_transfer.channel import RECEIVER, SENDER, Channel, TransferEndpoint
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender
+from workers.models.loader import size_worker
 from workers.process.groups import host_store, join_store
 
 WAIT_S = 30
@@ -29,22 +30,22 @@ STAGING_TOKENS = 16
 
 class Bench:
     def __init__(self, spec):
-        self.spec, self.arrivals, self.departures = spec, queue.Queue(), queue.Queue()
-        self.servers, self.outbounds = [], []
+        self.spec, self.received_events, self.sent_events = spec, queue.Queue(), queue.Queue()
+        self.servers, self.senders = [], []
 
     def end(self, worker_id, rank=0, tp=1):
-        heads = shard_of(self.spec, rank, tp).kv_heads
+        cache = size_worker(self.spec, tp, "bfloat16")[rank].cache
         cpu = torch.device("cpu")
-        return TransferEndpoint(
-            worker_id, rank, "127.0.0.1", self.spec, heads, cpu, torch.bfloat16, threading.Semaphore()
-        )
+        return TransferEndpoint(worker_id, rank, "127.0.0.1", self.spec, cache, cpu, threading.Semaphore())
 
     def decode(self, worker_id="decode-1", tp=1):
-        inbounds, destination = [], Destination(worker_id=worker_id)
+        receivers, destination = [], Destination(worker_id=worker_id)
         for rank in range(tp):
-            inbounds.append(KvReceiver(self.end(worker_id, rank, tp), STAGING_TOKENS, self.arrivals.put))
-            destination.rank_addresses.append(self.serve(inbounds[-1]))
-        return inbounds, destination
+            receivers.append(
+                KvReceiver(self.end(worker_id, rank, tp), STAGING_TOKENS, self.received_events.put)
+            )
+            destination.rank_addresses.append(self.serve(receivers[-1]))
+        return receivers, destination
 
     def serve(self, servicer):
         self.servers.append(server := rpc.server(8))
@@ -54,17 +55,17 @@ class Bench:
         return f"127.0.0.1:{port}"
 
     def prefill(self, rank=0, tp=1):
-        self.outbounds.append(KvSender(self.end("prefill-1", rank, tp), tp, self.departures.put))
-        return self.outbounds[-1]
+        self.senders.append(KvSender(self.end("prefill-1", rank, tp), tp, self.sent_events.put))
+        return self.senders[-1]
 
     def kv(self, tokens):
         return torch.randn(self.spec.kv_heads, self.spec.layers, 2, tokens, self.spec.head_dim).bfloat16()
 
     def received(self):
-        return self.arrivals.get(timeout=WAIT_S).received
+        return self.received_events.get(timeout=WAIT_S).received
 
     def failure(self):
-        return self.departures.get(timeout=WAIT_S).sent.failure
+        return self.sent_events.get(timeout=WAIT_S).sent.failure
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def bench(tmp_path):
     yield bench
     for server in bench.servers:
         server.stop(None).wait()
-    for sender in bench.outbounds:
+    for sender in bench.senders:
         sender.close()
 
 
@@ -84,20 +85,20 @@ def send(sender, destination, kv, attempt_id=1):
 
 @pytest.mark.parametrize(("prefill_tp", "decode_tp"), list(itertools.product([1, 2, 4], repeat=2)))
 def test_each_rank_gets_exactly_its_heads(bench, prefill_tp, decode_tp):
-    inbounds, destination = bench.decode(tp=decode_tp)
+    receivers, destination = bench.decode(tp=decode_tp)
     kv = bench.kv(5)
     for rank in range(prefill_tp):
         heads = shard_of(bench.spec, rank, prefill_tp).kv_heads
         send(bench.prefill(rank, prefill_tp), destination, kv[heads.start : heads.stop])
     assert [bench.failure() for _ in range(prefill_tp)] == [""] * prefill_tp
 
-    received = [{} for _ in inbounds]
-    while not bench.arrivals.empty():
+    chunks_of = [{} for _ in receivers]
+    while not bench.received_events.empty():
         received = bench.received()
-        first_head, heads = inbounds[received.rank].take(received.buffer_id)
-        assert first_head not in received[received.rank]
-        received[received.rank][first_head] = heads
-    for rank, chunks in enumerate(received):
+        first_head, heads = receivers[received.rank].take(received.buffer_id)
+        assert first_head not in chunks_of[received.rank]
+        chunks_of[received.rank][first_head] = heads
+    for rank, chunks in enumerate(chunks_of):
         heads = shard_of(bench.spec, rank, decode_tp).kv_heads
         assert torch.equal(torch.cat([chunks[head] for head in sorted(chunks)]), kv[heads.start : heads.stop])
 
@@ -109,7 +110,7 @@ def test_prompts_of_equal_length_keep_their_own_kv_and_staging_stays_under_its_c
         send(sender, destination, kv, attempt_id)
     first, second = bench.received(), bench.received()
     with pytest.raises(queue.Empty):
-        bench.arrivals.get(timeout=0.3)
+        bench.received_events.get(timeout=0.3)
     assert torch.equal(receiver.take(second.buffer_id)[1], sent[second.chunk.attempt_id])
     for received in (bench.received(), first):
         assert torch.equal(receiver.take(received.buffer_id)[1], sent[received.chunk.attempt_id])
@@ -117,7 +118,7 @@ def test_prompts_of_equal_length_keep_their_own_kv_and_staging_stays_under_its_c
 
 
 @pytest.mark.parametrize("used_before", [False, True])
-def test_a_dead_peer_fails_its_sends_and_other_links_go_on(bench, used_before):
+def test_a_dead_peer_fails_its_sends_and_other_channels_go_on(bench, used_before):
     (_, doomed), (_, healthy), sender = bench.decode("decode-1"), bench.decode("decode-2"), bench.prefill()
     if used_before:
         send(sender, doomed, bench.kv(4))
@@ -125,7 +126,7 @@ def test_a_dead_peer_fails_its_sends_and_other_links_go_on(bench, used_before):
     bench.servers[0].stop(None).wait()
     for _ in range(3):
         send(sender, doomed, bench.kv(4))
-    assert all("link to decode-1" in bench.failure() for _ in range(3))
+    assert all("channel to decode-1" in bench.failure() for _ in range(3))
     send(sender, healthy, bench.kv(4))
     assert bench.failure() == ""
 
@@ -142,15 +143,15 @@ def test_a_receiver_that_stalls_in_mid_send_holds_the_window_no_longer_than_its_
             next(requests)
             store = host_store("127.0.0.1", WAIT_S)
             yield ChannelReply(terms=ChannelTerms(store_port=store.port))
-            wires.append(Channel(bench.end("decode-1"), store, RECEIVER, False, threading.Event()))
+            kv_channels.append(Channel(bench.end("decode-1"), store, RECEIVER, False, threading.Event()))
             yield ChannelReply(ready=next(requests).chunk.sequence_number)
 
-    wires, sender = [], bench.prefill()
+    kv_channels, sender = [], bench.prefill()
     destination = Destination(worker_id="decode-1", rank_addresses=[bench.serve(Stalling())])
     for _ in range(3):
         send(sender, destination, bench.kv(4))
-    assert all("link to decode-1" in bench.failure() for _ in range(3))
-    wires.clear()
+    assert all("channel to decode-1" in bench.failure() for _ in range(3))
+    kv_channels.clear()
 
 
 def test_a_sender_that_stalls_in_mid_send_holds_no_buffer_longer_than_its_stream(bench, patient_torch):
@@ -160,11 +161,11 @@ def test_a_sender_that_stalls_in_mid_send_holds_no_buffer_longer_than_its_stream
         requests = [ChannelRequest(offer=ChannelOffer(worker_id="decode-1")), ChannelRequest(chunk=whole_cap)]
         replies = worker_pb2_grpc.KvTransferStub(channel).OpenChannel(iter(requests))
         store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
-        wire = Channel(bench.end("prefill-2"), store, SENDER, False, threading.Event())
+        kv_channel = Channel(bench.end("prefill-2"), store, SENDER, False, threading.Event())
         assert next(replies).HasField("ready")
     send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
     assert bench.failure() == ""
-    wire.close()
+    kv_channel.close()
 
 
 def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
@@ -179,7 +180,7 @@ def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
     [
         (KvChunk(token_count=2**32 - 1, head_count=2), "does not fit"),
         (KvChunk(token_count=1, first_head=1, head_count=2), "heads that this rank does not hold"),
-        (KvChunk(token_count=1, head_count=1, sequence_number=5), "in place of piece 0"),
+        (KvChunk(token_count=1, head_count=1, sequence_number=5), "in place of chunk 0"),
         (KvChunk(token_count=1, head_count=1, next_token=10**6), "vocabulary"),
     ],
 )
@@ -189,22 +190,22 @@ def test_a_bad_header_is_refused_before_any_allocation(bench, chunk, cause):
         requests = [ChannelRequest(offer=ChannelOffer(worker_id="decode-1")), ChannelRequest(chunk=chunk)]
         replies = worker_pb2_grpc.KvTransferStub(channel).OpenChannel(iter(requests))
         store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
-        wire = Channel(bench.end("prefill-1"), store, SENDER, False, threading.Event())
+        kv_channel = Channel(bench.end("prefill-1"), store, SENDER, False, threading.Event())
         with pytest.raises(grpc.RpcError, match=cause):
             next(replies)
-        wire.close()
+        kv_channel.close()
     send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
     assert bench.failure() == ""
 
 
 @pytest.mark.parametrize("leaver", ["sender", "receiver"])
-def test_a_link_that_ends_closes_its_files_without_the_garbage_collector(bench, leaver, request):
+def test_a_channel_that_ends_closes_its_files_without_the_garbage_collector(bench, leaver, request):
     """A rank makes so little garbage that a full collection may be hours away."""
     gc.disable()
     request.addfinalizer(gc.enable)
     (receiver,), destination = bench.decode()
 
-    def link_and_leave():
+    def connect_and_leave():
         if leaver == "receiver":
             destination.rank_addresses[0] = bench.serve(receiver)
         send(sender := bench.prefill(), destination, bench.kv(4))
@@ -214,8 +215,8 @@ def test_a_link_that_ends_closes_its_files_without_the_garbage_collector(bench, 
             bench.servers.pop().stop(None).wait()
         sender.close()
 
-    link_and_leave()
+    connect_and_leave()
     files = psutil.Process().num_fds()
     for _ in range(6):
-        link_and_leave()
+        connect_and_leave()
     eventually(lambda: psutil.Process().num_fds() <= files + 6, seconds=10)

@@ -1,5 +1,6 @@
 import itertools
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -22,12 +23,14 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e3}
 MODELS = {
     "llama": ("llama", {}),
     "llama-tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e3}}),
+    "yarn-rope": ("qwen2", {"rope_parameters": YARN_ROPE}),
     "sharded": ("llama", {"max_shard_size": "60KB"}),
     "uneven": ("llama", {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}),
     "mistral": ("mistral", {"sliding_window": 19}),
@@ -46,6 +49,7 @@ def folders(tmp_path_factory):
     }
 
 
+@cache
 def expected_tokens(folder):
     return [reference_tokens(folder, prompt, COUNT) for prompt in PROMPTS]
 
@@ -96,7 +100,7 @@ def test_half_precision_stays_close(folders, dtype, tolerance):
 def test_static_buffers(folders, name):
     runner = poisoned_runner(folders[name], graphs=True)
     assert generate(runner, PROMPTS, COUNT) == expected_tokens(folders[name])
-    assert runner.cache[:, :, 0].isnan().all(), "padding must store nothing"
+    assert runner.cache.tensor[:, :, 0].isnan().all(), "padding must store nothing"
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_kv_moves_between_splits(folders, name, source_tp, target_tp):
     def prefill(group):
         runner = poisoned_runner(folders[name], group)
         runner.logits(make_batch([(5, 0, prompt[:-1])], []))
-        return runner.shard.kv_heads.start, runner.gather(slots_of(5, cached))
+        return runner.shard.kv_heads.start, runner.cache.gather(slots_of(5, cached))
 
     def decode(group):
         runner = poisoned_runner(folders[name], group)
@@ -141,7 +145,7 @@ def test_kv_moves_between_splits(folders, name, source_tp, target_tp):
             if route.target == group.rank():
                 first, kv = gathered[route.source]
                 kv = kv[route.heads.start - first : route.heads.stop - first]
-                runner.scatter(slots_of(0, cached), route.heads.start - runner.shard.kv_heads.start, kv)
+                runner.cache.scatter(slots_of(0, cached), route.heads.start - runner.shard.kv_heads.start, kv)
         return generate(runner, [prompt], COUNT, computed=len(cached))
 
     gathered = on_ranks(source_tp, prefill)

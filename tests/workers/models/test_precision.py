@@ -1,5 +1,6 @@
 """How far bfloat16 moves a real model's log-probabilities. `pytest -s` prints the figures."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,6 +23,7 @@ def errors(logits, reference):
     return {"KL divergence": float(weighted.sum(1).mean()), "error": float(weighted.abs().sum(1).mean())}
 
 
+@pytest.mark.slow
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_is():
     folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     ids = AutoTokenizer.from_pretrained(folder).encode(TEXT)

@@ -51,12 +51,13 @@ def test_a_tied_checkpoint_may_repeat_its_embedding_but_not_contradict_it(tmp_pa
     tiny_checkpoint(tmp_path, tie_word_embeddings=True)
     embedding = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"].clone()
     rewrite(tmp_path, "lm_head.weight", embedding)
-    assert poisoned_runner(tmp_path).spec.tied
+    assert poisoned_runner(tmp_path).spec.config.tie_word_embeddings
     rewrite(tmp_path, "lm_head.weight", -embedding)
     with pytest.raises(SetupError, match="tie_word_embeddings"):
         poisoned_runner(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_rank_of_two_holds_about_half_the_checkpoint(tmp_path):
     size = load_peak.write_checkpoint(tmp_path, layers=16, hidden=1024)

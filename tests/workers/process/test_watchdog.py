@@ -19,12 +19,11 @@ WORKING, IDLE = (1, {"runnable": True}), (0, {})
 STARVED, STOPPED, TICKING = (0, {"runnable": True}), (0, {"stopped": True}), (0.04, {})
 
 
-def verdict(*ranks, turning=False, loading=False, patience=ON_CPU):
+def verdict(*ranks, turning=False, loading=False, timeouts=ON_CPU):
     """Repeats each rank's samples for up to 500 s. Returns when and why the worker was given up, or None."""
-    dog, cpu_s = Watchdog(len(ranks), patience), [0.0] * len(ranks)
-    for number, samples in zip(
-        range(int(500 / WATCHDOG_SAMPLE_S)), zip(*map(itertools.cycle, ranks), strict=True)
-    ):  # noqa: B905
+    dog, cpu_s = Watchdog(len(ranks), timeouts), [0.0] * len(ranks)
+    cycles = zip(*map(itertools.cycle, ranks), strict=True)
+    for number, samples in enumerate(itertools.islice(cycles, int(500 / WATCHDOG_SAMPLE_S))):
         cpu_s = [
             before + share * WATCHDOG_SAMPLE_S for before, (share, _) in zip(cpu_s, samples, strict=True)
         ]
@@ -36,7 +35,7 @@ def verdict(*ranks, turning=False, loading=False, patience=ON_CPU):
     return None
 
 
-@pytest.mark.parametrize("state", [{}, {"turning": True}, {"loading": True}, {"patience": ON_GPU}])
+@pytest.mark.parametrize("state", [{}, {"turning": True}, {"loading": True}, {"timeouts": ON_GPU}])
 def test_a_frozen_rank_is_named_whatever_the_others_do(state):
     seconds, cause = verdict([WORKING], [STOPPED], **state)
     assert seconds <= 4 and "rank 1 was frozen" in cause
@@ -63,8 +62,8 @@ def test_an_idle_or_loading_worker_is_left_alone():
 
 
 def test_a_gpu_may_be_waited_for_but_not_for_ever():
-    assert verdict([IDLE], patience=ON_GPU)[0] == ON_GPU.resting_s
-    assert verdict([WORKING], patience=ON_GPU) == (120, "its engine did not finish a step in 120 s")
+    assert verdict([IDLE], timeouts=ON_GPU)[0] == ON_GPU.resting_s
+    assert verdict([WORKING], timeouts=ON_GPU) == (120, "its engine did not finish a step in 120 s")
 
 
 def test_vitals_tell_sleep_from_a_working_child_and_from_a_stop():
@@ -87,7 +86,7 @@ def test_vitals_tell_sleep_from_a_working_child_and_from_a_stop():
 
 def test_a_frozen_rank_does_not_outlive_its_supervisor():
     script = (
-        "from cluster.settings import Settings; from workers.process.ranks import *\n"
+        "from cluster.config.settings import Settings; from workers.process.ranks import *\n"
         "ranks = RankProcesses('decode', Settings(), Placement('127.0.0.1', ['cpu'], 1))\n"
         "print(ranks.pids[0], flush=True); input()"
     )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cluster.errors import SetupError
-from cluster.model import memory
+from cluster.model import host_memory, memory
 from cluster.model.memory import GIB, MIB
 from cluster.model.sharding import shard_of
 from cluster.model.spec import read_model_spec, spec_from_config
@@ -15,7 +15,6 @@ from tests.support.runner_driver import (
     CPU,
     generate,
     make_batch,
-    meta_decoder,
     on_ranks,
     options,
     poisoned_runner,
@@ -23,10 +22,12 @@ from tests.support.runner_driver import (
     slots_of,
 )
 from workers.kernels.select import resolve_dtype, select_kernels
+from workers.layers.weights import WeightReader
+from workers.models.loader import size_shard
 from workers.process.lone_rank import LoneRank
 from workers.runner import sizing
-from workers.runner.batch import Draw
 from workers.runner.model_runner import ModelRunner
+from workers.sampling.draw import Draw
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, head size, float32
 
@@ -55,16 +56,16 @@ def test_a_seed_gives_the_same_tokens_alone_batched_resumed_and_split(folder):
 def test_static_buffers_never_move(folder, monkeypatch):
     """A captured graph would go on reading the addresses and integers of its first run."""
     runner, seen = poisoned_runner(folder, graphs=True), {}
-    forward = runner.decoder.forward
+    forward = runner.model.forward
 
     def spy(token_ids, metadata, cache, rows=None):
         if metadata.max_query_len == 1:
-            tensors = (metadata.positions, metadata.slots, metadata.context_lens, metadata.page_table, cache)
+            tensors = (metadata.positions, metadata.slots, metadata.context_lens, metadata.page_table, *cache)
             frozen = tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
             seen.setdefault(metadata.decode_count, set()).add(frozen)
         return forward(token_ids, metadata, cache, rows)
 
-    monkeypatch.setattr(runner.decoder, "forward", spy)
+    monkeypatch.setattr(runner.model, "forward", spy)
     for count in (2, 3, 5, 8):
         generate(runner, random_prompts(*range(1, 4 * count, 4)), 20, samplings=[Sampling(1.0)] * count)
     assert set(seen) == {1, 2, 4, 8}
@@ -75,10 +76,10 @@ def test_misuse_is_caught_before_it_reaches_a_kernel(folder):
     runner = poisoned_runner(folder)
     with pytest.raises(ValueError, match="2 draws for 1"):
         runner.launch(make_batch([(0, 0, [1, 2])]), [Draw(Sampling(), 2)] * 2)
-    kv = runner.gather(slots_of(0, range(3)))
+    kv = runner.cache.gather(slots_of(0, range(3)))
     for slots, first_head, wrong in [(2, 0, kv), (3, 1, kv), (3, 0, kv.half())]:
         with pytest.raises(ValueError, match="does not fit"):
-            runner.scatter(slots_of(0, range(slots)), first_head, wrong)
+            runner.cache.scatter(slots_of(0, range(slots)), first_head, wrong)
     with pytest.raises(SetupError, match="2048"):
         poisoned_runner(folder, max_model_len=4096)
 
@@ -98,28 +99,37 @@ def test_one_rank_runs_without_peers_or_a_checkpoint(folder, tmp_path):
         {"model_type": "qwen3"},
     ],
 )
-def test_the_account_of_weights_is_exact(config):
-    spec = spec_from_config(TINY_CONFIG | config)
+def test_the_account_of_weights_is_exact(config, tmp_path, monkeypatch):
+    spec, read, loaded = spec_from_config(TINY_CONFIG | config), WeightReader.read, []
+
+    def counted(reader, *slices):
+        tensor = read(reader, *slices)
+        loaded.append(0 if tensor.is_meta else tensor.nbytes)
+        return tensor
+
+    monkeypatch.setattr(WeightReader, "read", counted)
     for rank, size in [(0, 1), (0, 3), (1, 3), (2, 3)]:
-        expected = memory.weight_bytes(spec, shard_of(spec, rank, size), 2)
-        assert meta_decoder(spec, rank, size).weight_bytes == expected
+        loaded.clear()
+        runner = ModelRunner(options(tmp_path, dtype="bfloat16"), LoneRank(rank, size), random_spec=spec)
+        assert runner.footprint.weights == sum(loaded)
 
 
 def test_the_pool_follows_available_memory(folder, monkeypatch):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: 20 * MIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 20 * MIB)
     assert ModelRunner(options(folder, kv_tokens=None)).page_count == 8 * 128 // 16
     assert ModelRunner(options(folder, kv_tokens=100)).page_count == 7
     roomy = options(folder, kv_tokens=None, max_model_len=2048, max_batch_size=64)
-    alone, shared = (ModelRunner(replace(roomy, sharers=n)).cache.nbytes for n in (1, 2))
+    alone, shared = (ModelRunner(replace(roomy, sharers=n)).cache.tensor.nbytes for n in (1, 2))
     assert 14 * MIB < alone < 16 * MIB and shared == alone - 8 * MIB
-    staged = ModelRunner(replace(roomy, staging_tokens=1024)).cache.nbytes
+    staged = ModelRunner(replace(roomy, staging_tokens=1024)).cache.tensor.nbytes
     assert staged == alone - 1024 * TOKEN_BYTES
 
 
 def test_ranks_agree_on_the_smallest_pool(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: 20 * MIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 20 * MIB)
     spec = spec_from_config(
-        TINY_CONFIG | {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
+        TINY_CONFIG
+        | {"model_type": "llama", "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
     )
     roomy = options(tmp_path, kv_tokens=None, max_model_len=2048, max_batch_size=64)
     alone = [ModelRunner(roomy, LoneRank(rank, 2), random_spec=spec).page_count for rank in range(2)]
@@ -136,7 +146,7 @@ def test_ranks_agree_on_the_smallest_pool(tmp_path, monkeypatch):
     ],
 )
 def test_too_little_memory_is_one_clear_error(folder, monkeypatch, available, kv_tokens, message):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: available)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: available)
     with pytest.raises(SetupError, match=message):
         ModelRunner(options(folder, kv_tokens=kv_tokens))
 
@@ -145,7 +155,7 @@ def test_too_little_memory_is_one_clear_error(folder, monkeypatch, available, kv
 def test_a_gpu_pool_is_sized_from_the_measured_peak(tmp_path, monkeypatch, sharers, others, card_share):
     spec = spec_from_config(LLAMA_70B)
     limits = options(tmp_path, staging_tokens=4096, channel_count=2).limits
-    estimate = memory.footprint(spec, shard_of(spec, 0, 2), 2, limits, gpu=True)
+    estimate = memory.footprint(size_shard(spec, shard_of(spec, 0, 2), torch.bfloat16), limits, gpu=True)
     peak = estimate.weights + 3 * GIB
     free = (200 - others) * GIB - peak - estimate.runtime
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)

@@ -15,11 +15,11 @@ from cluster.errors import InvalidRequest
 from cluster.requests import Sampling
 from protos.worker_pb2 import LogitsProcessingSpec, Submit
 from tests.support import tokenizers as models
-from tests.support.checkpoints import TINY_CONFIG, _byte_tokenizer, config_folder
-from tests.support.logits_reference import steered
-from workers.runner.batch import Draw
+from tests.support.checkpoints import _byte_tokenizer
+from tests.support.logits_reference import processed
 from workers.sampling import sampler
-from workers.sampling.logits import steer, updates_for
+from workers.sampling.draw import Draw
+from workers.sampling.logits import apply_updates, updates_for
 from workers.sampling.processors import LogitsProcessorFactory
 
 VOCAB_SIZE = 333  # The tokenizer has 259: the bytes, then special tokens.
@@ -39,15 +39,11 @@ COMPACT_JSON = LLMatcher.grammar_from_json_schema(SCHEMA, overrides={"whitespace
 regex = LLMatcher.grammar_from_regex
 
 
-def model_folder(path, eos_ids):
-    return config_folder(path, TINY_CONFIG | {"model_type": "llama", "eos_token_id": eos_ids})
-
-
 @pytest.fixture(scope="module")
 def processors(tmp_path_factory):
-    folder = model_folder(tmp_path_factory.mktemp("model"), EOS_IDS)
+    folder = tmp_path_factory.mktemp("model")
     _byte_tokenizer().save_pretrained(folder)
-    return LogitsProcessorFactory(folder, VOCAB_SIZE)
+    return LogitsProcessorFactory(folder, VOCAB_SIZE, frozenset(EOS_IDS))
 
 
 def submit(answer=(), stop_ids=EOS_IDS, **logits_processing):
@@ -59,20 +55,20 @@ def submit(answer=(), stop_ids=EOS_IDS, **logits_processing):
     )
 
 
-def edited(processor, answer, logits):
-    return steer({0: processor.edit([*PROMPT, *answer])}, logits[None], 0)[0]
+def updated(processor, answer, logits):
+    return apply_updates({0: processor.update_after([*PROMPT, *answer])}, logits[None], 0)[0]
 
 
 def possible(processor, answer=b""):
-    return set(edited(processor, answer, torch.zeros(VOCAB_SIZE)).isfinite().nonzero()[:, 0].tolist())
+    return set(updated(processor, answer, torch.zeros(VOCAB_SIZE)).isfinite().nonzero()[:, 0].tolist())
 
 
 def draw_tokens(logits, draws):
     plan = sampler.plan_draws(draws, logits.shape[1])
-    edits, failures = updates_for(draws)
+    updates, failures = updates_for(draws)
     assert not failures
     return sampler.sample(
-        logits, plan, torch.from_numpy(plan.table), lambda *run: steer(edits, *run)
+        logits, plan, torch.from_numpy(plan.table), lambda *run: apply_updates(updates, *run)
     ).tolist()
 
 
@@ -99,25 +95,25 @@ def test_penalties_match_the_reference_wherever_the_answer_began(processors, log
     answer, logits = np.random.default_rng(0).integers(0, 30, 60).tolist(), noise(VOCAB_SIZE).bfloat16()
     running = processors.build(submit(**logits_processing))
     for length in (0, 1, 1, 2, 3, 17, 60):
-        expected = steered(logits, PROMPT, answer[:length], **logits_processing)
+        expected = processed(logits, PROMPT, answer[:length], **logits_processing)
         resumed = processors.build(submit(answer[: length // 2], **logits_processing))
         for processor in (running, resumed):
-            torch.testing.assert_close(edited(processor, answer[:length], logits), expected)
+            torch.testing.assert_close(updated(processor, answer[:length], logits), expected)
 
 
 def test_a_step_reads_only_the_new_tokens(processors):
     processor = processors.build(submit(b"a" * 500, frequency_penalty=1, grammar=regex("a*b")))
-    edit = processor.edit([None] * (len(PROMPT) + 500) + [ord("a")])
-    assert edit.ids.tolist() == [ord("a")] and edit.terms.tolist() == [[0, 1, 501]]
+    update = processor.update_after([None] * (len(PROMPT) + 500) + [ord("a")])
+    assert update.ids.tolist() == [ord("a")] and update.terms.tolist() == [[0, 1, 501]]
 
 
 def test_min_tokens_counts_the_whole_answer_and_beats_a_bias(processors):
     processor = processors.build(submit(b"ab", min_tokens=3, logit_bias={258: 100}))
     assert possible(processor, b"ab") == set(range(VOCAB_SIZE)) - set(EOS_IDS)
-    assert edited(processor, b"abc", noise(VOCAB_SIZE)).argmax() == 258
+    assert updated(processor, b"abc", noise(VOCAB_SIZE)).argmax() == 258
 
 
-def test_each_row_of_a_large_batch_gets_its_own_edit(processors):
+def test_each_row_of_a_large_batch_gets_its_own_update(processors):
     logits, draws, expected = noise(70, VOCAB_SIZE), [], []
     raw = logits.clone()
     for row in range(70):
@@ -132,18 +128,18 @@ def test_each_row_of_a_large_batch_gets_its_own_edit(processors):
     assert torch.equal(logits, raw)
 
 
-def test_steering_never_reads_from_the_device(processors):
+def test_logits_processing_never_reads_from_the_device(processors):
     """A meta tensor holds no values, so whatever would make a GPU wait fails on it."""
     requests = [submit(min_tokens=1, repetition_penalty=2), submit(grammar=regex("a"))]
-    edits = {row: processors.build(request).edit(PROMPT) for row, request in enumerate(requests)}
-    result = steer(edits, torch.empty(3, VOCAB_SIZE, dtype=torch.bfloat16, device="meta"), 0)
+    updates = {row: processors.build(request).update_after(PROMPT) for row, request in enumerate(requests)}
+    result = apply_updates(updates, torch.empty(3, VOCAB_SIZE, dtype=torch.bfloat16, device="meta"), 0)
     assert result.is_meta and result.shape == (3, VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 def test_extreme_settings_leave_logits_finite(processors, penalty):
     processor = processors.build(submit(repetition_penalty=penalty, logit_bias={5: 1e300, 9: -1e300}))
-    assert edited(processor, [], noise(VOCAB_SIZE)).isfinite().all()
+    assert updated(processor, [], noise(VOCAB_SIZE)).isfinite().all()
 
 
 @pytest.mark.parametrize("may_wait", [True, False], ids=["cpu", "as-on-a-gpu"])
@@ -195,9 +191,12 @@ def test_how_a_grammar_ends(processors, pattern, answer, settings, expected):
 
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_tokens_of_several_bytes_and_a_padded_vocabulary(tmp_path, kind):
-    folder = models.write_tokenizer(model_folder(tmp_path, [models.EOS, models.SECOND_EOS]), kind)
+    folder = models.write_tokenizer(tmp_path, kind)
     request = submit(stop_ids=[models.EOS], grammar=regex("( hello| world|é){3}"))
-    processor, tokens = LogitsProcessorFactory(folder, 512).build(request), list(PROMPT)
+    processor, tokens = (
+        LogitsProcessorFactory(folder, 512, frozenset({models.EOS, models.SECOND_EOS})).build(request),
+        list(PROMPT),
+    )
     while tokens[-1] != models.EOS:
         draw = Draw(Sampling(), len(tokens), None, processor, tokens)
         tokens += draw_tokens(noise(1, 512, seed=len(tokens)), [draw])
@@ -212,8 +211,8 @@ def test_a_failed_grammar_fails_its_own_draw_alone(processors):
         for pattern in ("xy", "ab")
     ]
     for _ in range(2):
-        edits, failures = updates_for(draws)
-        assert list(edits) == [0] and list(failures) == [1]
+        updates, failures = updates_for(draws)
+        assert list(updates) == [0] and list(failures) == [1]
         assert "grammar" in failures[1]
 
 
@@ -230,7 +229,7 @@ def test_a_failed_grammar_fails_its_own_draw_alone(processors):
         (submit(stop_ids=range(VOCAB_SIZE), min_tokens=1), "min_tokens"),
     ],
 )
-def test_bad_steering_is_refused(processors, request_, message):
+def test_bad_logits_processing_is_refused(processors, request_, message):
     with pytest.raises(InvalidRequest, match=message):
         processors.build(request_)
 
@@ -261,7 +260,7 @@ def test_other_threads_run_while_a_grammar_compiles(processors, monkeypatch):
 
 
 def test_without_a_tokenizer_only_grammars_are_refused(tmp_path):
-    processors = LogitsProcessorFactory(model_folder(tmp_path, EOS_IDS), VOCAB_SIZE)
+    processors = LogitsProcessorFactory(tmp_path, VOCAB_SIZE, frozenset(EOS_IDS))
     assert 258 not in possible(processors.build(submit(min_tokens=1)))
     with pytest.raises(InvalidRequest, match=r"tokenizer\.json"):
         processors.build(submit(grammar=regex("a")))
@@ -271,10 +270,11 @@ def test_without_llguidance_only_grammars_are_refused():
     script = """
 import sys; sys.modules["llguidance"] = None
 from protos.worker_pb2 import Submit
-from workers.sampling.processors import Steerers
-steerers = Steerers(None, 10)
-print(steerers.build(Submit(steering={"repetition_penalty": 1, "logit_bias": {3: 1}})).edit([]).ids)
-steerers.build(Submit(steering={"repetition_penalty": 1, "grammar": "start: /a/"}))
+from workers.sampling.processors import LogitsProcessorFactory
+processors = LogitsProcessorFactory(None, 10, frozenset())
+biased = processors.build(Submit(logits_processing={"repetition_penalty": 1, "logit_bias": {3: 1}}))
+print(biased.update_after([]).ids)
+processors.build(Submit(logits_processing={"repetition_penalty": 1, "grammar": "start: /a/"}))
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert child.stdout == "[3]\n"

@@ -4,8 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from cluster.requests import Sampling
-from workers.runner.batch import Draw
 from workers.sampling import sampler
+from workers.sampling.draw import Draw
 
 SETTINGS = [
     {"temperature": 1.0},

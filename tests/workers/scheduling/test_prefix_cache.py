@@ -125,5 +125,6 @@ def test_only_the_pages_that_the_decode_worker_lacks_are_sent(prefill_has_it):
     prefill.run()
     prefill.carry(decode)
     decode.run()
-    assert (decode.tokens[1], decode.counters.kv_transfer_bytes) == (answer(prompt(30), 5), 6)
+    assert prefill.tokens[1] + decode.tokens[1] == answer(prompt(30), 5)
+    assert decode.counters.kv_transfer_bytes == 6
     assert serve(decode, prompt(30)) == 2

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -7,8 +8,8 @@ from hypothesis import strategies as st
 
 from cluster.timeouts import LEASE_S
 from protos.worker_pb2 import Destination
-from tests.support.fake_model import VOCAB, Clock, FakeWorker, answer
-from workers.engine.loop import Delivery
+from tests.support.fake_model import VOCAB, Clock, FakeWorker, answer, logprob
+from workers.engine.loop import SessionMessage
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.admission import AGEING_S
 from workers.scheduling.sequence import Sequence
@@ -54,9 +55,13 @@ def test_every_page_is_free_or_has_one_owner(operations):
     batching=st.sampled_from(["continuous", "continuous", "static", "dynamic", "bucketed"]),
     overlaps=st.booleans(),
     cache_pages=st.sampled_from([0, 3, 30]),
+    draw_sizes=st.just([1]) | st.lists(st.integers(1, 6), min_size=1, max_size=5),
 )
-def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, **options):
+def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, draw_sizes, **options):
+    if options["batching"] != "continuous":
+        options["cache_pages"], draw_sizes = 0, [1]
     worker, stop_ids = FakeWorker(max_model_len=48, batch_wait=0.5, **options), range(5)
+    worker.tokens_per_draw = itertools.cycle(draw_sizes).__next__
     arrivals = list(itertools.accumulate(gap for _, _, gap, _ in requests))
     for step in range(arrivals[-1] + 13):
         for attempt_id, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
@@ -107,6 +112,37 @@ def test_generations_that_fit_alone_but_not_together_both_finish(overlaps):
     assert worker.tokens == {attempt_id: answer(prompt(6, attempt_id), 40) for attempt_id in (1, 2)}
     assert worker.counters.preemptions == 1
     worker.assert_clean()
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_step_may_give_any_number_of_tokens(seed, overlaps):
+    """The pool is small enough for preemption, and one answer ends on a stop id."""
+    worker, chance = FakeWorker(page_count=14, overlaps=overlaps), random.Random(seed)
+    worker.tokens_per_draw = lambda: chance.randint(1, 9)
+    stop_ids = {1: [], 2: [], 3: [answer(prompt(6, 3), 40)[20]]}
+    for attempt_id, stops in stop_ids.items():
+        worker.submit(attempt_id, prompt(6, attempt_id), 40, stop_ids=stops, top_logprobs=0)
+    worker.run()
+    for attempt_id, stops in stop_ids.items():
+        whole = prompt(6, attempt_id) + answer(prompt(6, attempt_id), 40, stops)
+        assert worker.tokens[attempt_id] == whole[6:]
+        for position in range(6, len(whole)):
+            assert worker.logprobs[attempt_id, position] == logprob(whole[:position], whole[position])
+    assert worker.counters.preemptions and worker.counters.steps < 40
+    worker.assert_clean()
+
+
+def test_a_prefill_worker_hands_off_after_one_token_however_many_its_step_gives():
+    prefill, decode = FakeWorker(), FakeWorker()
+    prefill.tokens_per_draw = lambda: 4
+    decode.submit(1, prompt(9), 6, awaits_kv=True)
+    prefill.submit(1, prompt(9), 6, destination=ELSEWHERE)
+    decode.run()
+    prefill.run()
+    prefill.carry(decode)
+    decode.run()
+    assert (prefill.tokens[1], decode.tokens[1]) == (answer(prompt(9), 1), answer(prompt(9), 6)[1:])
 
 
 def test_requests_join_and_leave_at_every_step():
@@ -174,7 +210,8 @@ def test_kv_is_sent_chunk_by_chunk_and_never_recomputed(overlaps):
         prefill.carry(decode)
         prefill.run()
     decode.run()
-    assert decode.tokens[1] == answer(prompt(80), 9)
+    assert decode.kv_received == [1]
+    assert prefill.tokens[1] + decode.tokens[1] == answer(prompt(80), 9)
     assert (prefill.counters.prefill_tokens, decode.counters.prefill_tokens) == (80, 0)
     assert decode.counters.kv_transfer_bytes == 80
     prefill.assert_clean()
@@ -202,7 +239,7 @@ def test_late_kv_of_a_cancelled_request_does_not_reach_its_old_pages():
     decode.step()
     prefill.carry(decode)
     decode.run()
-    assert decode.tokens == {2: answer(prompt(12, 2), 8)}
+    assert decode.tokens == {2: answer(prompt(12, 2), 8)[1:]}
     decode.assert_clean()
 
 
@@ -230,7 +267,7 @@ def test_a_router_that_leaves_frees_its_work():
     worker.submit(2, prompt(9), 100)
     worker.submit(3, prompt(9), 100, awaits_kv=True)
     worker.step()
-    worker.engine.inbox.put(Delivery(worker.session, None))
+    worker.engine.inbox.put(SessionMessage(worker.session, None))
     assert not worker.step()
     worker.assert_clean()
 
@@ -250,7 +287,8 @@ def test_cancel_completion_and_expiry_in_any_order_and_twice_end_a_request_once(
         for _ in range(2):
             decode.clock.now += LEASE_S * (event == "expire")
             decode.run()
-    assert decode.tokens == ({1: answer(prompt(9), 2)} if order[0] == "complete" else {})
+    assert decode.kv_received == ([1] if order[0] == "complete" else [])
+    assert decode.tokens == ({1: answer(prompt(9), 2)[1:]} if order[0] == "complete" else {})
     assert list(decode.failures) == ([1] if order[0] == "expire" else [])
     decode.assert_clean()
 
@@ -259,7 +297,7 @@ def test_64_prompts_pass_through_room_for_4_within_the_staging_cap():
     prefill, decode = FakeWorker(staging_tokens=32), FakeWorker(page_count=4 * 6)
     for attempt_id in range(1, 65):
         decode.submit(attempt_id, prompt(20, attempt_id), 3, awaits_kv=True)
-    while sum(map(len, decode.tokens.values())) < 64 * 3:
+    while sum(map(len, decode.tokens.values())) < 64 * 2:
         decode.step()
         assert decode.engine.load().running <= 4
         while decode.admitted:
@@ -268,10 +306,12 @@ def test_64_prompts_pass_through_room_for_4_within_the_staging_cap():
         prefill.run()  # The fake model checks the cap.
         if prefill.outbox:
             prefill.carry(decode)
-    assert decode.tokens == {attempt_id: answer(prompt(20, attempt_id), 3) for attempt_id in range(1, 65)}
+    assert {attempt_id: prefill.tokens[attempt_id] + rest for attempt_id, rest in decode.tokens.items()} == {
+        attempt_id: answer(prompt(20, attempt_id), 3) for attempt_id in range(1, 65)
+    }
 
 
-def test_a_stalled_link_does_not_hold_up_the_others():
+def test_a_stalled_channel_does_not_hold_up_the_others():
     prefill = FakeWorker(page_count=200)
     prefill.submit(1, prompt(200), 5, destination=Destination(worker_id="stalled", rank_addresses=["unused"]))
     prefill.run()
@@ -280,7 +320,7 @@ def test_a_stalled_link_does_not_hold_up_the_others():
     assert [(send.attempt_id, len(kv)) for send, kv in prefill.outbox] == [(1, 32), (2, 20)]
 
 
-def test_a_decode_worker_reads_prompts_in_small_pieces_only_while_streams_wait():
+def test_a_decode_worker_reads_prompts_in_small_chunks_only_while_streams_wait():
     worker = FakeWorker(local_prefill_tokens=4)
     worker.submit(2, prompt(50, 1), 1, awaits_kv=True, local_prefill_up_to=4)
     worker.step()
@@ -298,7 +338,7 @@ def test_a_decode_worker_reads_prompts_in_small_pieces_only_while_streams_wait()
 
 
 @pytest.mark.parametrize("scarce", [{"max_batch_size": 2}, {"page_count": 26}])
-def test_background_work_gives_up_its_seat_and_its_pages(scarce):
+def test_background_work_gives_up_its_batch_slot_and_its_pages(scarce):
     worker = FakeWorker(**scarce)
     for attempt_id in range(1, 6):
         worker.submit(attempt_id, prompt(30, attempt_id), 60, background=True)

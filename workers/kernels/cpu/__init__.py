@@ -1,23 +1,23 @@
-"""The CPU back end: checks tensors, then hands their addresses to the compiled kernels in `../native/`.
+"""The CPU back end: checks tensors, then hands their addresses to the compiled kernels in `native/`.
 
 Importing this package raises ImportError where the extension was not built.
 """
 
 import os
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
 from cluster.errors import SetupError
-from workers.kernels.cpu import library
+from workers.kernels.cpu import jobs, library
 from workers.kernels.cpu.arena import Arena
-from workers.kernels.cpu.library import address, cache_fields, sequences_fields, type_code
-from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear
-from workers.kernels.cpu.stack import FusedStack, can_fuse
-from workers.kernels.interface import AttentionMetadata, HeadNorm, Layer, Linear, Stack
+from workers.kernels.cpu.jobs import launch
+from workers.kernels.cpu.library import address, cache_fields
+from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear, pack
+from workers.kernels.cpu.replay import replay_of
+from workers.kernels.interface import AttentionMetadata, Forward, HeadNorm, Linear
 
 
 def runnable_isas() -> list[str]:
@@ -54,39 +54,21 @@ class CpuKernels:
         return self.packed_linear(weight, bias, gated=True)
 
     def packed_linear(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedLinear:
-        return PackedLinear(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs)
+        return PackedLinear(
+            self._build, pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs)
+        )
 
-    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> Stack | None:
-        return FusedStack(self._build, layers, final_norm, cos_sin, eps) if can_fuse(layers) else None
+    def record(self, forward: Forward) -> Forward:
+        return replay_of(forward, self._build)
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return launch(self._build, jobs.select_rows, x, rows)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        dtype = residual.dtype
-        rows, width = shape = residual.shape
-        out = torch.empty_like(residual)
-        library.native.add_rms_norm(
-            self._build,
-            get_num_threads(),
-            address("residual", residual, dtype, shape),
-            0 if update is None else address("update", update, dtype, shape),
-            address("weight", weight, dtype, (width,)),
-            out.data_ptr(),
-            type_code(dtype),
-            rows,
-            width,
-            float(eps),
-        )
-        return out
+        return launch(self._build, jobs.add_rms_norm, residual, update, weight, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        dtype = gate_up.dtype
-        rows, both = gate_up.shape
-        width = both // 2
-        source = address("gate_up", gate_up, dtype, (rows, 2 * width))
-        out = gate_up.new_empty(rows, width)
-        library.native.silu_mul(
-            self._build, get_num_threads(), source, out.data_ptr(), type_code(dtype), rows, width
-        )
-        return out
+        return launch(self._build, jobs.silu_mul, gate_up)
 
     def rope_and_store(
         self,
@@ -96,54 +78,13 @@ class CpuKernels:
         layer_cache: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
-        dtype = layer_cache.dtype
-        tokens, width = qkv.shape
-        heads = max(width // dim - 2 * kv_heads, 1)
-        max_positions = cos_sin.shape[0]
-        queries = qkv.new_empty(tokens, heads, dim)
-        library.native.rope_and_store(
-            self._build,
-            get_num_threads(),
-            *cache,
-            address("qkv", qkv, dtype, (tokens, (heads + 2 * kv_heads) * dim)),
-            0 if norm is None else address("query_weight", norm.query_weight, dtype, (dim,)),
-            0 if norm is None else address("key_weight", norm.key_weight, dtype, (dim,)),
-            address("cos_sin", cos_sin, torch.float32, (max_positions, dim)),
-            address("positions", metadata.positions, torch.int32, (tokens,)),
-            address("slots", metadata.slots, torch.int32, (tokens,)),
-            queries.data_ptr(),
-            type_code(dtype),
-            tokens,
-            heads,
-            max_positions,
-            0.0 if norm is None else float(norm.eps),
-        )
-        return queries
+        weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
+        return launch(self._build, jobs.rope_and_store, qkv, cos_sin, *weights, layer_cache, metadata)
 
     def attention(
         self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
     ) -> Tensor:
-        *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
-        tokens, heads, _ = queries.shape
-        if heads % kv_heads or window < 0:
-            raise ValueError(
-                f"cannot attend with {heads} heads, {kv_heads} KV heads and a window of {window}"
-            )
-        out = queries.new_empty(tokens, heads * dim)
-        library.native.attention(
-            self._build,
-            get_num_threads(),
-            *cache,
-            *sequences_fields(metadata),
-            address("queries", queries, layer_cache.dtype, (tokens, heads, dim)),
-            out.data_ptr(),
-            type_code(layer_cache.dtype),
-            tokens,
-            heads,
-            int(window),
-        )
-        return out
+        return launch(self._build, jobs.attention, queries, layer_cache, metadata, window)
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
         self._transfer(cache, slots, out, 0, cache.shape[3], to_cache=False)
@@ -160,7 +101,7 @@ class CpuKernels:
         return None
 
     def _transfer(
-        self, cache: Tensor, slots: Tensor, wire: Tensor, first_head: int, heads: int, to_cache: bool
+        self, cache: Tensor, slots: Tensor, chunk: Tensor, first_head: int, heads: int, to_cache: bool
     ) -> None:
         layers, tokens = len(cache), len(slots)
         *_, kv_heads, dim = fields = cache_fields(cache, (layers,))
@@ -168,10 +109,10 @@ class CpuKernels:
             raise ValueError(f"{heads} heads from head {first_head} on do not fit a cache of {kv_heads}")
         library.native.transfer(
             self._build,
-            1,  # A link's thread would get an OpenMP team of its own, which would fight the engine's.
+            1,  # One thread: any caller but the engine would start a second OpenMP team.
             *fields,
             address("slots", slots, torch.int32, (tokens,)),
-            address("the wire's KV", wire, cache.dtype, (heads, layers, 2, tokens, dim)),
+            address("the chunk's KV", chunk, cache.dtype, (heads, layers, 2, tokens, dim)),
             tokens,
             layers,
             first_head,

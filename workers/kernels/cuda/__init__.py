@@ -7,14 +7,13 @@ of the cache the order is `[page_size, head_dim]`.
 With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run on CPU tensors.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.cuda import attention, paging, rowwise
-from workers.kernels.interface import Layer, Linear
+from workers.kernels.interface import Forward, Linear
 
 
 class CudaKernels:
@@ -33,5 +32,8 @@ class CudaKernels:
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda x: self.silu_mul(F.linear(x, weight, bias))
 
-    def fuse(self, layers: Sequence[Layer], final_norm: Tensor, cos_sin: Tensor, eps: float) -> None:
-        return None  # CUDA graphs remove the cost of separate calls.
+    def record(self, forward: Forward) -> Forward:
+        return forward  # The runner's CUDA graphs already remove the cost of separate calls.
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)

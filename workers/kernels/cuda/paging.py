@@ -1,4 +1,4 @@
-"""Kernels that move KV between pages and dense tensors: the model's write, and the links' copies."""
+"""Kernels that move KV between pages and dense tensors, for the model and for KV transfer."""
 
 # To Triton an annotation is an instruction, so a kernel annotates only its constants.
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -80,7 +80,8 @@ def rope_and_store(
     queries = qkv.new_empty(tokens, heads, dim)
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     rope_and_store_kernel[tokens, -(-all_heads // ROPE_HEADS)](
-        qkv, cos_sin, *weights, metadata.positions, metadata.slots, queries, layer_cache, layer_cache.stride(0),
+        qkv, cos_sin, *weights, metadata.positions, metadata.slots, queries,
+        layer_cache, layer_cache.stride(0),
         heads, kv_heads, page_size, dim, ROPE_HEADS, power_of_two(dim // 2), num_warps=4,
     )  # fmt: skip
     return queries
@@ -88,8 +89,8 @@ def rope_and_store(
 
 @triton.jit(do_not_specialize=["slots", "count", "first_head"])
 def copy_kernel(
-    cache, plane_stride, slots, count, first_head, wire,
-    TO_WIRE: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    cache, plane_stride, slots, count, first_head, chunk,
+    TO_CHUNK: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """A block of tokens of one head in one plane, which is a layer's keys or its values."""
@@ -100,33 +101,33 @@ def copy_kernel(
     slot = tl.load(slots + token, token < count, other=0)
     offset = slot_offset(slot // PAGE, slot % PAGE, first_head + head, KV_HEADS, PAGE, DIM)
     paged = cache + plane * plane_stride + offset + column
-    dense = wire + ((head * tl.num_programs(1) + plane) * count + token) * DIM + column
-    if TO_WIRE:
+    dense = chunk + ((head * tl.num_programs(1) + plane) * count + token) * DIM + column
+    if TO_CHUNK:
         tl.store(dense, tl.load(paged, inside), inside)
     else:
         tl.store(paged, tl.load(dense, inside), inside)
 
 
 def gather(cache: Tensor, slots: Tensor, out: Tensor) -> None:
-    _copy(cache, slots, 0, out, to_wire=True)
+    _copy(cache, slots, 0, out, to_chunk=True)
 
 
 def scatter(cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
-    _copy(cache, slots, first_head, kv, to_wire=False)
+    _copy(cache, slots, first_head, kv, to_chunk=False)
 
 
-def _copy(cache: Tensor, slots: Tensor, first_head: int, wire: Tensor, to_wire: bool) -> None:
+def _copy(cache: Tensor, slots: Tensor, first_head: int, chunk: Tensor, to_chunk: bool) -> None:
     layers, _, _, kv_heads, page_size, dim = cache.shape
-    heads, count = wire.shape[0], slots.shape[0]
+    heads, count = chunk.shape[0], slots.shape[0]
     # The kernel checks no bounds, and these sizes come from another process.
-    if wire.shape[1:] != (layers, 2, count, dim) or not 0 <= first_head <= kv_heads - heads:
+    if chunk.shape[1:] != (layers, 2, count, dim) or not 0 <= first_head <= kv_heads - heads:
         raise ValueError(
-            f"KV of shape {tuple(wire.shape)} from head {first_head} does not match "
+            f"KV of shape {tuple(chunk.shape)} from head {first_head} does not match "
             f"{count} slots of a cache of shape {tuple(cache.shape)}"
         )
-    if wire.dtype != cache.dtype or not (wire.is_contiguous() and cache.is_contiguous()):
+    if chunk.dtype != cache.dtype or not (chunk.is_contiguous() and cache.is_contiguous()):
         raise ValueError("KV and its cache must be contiguous and of one dtype")
     copy_kernel[-(-count // COPY_TOKENS), 2 * layers, heads](
-        cache, cache.stride(1), slots, count, first_head, wire,
-        to_wire, kv_heads, page_size, dim, COPY_TOKENS, power_of_two(dim), num_warps=4,
+        cache, cache.stride(1), slots, count, first_head, chunk,
+        to_chunk, kv_heads, page_size, dim, COPY_TOKENS, power_of_two(dim), num_warps=4,
     )  # fmt: skip

@@ -69,6 +69,13 @@ typedef struct {
 } Silu;
 
 typedef struct {
+    const char *from;
+    char *to;
+    const int32_t *rows;
+    long count, source_rows, row_bytes;
+} Select;
+
+typedef struct {
     char *tiles;
     long type, pages, kv_heads, dim;
 } Cache;
@@ -104,7 +111,7 @@ typedef struct {
 typedef struct {
     Cache cache;
     const int32_t *slots;
-    char *wire;
+    char *chunk;
     long tokens, layers, first_head, heads, to_cache;
 } Transfer;
 
@@ -115,6 +122,12 @@ typedef struct {
     long task_columns, takes_pairs;
     Task *pack, *stage, *linear, *norm, *silu, *rope, *attention, *transfer;
 } Build;
+
+/* A plain copy is the same in every build. */
+static inline void select_row(const void *arg, long row) {
+    const Select *job = arg;
+    memcpy(job->to + row * job->row_bytes, job->from + job->rows[row] * job->row_bytes, job->row_bytes);
+}
 
 INLINE long column_tasks(const Matrix *matrix, long task_columns) {
     return CEIL_DIV(matrix->outputs, matrix->gated ? task_columns / 2 : task_columns);

@@ -8,8 +8,9 @@
 #include <stddef.h>
 #include <stdlib.h>
 
+#include "indices.h"
 #include "jobs.h"
-#include "stack.h"
+#include "replay.h"
 #include "team.h"
 
 _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "every field of a job is eight bytes wide");
@@ -53,44 +54,6 @@ static int parse(PyObject *const *args, Py_ssize_t count, Call *call, void *job,
 #define KERNEL(name) static PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 #define PARSE(Job, bytes) Call call; Job job = {0}; if (!parse(args, count, &call, &job, bytes)) return NULL
 
-static int within(const int32_t *values, long count, long low, long end) {
-    int all = 1;
-    for (long i = 0; i < count; i++) all &= (values[i] >= low) & (values[i] < end);
-    return all;
-}
-
-/* Each of these returns what is wrong with the indices, or null. */
-static const char *token_fault(const Cache *cache, const int32_t *positions, const int32_t *slots,
-                               long tokens, long max_positions) {
-    if (!within(positions, tokens, 0, max_positions)) return "a position is outside cos_sin";
-    return within(slots, tokens, -1, cache->pages * PAGE) ? NULL : "a slot is outside the cache";
-}
-
-static const char *sequence_fault(const Cache *cache, const Sequences *all, long all_tokens) {
-    const int32_t *starts = all->query_starts;
-    if (starts[0] != 0 || starts[all->count] != all_tokens) return "query_starts does not span the tokens";
-    for (long s = 0; s < all->count; s++) {
-        long tokens = (long)starts[s + 1] - starts[s], context = all->context_lens[s];
-        if (tokens < 0) return "query_starts decreases";
-        if (context != 0 && context < tokens) return "a context is shorter than its new tokens";
-        if (CEIL_DIV(context, PAGE) > all->table_width) return "a context is longer than its page table";
-        if (!within(all->page_table + s * all->table_stride, CEIL_DIV(context, PAGE), 0, cache->pages))
-            return "a page is outside the cache";
-    }
-    return NULL;
-}
-
-/* Cuts attention's rows into blocks, which the caller frees. Backwards, so that the longest start first. */
-static QueryBlock *query_blocks(const Sequences *all, long group, long *count) {
-    const int32_t *starts = all->query_starts;
-    QueryBlock *blocks = malloc((all->count + starts[all->count] * group / QUERY_BLOCK + 1) * sizeof *blocks);
-    *count = 0;
-    for (long s = all->count - 1; blocks && s >= 0; s--)
-        for (long b = CEIL_DIV((starts[s + 1] - starts[s]) * group, QUERY_BLOCK) - 1; b >= 0; b--)
-            blocks[(*count)++] = (QueryBlock){s, b * QUERY_BLOCK};
-    return blocks;
-}
-
 KERNEL(pack) {
     PARSE(Pack, sizeof job);
     long tasks = column_tasks(&job.matrix, call.build->task_columns);
@@ -124,43 +87,44 @@ KERNEL(silu_mul) {
 
 KERNEL(rope_and_store) {
     PARSE(Rope, sizeof job);
-    REFUSE(token_fault(&job.cache, job.positions, job.slots, job.tokens, job.max_positions))
+    REFUSE(token_fault(&job))
     WITHOUT_GIL(run(call, call.build->rope, &job, job.tokens, 2 * job.tokens * job.heads * job.cache.dim))
     Py_RETURN_NONE;
 }
 
 KERNEL(attention) {
     PARSE(Attention, offsetof(Attention, blocks));
-    REFUSE(sequence_fault(&job.cache, &job.sequences, job.tokens))
+    REFUSE(sequence_fault(&job))
     const int32_t *starts = job.sequences.query_starts;
     long block_count, elements = 0;
     for (long s = 0; s < job.sequences.count; s++)
         elements += job.heads * job.cache.dim * (starts[s + 1] - starts[s]) * job.sequences.context_lens[s];
-    QueryBlock *blocks = query_blocks(&job.sequences, job.heads / job.cache.kv_heads, &block_count);
+    QueryBlock *blocks = query_blocks(&job, &block_count);
     if (!(job.blocks = blocks)) return PyErr_NoMemory();
     WITHOUT_GIL(run(call, call.build->attention, &job, block_count * job.cache.kv_heads, elements))
     free(blocks);
     Py_RETURN_NONE;
 }
 
-KERNEL(stack) {
-    PARSE(Stack, sizeof job);
-    REFUSE(token_fault(&job.cache, job.positions, job.slots, job.tokens, job.max_positions))
-    REFUSE(sequence_fault(&job.cache, &job.sequences, job.tokens))
-    REQUIRE(within(job.wanted, job.wanted_count, 0, job.tokens), "a row is outside the batch");
-    const Matrix *down = &job.layers->down;
-    long group = job.layers->output.inputs / job.cache.dim / job.cache.kv_heads, block_count;
-    QueryBlock *blocks = query_blocks(&job.sequences, group, &block_count);
-    StackJobs *jobs = malloc(sizeof(StackJobs) + job.layer_count * sizeof(LayerJobs));
-    Phase *phases = malloc((job.layer_count * PHASES_PER_LAYER + OTHER_PHASES) * sizeof(Phase));
-    int allocated = blocks && jobs && phases;
-    if (allocated) {
-        long phase_count = plan_stack(call.build, &job, blocks, block_count, jobs, phases);
-        long threads = threads_for(call, job.tokens * down->outputs * down->inputs);
-        WITHOUT_GIL(run_phases(phases, phase_count, threads))
+KERNEL(select_rows) {
+    PARSE(Select, sizeof job);
+    REFUSE(select_fault(&job))
+    WITHOUT_GIL(run(call, select_row, &job, job.count, 0))
+    Py_RETURN_NONE;
+}
+
+KERNEL(replay) {
+    PARSE(Replay, sizeof job);
+    ReplayPlan plan = {.phases = malloc(2 * job.op_count * sizeof(Phase)),
+                       .blocks = malloc(job.op_count * sizeof(QueryBlock *))};
+    const char *fault = plan.phases && plan.blocks ? plan_replay(call.build, &job, &plan) : "out of memory";
+    if (!fault) {
+        WITHOUT_GIL(run_phases(plan.phases, plan.phase_count, threads_for(call, plan.largest_product)))
     }
-    free(blocks), free(jobs), free(phases);
-    return allocated ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    while (plan.block_lists) free(plan.blocks[--plan.block_lists]);
+    free(plan.phases), free(plan.blocks);
+    REFUSE(fault)
+    Py_RETURN_NONE;
 }
 
 KERNEL(transfer) {
@@ -179,7 +143,7 @@ static PyObject *use_openmp(PyObject *module, PyObject *address) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
-    METHOD(attention), METHOD(stack), METHOD(transfer),
+    METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer),
     {"use_openmp", use_openmp, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
@@ -200,9 +164,15 @@ PyMODINIT_FUNC PyInit__native(void) {
         const Build *build = builds[i];
         PyList_SetItem(table, i, Py_BuildValue("sll", build->name, build->task_columns, build->takes_pairs));
     }
+    PyObject *replayed = PyList_New(KERNEL_COUNT);
+    for (long i = 0; replayed && i < KERNEL_COUNT; i++)
+        PyList_SetItem(replayed, i, PyUnicode_FromString(kernel_names[i]));
     if (!module || PyErr_Occurred() || PyModule_AddObjectRef(module, "BUILDS", table) < 0 ||
+        PyModule_AddObjectRef(module, "REPLAY_KERNELS", replayed) < 0 ||
+        PyModule_AddIntConstant(module, "OP_BYTES", sizeof(Op)) < 0 ||
         PyModule_AddIntConstant(module, "DEPTH", DEPTH) < 0)
         Py_CLEAR(module);
     Py_XDECREF(table);
+    Py_XDECREF(replayed);
     return module;
 }

@@ -1,4 +1,4 @@
-/* The operations that take one token at a time, and the copies between pages and the wire. */
+/* The operations that take one token at a time, and the copies between pages and a chunk of KV. */
 #include "vector.h"
 
 /* `to` may be `from`. */
@@ -85,12 +85,12 @@ static void rope(const void *arg, long token) {
     }
 }
 
-/* A task is one (head, layer, keys or values) of the wire. */
+/* A task is one (head, layer, keys or values) of the chunk. */
 static void transfer(const void *arg, long task) {
     const Transfer *job = arg;
     const long plane = task % (2 * job->layers), head = job->first_head + task / (2 * job->layers);
     const long bytes = job->cache.dim * SIZE(job->cache.type);
-    char *row = job->wire + task * job->tokens * bytes;
+    char *row = job->chunk + task * job->tokens * bytes;
     for (long i = 0; i < job->tokens; i++, row += bytes) {
         long later = job->slots[MIN(i + PAGE, job->tokens - 1)];
         const char *ahead = tile_at(&job->cache, plane, later / PAGE, head) + later % PAGE * bytes;

@@ -1,17 +1,15 @@
-import json
+"""What each family makes of a config.json, and what it refuses."""
 
 import pytest
+import torch
 import transformers
 
 from cluster.errors import SetupError
-from cluster.model.spec import (
-    Rope,
-    SamplingDefaults,
-    read_model_spec,
-    read_sampling_defaults,
-    spec_from_config,
-)
-from tests.support.checkpoints import ARCHITECTURES, LLAMA_70B, config_folder
+from cluster.model.spec import spec_from_config
+from tests.support.checkpoints import ARCHITECTURES, LLAMA_70B, TINY_CONFIG, config_folder
+from workers.layers.rope import frequencies_of
+from workers.models.loader import read_supported_spec, size_worker
+from workers.models.registry import FAMILIES
 
 SPARSE_CONFIGS = [
     {},
@@ -25,10 +23,14 @@ SPARSE_CONFIGS = [
 ]
 
 
+def test_every_family_is_tested():
+    assert set(FAMILIES) == set(ARCHITECTURES)
+
+
 @pytest.mark.parametrize("given", SPARSE_CONFIGS)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_defaults_are_those_of_transformers(tmp_path, architecture, given):
-    spec = read_model_spec(config_folder(tmp_path, {"model_type": architecture} | given))
+    spec = read_supported_spec(config_folder(tmp_path, {"model_type": architecture} | given))
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     assert (spec.layers, spec.hidden_size, spec.mlp_size, spec.vocab_size, spec.max_positions) == (
         config.num_hidden_layers,
@@ -39,31 +41,48 @@ def test_defaults_are_those_of_transformers(tmp_path, architecture, given):
     )
     assert (spec.heads, spec.kv_heads) == (config.num_attention_heads, config.num_key_value_heads)
     assert spec.head_dim == getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    assert (spec.norm_eps, spec.tied) == (config.rms_norm_eps, config.tie_word_embeddings)
-    rope = config.rope_parameters
-    assert spec.rope == Rope(rope["rope_type"], rope["rope_theta"], rope.get("factor", 1.0))
-    eos = config.eos_token_id
-    assert spec.eos_ids == set(eos if isinstance(eos, list) else [] if eos is None else [eos])
+    for key in ("rms_norm_eps", "tie_word_embeddings", "rope_parameters", "eos_token_id"):
+        assert getattr(spec.config, key) == getattr(config, key)
+    [size] = size_worker(spec, 1, "auto")
+    windows = [layer.window for layer in size.cache.layers]
     if architecture == "llama":
-        assert spec.windows == (0,) * 32
+        assert windows == [0] * 32
     elif architecture == "mistral":
-        assert spec.windows == (config.sliding_window or 0,) * 32
+        assert windows == [config.sliding_window or 0] * 32
     else:
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
-        assert list(spec.windows) == [config.sliding_window if slides else 0 for slides in sliding]
+        assert windows == [config.sliding_window if slides else 0 for slides in sliding]
 
 
 def test_both_rope_spellings_give_one_spec():
     new = {key: value for key, value in LLAMA_70B.items() if not key.startswith("rope")}
     new["rope_parameters"] = LLAMA_70B["rope_scaling"] | {"rope_theta": 500_000.0}
-    assert spec_from_config(new) == spec_from_config(LLAMA_70B)
-    assert spec_from_config(new).rope == Rope("llama3", 500_000.0, 8.0, 1.0, 4.0, 8192)
+    assert (
+        spec_from_config(new)
+        == spec_from_config(LLAMA_70B)
+        != spec_from_config(LLAMA_70B | {"rope_theta": 9.0})
+    )
+    assert spec_from_config(new).config.rope_parameters == new["rope_parameters"]
+    assert torch.equal(
+        frequencies_of(spec_from_config(new))[0], frequencies_of(spec_from_config(LLAMA_70B))[0]
+    )
 
 
-def test_end_of_sequence_ids_come_from_both_files(tmp_path):
-    config_folder(tmp_path, {"model_type": "llama", "eos_token_id": 0})
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9]}))
-    assert read_model_spec(tmp_path).eos_ids == {0, 8, 9}
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "mistral", "attention_bias": True, "mlp_bias": True},
+        {"model_type": "qwen2", "mlp_bias": True},
+        {"model_type": "qwen3"},
+        {"model_type": "qwen3", "attention_bias": True},
+    ],
+)
+def test_a_family_has_exactly_the_weights_of_transformers_model(given):
+    spec = spec_from_config(TINY_CONFIG | given)
+    with torch.device("meta"):
+        reference = transformers.AutoModelForCausalLM.from_config(spec.config)
+    assert size_worker(spec, 1, "bfloat16")[0].weight_bytes == 2 * reference.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +91,11 @@ def test_end_of_sequence_ids_come_from_both_files(tmp_path):
         ({"model_type": "gemma2"}, "gemma2"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "spiral", "factor": 4.0}}, "spiral"),
+        ({"rope_scaling": {"type": "linear", "factor": "4"}}, "RoPE"),
+        ({"rope_scaling": {"type": "linear", "factor": 0.0}}, "RoPE"),
+        ({"rope_theta": -1.0}, "RoPE"),
+        ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_parameters": {"full_attention": {"rope_type": "default"}}}, "rope_parameters"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
@@ -91,41 +114,13 @@ def test_end_of_sequence_ids_come_from_both_files(tmp_path):
         ({"eos_token_id": "</s>"}, "eos_token_id"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(given, named):
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, given, named):
     with pytest.raises(SetupError, match=named):
-        spec_from_config({"model_type": "qwen2"} | given)
+        size_worker(read_supported_spec(config_folder(tmp_path, {"model_type": "qwen2"} | given)), 1, "auto")
 
 
 @pytest.mark.parametrize("content", [b"{", b"[]", b"\xff\xfe\xfd"])
 def test_a_broken_config_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(SetupError, match=r"config\.json"):
-        read_model_spec(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("generation", "expected"),
-    [
-        (None, SamplingDefaults()),
-        ({"temperature": None, "top_k": -1, "do_sample": True}, SamplingDefaults()),
-        ({"temperature": 0.6, "top_k": 20, "min_p": 0.1}, SamplingDefaults(0.6, top_k=20, min_p=0.1)),
-        (
-            {"do_sample": False, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.1},
-            SamplingDefaults(0, top_p=0.8, repetition_penalty=1.1),
-        ),
-    ],
-)
-def test_sampling_defaults(tmp_path, generation, expected):
-    if generation is not None:
-        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    assert read_sampling_defaults(tmp_path) == expected
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [("temperature", "hot"), ("top_p", 0), ("top_k", 1.5), ("min_p", True), ("repetition_penalty", 0)],
-)
-def test_a_bad_sampling_default_is_named(tmp_path, key, value):
-    (tmp_path / "generation_config.json").write_text(json.dumps({key: value}))
-    with pytest.raises(SetupError, match=f"{key} in generation_config"):
-        read_sampling_defaults(tmp_path)
+        read_supported_spec(tmp_path)

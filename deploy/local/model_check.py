@@ -1,0 +1,48 @@
+"""Refusing a model that the workers could not load, before any weights are downloaded.
+
+The check builds the model on the meta device, which needs torch and transformers. It runs in a short-lived
+process, so that `baton serve` does not keep a few hundred megabytes of them for as long as it runs.
+"""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from cluster.config.settings import Settings
+from cluster.errors import SetupError
+from cluster.model.hub import fetch_model
+from cluster.model.memory import check_host_memory
+
+HOST_MEMORY_FLAG = "--host-memory"
+
+
+def check_model(settings: Settings, *, in_host_memory: bool) -> None:
+    """With `in_host_memory`, all of the workers must also fit this machine's memory."""
+    folder = fetch_model(settings.model, weights=False)
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, *[HOST_MEMORY_FLAG] * in_host_memory],
+        input=replace(settings, model=str(folder), api_key=None).to_json(),
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode != 0:
+        lines = child.stderr.splitlines() or [f"checking the model ended with status {child.returncode}"]
+        raise SetupError(lines[-1])
+
+
+def _check(settings: Settings, in_host_memory: bool) -> None:
+    from workers.models.loader import read_supported_spec, size_worker
+
+    spec = read_supported_spec(Path(settings.model))
+    settings.context_limit(spec.max_positions)
+    workers = [size_worker(spec, tp, settings.dtype) for tp in settings.worker_tps]
+    if in_host_memory:
+        check_host_memory(workers, settings.kv_tokens)
+
+
+if __name__ == "__main__":
+    try:
+        _check(Settings.from_json(sys.stdin.read()), HOST_MEMORY_FLAG in sys.argv)
+    except SetupError as error:
+        sys.exit(str(error))

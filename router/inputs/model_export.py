@@ -1,0 +1,55 @@
+"""What transformers makes of a model's folder: its tokenizer, its chat templates and its limits.
+
+AutoTokenizer amends tokenizer.json by model family, and AutoConfig fills in defaults, so only they know the
+right values. But importing them loads torch, which the router does without. So this file also runs as a
+script, in a short-lived process, and prints the values as JSON.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def export_model(folder: Path) -> dict[str, Any]:
+    from cluster.errors import SetupError  # Not at the top, because the script imports nothing of Baton.
+
+    # With -P, modules in the script's folder cannot shadow libraries.
+    command = [sys.executable, "-P", __file__, str(folder)]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if child.returncode != 0:
+        lines = child.stderr.decode(errors="replace").splitlines() or [f"exit status {child.returncode}"]
+        raise SetupError(f"cannot load the tokenizer or config in {folder}: {lines[-1]}")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def describe_limits(folder: str) -> dict[str, object]:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return {key: getattr(config, key) for key in ("vocab_size", "max_position_embeddings", "eos_token_id")}
+
+
+def describe_tokenizer(folder: str) -> dict[str, object]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    if not tokenizer.backend_tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
+        raise ValueError("it has no vocabulary; is tokenizer.json missing?")
+    return {
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "split_special_tokens": tokenizer.split_special_tokens,
+        "special_tokens": tokenizer.special_tokens_map,
+        "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
+        # Some models have a second template, for chats with tools.
+        "tool_template": tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else None,
+    }
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Hiding torch saves seconds of imports.
+    try:
+        print(json.dumps(describe_tokenizer(sys.argv[1]) | describe_limits(sys.argv[1])))
+    except Exception as error:
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))

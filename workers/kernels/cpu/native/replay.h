@@ -1,0 +1,100 @@
+/* Turns a table of recorded jobs into one list of phases. This file knows the kernels, and no model.
+ *
+ * Python fills in each job once. Each replay then writes the step's row counts and metadata into it.
+ */
+#include "indices.h"
+#include "team.h"
+
+enum { LINEAR, NORM, SILU, SELECT, ROPE, ATTENTION, KERNEL_COUNT };
+static const char *const kernel_names[KERNEL_COUNT] = {
+    "linear", "add_rms_norm", "silu_mul", "select_rows", "rope_and_store", "attention",
+};
+
+typedef struct {
+    long kernel;
+    long selected; /* whether it has a row for each wanted row, rather than for each token */
+    long feeds;    /* if not 0, the index of the linear op whose staged input it writes */
+    long is_fed;
+    float *staged;
+    union {
+        Linear linear;
+        Norm norm;
+        Silu silu;
+        Select select;
+        Rope rope;
+        Attention attention;
+    };
+} Op;
+
+typedef struct {
+    Op *ops;
+    long op_count, tokens;
+    const int32_t *wanted;
+    long wanted_count;
+    const int32_t *positions, *slots;
+    Sequences sequences;
+} Replay;
+
+typedef struct {
+    Phase *phases; /* room for two an op */
+    long phase_count;
+    QueryBlock **blocks; /* room for one an op; the caller frees each */
+    long block_lists, largest_product;
+} ReplayPlan;
+
+/* Returns what is wrong with the step, or null. */
+static const char *plan_replay(const Build *build, const Replay *step, ReplayPlan *plan) {
+    const char *fault = NULL;
+    /* Layers of one shape need the step's indices checked, and its queries cut into blocks, only once. */
+    const Rope *checked = NULL;
+    const Attention *blocked = NULL;
+    long block_count = 0;
+#define PHASE(task, job, tasks) plan->phases[plan->phase_count++] = (Phase){task, &(job), tasks}
+    for (Op *op = step->ops; !fault && op < step->ops + step->op_count; op++) {
+        const long rows = op->selected ? step->wanted_count : step->tokens;
+        const Linear *feeds = op->feeds ? &step->ops[op->feeds].linear : NULL;
+        switch (op->kernel) {
+        case LINEAR: {
+            Linear *job = &op->linear;
+            job->rows = rows, job->staged = op->staged, job->feeds = feeds;
+            if (!op->is_fed) PHASE(build->stage, *job, rows);
+            PHASE(build->linear, *job, linear_tasks(build, job));
+            plan->largest_product = MAX(plan->largest_product, rows * job->matrix.outputs * job->matrix.inputs);
+            break;
+        }
+        case NORM:
+            op->norm.rows = rows, op->norm.feeds = feeds;
+            PHASE(build->norm, op->norm, rows);
+            break;
+        case SILU:
+            op->silu.rows = rows;
+            PHASE(build->silu, op->silu, rows);
+            break;
+        case SELECT:
+            op->select.rows = step->wanted, op->select.count = rows, op->select.source_rows = step->tokens;
+            fault = select_fault(&op->select);
+            PHASE(select_row, op->select, rows);
+            break;
+        case ROPE: {
+            Rope *job = &op->rope;
+            job->positions = step->positions, job->slots = step->slots, job->tokens = rows;
+            if (!checked || checked->cache.pages != job->cache.pages || checked->max_positions != job->max_positions)
+                fault = token_fault(checked = job);
+            PHASE(build->rope, *job, rows);
+            break;
+        }
+        case ATTENTION: {
+            Attention *job = &op->attention;
+            job->sequences = step->sequences, job->tokens = rows;
+            if (!blocked || blocked->cache.pages != job->cache.pages || group_of(blocked) != group_of(job)) {
+                if ((fault = sequence_fault(blocked = job))) break;
+                if (!(plan->blocks[plan->block_lists++] = query_blocks(job, &block_count))) fault = "out of memory";
+            }
+            job->blocks = plan->blocks[plan->block_lists - 1];
+            PHASE(build->attention, *job, block_count * job->cache.kv_heads);
+            break;
+        }
+        }
+    }
+    return fault;
+}

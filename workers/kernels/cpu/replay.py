@@ -1,0 +1,66 @@
+"""Replaying a recorded forward pass, which is to a CPU what a CUDA graph is to a GPU.
+
+Consecutive native kernels form a segment, which runs as one call with no Python and no thread wake-ups in
+between. Any other operation, such as an all-reduce, ends the segment and runs in Python. An unsplit model on
+the packed GEMM is a single segment after its embedding.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import cast
+
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from workers.kernels.cpu import jobs
+from workers.kernels.cpu.segment import Segment, Values, Workspace
+from workers.kernels.interface import AttentionMetadata, Forward
+from workers.kernels.recording import record
+
+
+def replay_of(forward: Forward, build: int) -> Forward:
+    replay = Replay(forward, build)
+    return replay if replay.segments else forward
+
+
+class Replay:
+    """Its segments share one workspace, so calls must not overlap."""
+
+    def __init__(self, forward: Forward, build: int) -> None:
+        nodes = list(record(forward, "token_ids", "metadata", "rows").nodes)
+        self._arguments, operations, self._result = nodes[:3], nodes[3:-1], cast(Node, nodes[-1].args[0])
+        self.segments: list[Segment] = []
+        workspace = Workspace()
+        steps: list[tuple[Callable[[Values], None], list[Node]]] = []
+        for native, group in groupby(operations, lambda node: node.target is jobs.run):
+            run = list(group)
+            # A segment copies its inputs and outputs, which only pays if it has a GEMM to feed.
+            if native and any(node.args[1] is jobs.linear for node in run):
+                self.segments.append(Segment(run, build, workspace, *self._arguments[1:]))
+                steps.append((self.segments[-1], run))
+            else:
+                steps += [(partial(_run_in_python, node), [node]) for node in run]
+        # Each value is dropped after its last reader, or a pass would hold every layer's activations.
+        self._steps: list[tuple[Callable[[Values], None], set[Node]]] = []
+        needed = {self._result}
+        for step, run in reversed(steps):
+            read = {source for node in run for source in node.all_input_nodes}
+            self._steps.insert(0, (step, read - needed - set(run)))
+            needed |= read
+
+    def __call__(self, token_ids: Tensor, metadata: AttentionMetadata, rows: Tensor) -> Tensor:
+        values: Values = dict(zip(self._arguments, (token_ids, metadata, rows), strict=True))
+        for step, finished in self._steps:
+            step(values)
+            for node in finished:
+                del values[node]
+        return values[self._result]
+
+
+def _run_in_python(node: Node, values: Values) -> None:
+    args, kwargs = map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__)
+    if isinstance(node.target, str):
+        values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+    else:
+        values[node] = node.target(*args, **kwargs)

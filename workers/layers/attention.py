@@ -1,0 +1,72 @@
+"""Grouped-query attention over the paged KV cache."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from cluster.errors import SetupError
+from cluster.model.spec import ModelSpec, unsupported
+from workers.kernels.interface import AttentionMetadata, HeadNorm
+from workers.layers.context import BuildContext
+from workers.layers.linear import Axis, Projection
+from workers.layers.norm import RMSNorm
+from workers.layers.parallel import all_reduce
+
+
+class Attention:
+    """Each rank holds some of the heads, and the ranks sum their output projections."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        cos_sin: Tensor,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        window: int = 0,
+        qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+    ) -> None:
+        """A token sees the last `window` tokens, or all if it is 0. `qk_norms` apply to each head."""
+        if window < 0:
+            raise SetupError(f"sliding_window in config.json must not be negative, and is {window}")
+        spec, shard = context.spec, context.shard
+        hidden = Axis.whole(spec.hidden_size)
+        queries = Axis.of_heads(spec.heads, shard.heads, spec.head_dim)
+        keys = Axis.of_heads(spec.kv_heads, shard.kv_heads, spec.head_dim)
+        self._qkv = context.linear(
+            Projection(f"{name}.q_proj", hidden, queries, qkv_bias),
+            Projection(f"{name}.k_proj", hidden, keys, qkv_bias),
+            Projection(f"{name}.v_proj", hidden, keys, qkv_bias),
+        )
+        self._output = context.linear(Projection(f"{name}.o_proj", queries, hidden, output_bias))
+        self._head_norm = (
+            HeadNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
+        )
+        self._cache_index = context.add_cache(spec.head_dim, window)
+        self._kernels, self._group, self._cos_sin, self._window = (
+            context.kernels,
+            context.group,
+            cos_sin,
+            window,
+        )
+
+    def attend(self, x: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
+        """`[T, hidden] -> [T, heads * head_dim]`. Writes the tokens' keys and values to the cache."""
+        pages = cache[self._cache_index]
+        queries = self._kernels.rope_and_store(self._qkv(x), self._cos_sin, self._head_norm, pages, metadata)
+        return self._kernels.attention(queries, pages, metadata, self._window)
+
+    def project(self, attended: Tensor) -> Tensor:
+        """`[T, heads * head_dim] -> [T, hidden]`."""
+        return all_reduce(self._output(attended), self._group)
+
+
+def window_of(spec: ModelSpec, index: int) -> int:
+    """A layer's window in a family with `sliding_window`. Without `layer_types`, every layer slides."""
+    kinds = getattr(spec.config, "layer_types", None) or ["sliding_attention"] * spec.layers
+    if len(kinds) != spec.layers or kinds[index] not in ("full_attention", "sliding_attention"):
+        raise unsupported(
+            "layer_types", kinds, f"full_attention or sliding_attention for {spec.layers} layers"
+        )
+    return (spec.config.sliding_window or 0) if kinds[index] == "sliding_attention" else 0

@@ -1,0 +1,93 @@
+"""Linear layers. A model says which projections it has, and a linear method knows their weight format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from cluster.errors import SetupError
+from cluster.model.spec import ModelSpec
+from workers.kernels.interface import Kernels, Linear
+from workers.layers.weights import WeightReader, WeightSlice
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """The inputs or the outputs of a projection: how many the model has, and which this rank holds."""
+
+    size: int
+    keep: range
+
+    @classmethod
+    def whole(cls, size: int) -> "Axis":
+        return cls(size, range(size))
+
+    @classmethod
+    def of_heads(cls, heads: int, keep: range, head_dim: int) -> "Axis":
+        return cls(heads * head_dim, range(keep.start * head_dim, keep.stop * head_dim))
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """One linear module of the checkpoint. Tensor parallelism splits its inputs or its outputs."""
+
+    name: str  # such as "model.layers.0.mlp.up_proj"
+    inputs: Axis
+    outputs: Axis
+    bias: bool = False
+
+    @property
+    def adds_bias(self) -> bool:
+        """Ranks that split the inputs sum their results, so only the first of them adds the bias."""
+        return self.bias and self.inputs.keep.start == 0
+
+
+class LinearMethod(Protocol):
+    """A weight format: its tensor names, how a rank slices them, their bytes, and the product."""
+
+    def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
+        """The memory that `load` keeps for these projections."""
+
+    def load(
+        self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
+    ) -> Linear:
+        """One layer that computes the projections' outputs side by side.
+
+        If `gated`, there are two projections, and the result is SiLU of the first times the second.
+        """
+
+
+class UnquantizedLinearMethod:
+    """A floating-point `weight [outputs, inputs]` and `bias [outputs]`, converted to the model's dtype."""
+
+    def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
+        return dtype.itemsize * sum(
+            len(p.outputs.keep) * (len(p.inputs.keep) + p.adds_bias) for p in projections
+        )
+
+    def load(
+        self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
+    ) -> Linear:
+        weight = reader.read(*map(self._weight_slice, projections))
+        biases = [
+            WeightSlice(f"{p.name}.bias", (p.outputs.size,), p.outputs.keep)
+            for p in projections
+            if p.adds_bias
+        ]
+        bias = reader.read(*biases) if biases else None
+        return kernels.gated_linear(weight, bias) if gated else kernels.linear(weight, bias)
+
+    def _weight_slice(self, projection: Projection) -> WeightSlice:
+        name, inputs, outputs = f"{projection.name}.weight", projection.inputs, projection.outputs
+        if len(inputs.keep) < inputs.size:
+            return WeightSlice(name, (outputs.size, inputs.size), inputs.keep, dim=1)
+        return WeightSlice(name, (outputs.size, inputs.size), outputs.keep)
+
+
+def linear_method_for(spec: ModelSpec) -> LinearMethod:
+    if getattr(spec.config, "quantization_config", None):
+        raise SetupError(
+            "quantization_config in config.json is not supported; Baton implements unquantized weights"
+        )
+    return UnquantizedLinearMethod()

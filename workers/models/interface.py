@@ -1,0 +1,23 @@
+"""All that the runner knows of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from workers.kernels.interface import AttentionMetadata
+
+
+class Model(Protocol):
+    """One tensor-parallel rank of a model. Every rank makes the same calls in the same order."""
+
+    def forward(
+        self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor], rows: Tensor | None
+    ) -> Tensor:
+        """Writes the tokens' KV to `cache`, and returns the hidden states of int32 `rows`, or of all tokens.
+
+        A back end records this once and replays it, so it must not branch on a tensor's size or values.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[R, hidden] -> [R, vocabulary]`."""
