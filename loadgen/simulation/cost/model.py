@@ -1,0 +1,147 @@
+"""The time and the memory of one worker. docs/internals/cost-model.md explains the terms."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.errors import SetupError
+from cluster.model import memory
+from cluster.model.sharding import shards_of
+from loadgen.simulation.cost.formats import FORMATS, WeightFormat
+from loadgen.simulation.cost.hardware import Hardware
+from loadgen.simulation.cost.shape import ModelShape
+
+# Between its products, a layer reads or writes each token's hidden state about this many times.
+HIDDEN_PASSES = 10
+
+
+class WorkerCost:
+    """One worker of `tp` ranks. A step takes as long as it does on the rank that holds the most."""
+
+    def __init__(self, shape: ModelShape, hardware: Hardware, tp: int) -> None:
+        if hardware.on_gpu and tp > hardware.gpus_per_node:
+            raise SetupError(
+                f"a worker never spans nodes, so --tp {tp} needs more than {hardware.gpus_per_node} "
+                "GPUs in a node: lower --tp or raise --gpus-per-node"
+            )
+        self.shape, self.hardware, self.tp, self.on_gpu = shape, hardware, tp, hardware.on_gpu
+        spec, card, constants = shape.spec, hardware.card, hardware.constants
+        dtype = "bfloat16" if shape.dtype == "auto" else shape.dtype
+        self._sizes = [shape.size_of(shard, dtype) for shard in shards_of(spec, tp)]
+        size = max(self._sizes, key=lambda size: size.weight_bytes)
+        shard, counts, plain = size.shard, shape.weights_of(size.shard), FORMATS[dtype]
+
+        self.head_token_bytes = size.cache.bytes_per_head_token // (size.item_bytes if shape.fp8_kv else 1)
+        self.kv_bytes_per_token = spec.kv_heads * self.head_token_bytes  # of the whole model, as it is sent
+        self.stored_heads = sum(len(size.shard.kv_heads) for size in self._sizes)
+        self._rank_token_bytes = len(shard.kv_heads) * self.head_token_bytes
+
+        bandwidth = 1e9 * card.memory_gb_per_s
+
+        def matrices(count: int, weights: WeightFormat) -> tuple[float, float]:
+            """The seconds to read `count` weights, and to multiply one token by them."""
+            read_s = count * weights.item_bytes / (bandwidth * constants.memory_share)
+            return read_s, 2 * count / (card.flops(weights.product) * constants.compute_share)
+
+        self._dense = matrices(counts.dense, shape.weights or plain)
+        self._head = matrices(counts.head, plain)
+        self._experts, self._expert_odds = (0.0, 0.0), 0.0
+        self._fixed_s = spec.layers * constants.layer_s
+        if experts := shape.experts:
+            self._experts = matrices(counts.experts, experts.weights or plain)
+            self._expert_odds = experts.per_token / experts.count
+            self._fixed_s += spec.layers * constants.expert_layer_s
+
+        hidden_bytes = spec.layers * spec.hidden_size * size.item_bytes
+        self._token_s = HIDDEN_PASSES * hidden_bytes / (bandwidth * constants.memory_share)
+        self._row_s = spec.vocab_size * constants.logit_s
+        self._link = 1e9 * card.link_gb_per_s * constants.link_share
+        if tp > 1:  # A layer has two all-reduces, and in each a rank sends nearly twice the hidden states.
+            self._fixed_s += 2 * spec.layers * constants.all_reduce_s * math.log2(tp)
+            self._token_s += 4 * (tp - 1) / tp * hidden_bytes / self._link
+
+        self._kv_s = self._rank_token_bytes / (bandwidth * constants.kv_share)
+        pair_flops = 4 * spec.layers * len(shard.heads) * spec.head_dim
+        self._pair_s = pair_flops / (card.flops(plain.product) * constants.attention_share)
+        self._window = max(shape.windows)
+        self._sliding = sum(window > 0 for window in shape.windows) / spec.layers
+
+    def kv_tokens(self, settings: Settings, role: str) -> int:
+        """The size of the worker's KV pool, or 0 if the worker would refuse to start."""
+        limits = memory.limits_of(settings, role, self.shape.spec, gpu=self.on_gpu)
+        card_bytes, rooms = self.hardware.card.memory_bytes, []
+        for size in self._sizes:
+            token_bytes = len(size.shard.kv_heads) * self.head_token_bytes
+            used = memory.footprint(size, limits, gpu=self.on_gpu)
+            used = replace(used, staging=limits.staging_tokens * token_bytes)  # KV may be in FP8.
+            if self.on_gpu:
+                room = memory.gpu_pool_bytes(used, card_bytes)
+            else:
+                ranks = sum(settings.worker_tps)
+                room = memory.host_pool_bytes(used, card_bytes - ranks * (used.weights + used.runtime), ranks)
+            rooms.append(room // (token_bytes * PAGE_SIZE))
+        pages = min(rooms)
+        needed = _pages(settings.kv_tokens or min(memory.LEAST_KV_TOKENS, limits.max_model_len))
+        if pages < needed:
+            return 0
+        if settings.kv_tokens:
+            pages = needed
+        elif not self.on_gpu:
+            pages = min(pages, limits.max_batch_size * _pages(limits.max_model_len))
+        return pages * PAGE_SIZE
+
+    def step_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, sampled_rows: int) -> float:
+        """The device's time for a step. A context includes its query, as in a `ForwardBatch`."""
+        tokens = sum(query_lens.tolist())
+        attention_s = self._attention_seconds(query_lens, context_lens, tokens)
+        if self._sliding:
+            seen = np.minimum(context_lens, self._window + query_lens // 2)
+            attention_s += self._sliding * (self._attention_seconds(query_lens, seen, tokens) - attention_s)
+        seconds = self._fixed_s + tokens * self._token_s + attention_s + _product_seconds(self._dense, tokens)
+        if odds := self._expert_odds:  # A step reads only the experts that some token chose.
+            read_s, token_s = self._experts
+            seconds += _product_seconds((read_s * (1 - (1 - odds) ** tokens), token_s * odds), tokens)
+        if sampled_rows:
+            seconds += _product_seconds(self._head, sampled_rows) + sampled_rows * self._row_s
+        return seconds
+
+    def host_seconds(self, sequences: int) -> float:
+        """Python's part of a step, which is hidden when it overlaps the device's previous step."""
+        constants = self.hardware.constants
+        return constants.host_step_s + sequences * constants.host_sequence_s
+
+    def transfer_seconds(self, tokens: int, same_node: bool) -> float:
+        """The time for this worker to send a chunk of KV. Its ranks send their heads side by side."""
+        card, constants = self.hardware.card, self.hardware.constants
+        rate = self._link if same_node else 1e9 * card.network_gb_per_s * constants.link_share
+        return constants.transfer_s + tokens * self._rank_token_bytes / rate
+
+    def _attention_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, tokens: int) -> float:
+        context = sum(context_lens.tolist())
+        if tokens == len(query_lens):
+            return context * self._kv_s
+        queries = query_lens - 1.0  # Reading the KV pays for the first query of each sequence.
+        return (
+            context * self._kv_s + float(queries.dot(context_lens) - queries.dot(queries) / 2) * self._pair_s
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class CostModel:
+    shape: ModelShape
+    hardware: Hardware
+
+    def worker(self, tp: int) -> WorkerCost:
+        return WorkerCost(self.shape, self.hardware, tp)
+
+
+def _product_seconds(matrices: tuple[float, float], tokens: int) -> float:
+    """A roofline with a round corner, because reading and multiplying never overlap perfectly."""
+    read_s, token_s = matrices
+    return math.hypot(read_s, tokens * token_s)
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
