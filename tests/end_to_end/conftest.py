@@ -1,29 +1,51 @@
-"""Models, reference answers, and the clusters that tests share.
+"""Models, and the clusters that tests share.
+
+Two shared clusters run on Ray: `real_cluster` and `declared_cluster`. Any other test starts Ray only if its
+subject is how a command starts or ends Ray. The rest use `Bare` clusters, which start in about a second.
 
 A test gets a shared cluster whole and must leave it clean. Its counters and its prefix cache carry over, so
 compare counters before and after, and give a prompt that must be computed a `cache_salt` of its own.
 """
 
 import os
-import random
 import signal
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from cluster.config.settings import DEFAULT_MODEL
 from cluster.model.hub import fetch_model
+from tests.end_to_end.cases import story_cases
+from tests.end_to_end.declared import ENDLESS, GPUS, PATIENCE_S, Declared
 from tests.support.bare import Bare
-from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.live import Live, eventually, survivors
 
-STORY = (
-    "The night ferry left the harbour at ten, carrying four lorries, a brass band and a crate of bees. "
-    "Its captain had crossed this water 3,112 times and still checked every chart. "
-    "def knots(metres, seconds): return metres / seconds * 1.944\n"
-    "At the café on deck, a child asked why the moon followed the boat, and her father began to explain. "
-)
+# The modules that use one of these fixtures run together on one pytest worker, in this order and before all
+# other tests. Each costly fixture is then built once, and no Ray idles beside tests that do not need it.
+GROUP_OF_FIXTURE = {
+    "real_cluster": "real-model",
+    "real_cases": "real-model",
+    "tiny_cluster": "tiny-cluster",
+    "declared_cluster": "declared-cluster",
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    ours = [test for test in items if Path(__file__).parent in test.path.parents]
+    place = {test.path: len(GROUP_OF_FIXTURE) for test in ours}
+    for index, fixture in reversed(list(enumerate(GROUP_OF_FIXTURE))):
+        place |= {test.path: index for test in ours if fixture in test.fixturenames}
+    items.sort(key=lambda test: place.get(test.path, len(GROUP_OF_FIXTURE) + 1))
+    groups = dict(enumerate(GROUP_OF_FIXTURE.values()))
+    for test in ours:
+        test.add_marker(pytest.mark.slow)
+        if place[test.path] in groups and config.pluginmanager.hasplugin("xdist"):
+            test.add_marker(pytest.mark.xdist_group(groups[place[test.path]]))
+    return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -33,11 +55,7 @@ def real_tokenizer():
 
 @pytest.fixture(scope="session")
 def real_cases(real_tokenizer):
-    """Twenty prompts for the real model, around the edges of pages and chunks, and transformers' answers."""
-    folder, story = fetch_model(DEFAULT_MODEL, weights=True), real_tokenizer.encode(STORY * 9)
-    lengths = [1, 2, 5, 9, 15, 16, 17, 24, 31, 32, 33, 47, 64, 70, 90, 128, 150, 256, 257, 530]
-    prompts = [story[3 * index :][:length] for index, length in enumerate(lengths)]
-    return [(ids, reference_tokens(folder, ids, 1 + 7 * index % 24)) for index, ids in enumerate(prompts)]
+    return story_cases(real_tokenizer)
 
 
 @pytest.fixture(scope="session")
@@ -45,34 +63,27 @@ def tiny_model(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
-def tiny_cases(folder, count=20, longest=300):
-    chance = random.Random(0)
-    prompts = [[chance.randrange(256) for _ in range(chance.randint(1, longest))] for _ in range(count)]
-    return [(ids, reference_tokens(folder, ids, chance.randint(1, 40))) for ids in prompts]
-
-
-def pytest_collection_modifyitems(items):
-    """Ray is never quite idle, so the modules that share it run together, and first."""
-    on_ray = {test.path for test in items if "real_cluster" in test.fixturenames}
-    items.sort(key=lambda test: test.path not in on_ray)
+@pytest.fixture(scope="session")
+def long_context_model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=ENDLESS + 1000)
 
 
 class SharedClusters:
-    """Each starts for the first test that asks for it, and stops after the last."""
+    """Each cluster starts for the first test that asks for it, and stops after the last."""
 
     def __init__(self, tests):
         self._last_user = {name: test for test in tests for name in test.fixturenames}
         self._running = {}
 
-    def lend(self, request, start):
+    def lend(self, request, start, workers=None):
+        """Waits until `workers` are ready, since an earlier test may have killed some."""
         name = request.fixturename
         if name not in self._running:
             stack = ExitStack()
-            cluster = stack.enter_context(start())
-            self._running[name] = stack, cluster, len(cluster.workers())
-        _, cluster, size = self._running[name]
+            self._running[name] = stack, stack.enter_context(start())
+        _, cluster = self._running[name]
         try:
-            eventually(lambda: _is_whole(cluster, size))
+            eventually(lambda: cluster.healthy() and workers in (None, _ready_workers(cluster)))
             yield cluster
             cluster.assert_clean()
         except Exception:
@@ -86,12 +97,12 @@ class SharedClusters:
             self._stop(name)
 
     def _stop(self, name):
-        stack, _, _ = self._running.pop(name)
+        stack, _ = self._running.pop(name)
         stack.close()
 
 
-def _is_whole(cluster, size):
-    return cluster.healthy() and cluster.metric("baton_workers", state="ready") == size
+def _ready_workers(cluster):
+    return cluster.metric("baton_workers", state="ready")
 
 
 @pytest.fixture(scope="session")
@@ -106,7 +117,7 @@ def _served_until_ctrl_c():
     with Live("--dtype", "float32") as cluster:
         yield cluster
         processes = cluster.processes()
-        os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal sends it
+        os.killpg(cluster.process.pid, signal.SIGINT)  # A terminal signals the whole group too.
         assert cluster.wait() == 0
         assert survivors(processes) == []
         assert not any("Traceback" in line for line in cluster.output)
@@ -115,11 +126,37 @@ def _served_until_ctrl_c():
 @pytest.fixture
 def real_cluster(request, shared_clusters):
     """`baton serve --dtype float32`: the real model on Ray, with every other setting at its default."""
-    yield from shared_clusters.lend(request, _served_until_ctrl_c)
+    yield from shared_clusters.lend(request, _served_until_ctrl_c, workers=2)
+
+
+@pytest.fixture
+def declared_cluster(request, shared_clusters, long_context_model):
+    """A tiny model, deployed on Ray from a Serve config. Its pools start empty and autoscale."""
+    arguments = {
+        "model": str(long_context_model),
+        "dtype": "float32",
+        "prefill": "0:1",
+        "decode": f"0:{GPUS}",
+        "disaggregate": "always",
+        "prefix_cache": False,
+        "max_batch_size": 2,
+        "max_step_tokens": 64,
+        "kv_tokens": 2 * ENDLESS,
+        "max_queue": 8,
+        "worker_wait": PATIENCE_S,
+        "scale_up_delay": 1,
+        "scale_down_delay": 3,
+    }
+    yield from shared_clusters.lend(request, lambda: Declared(**arguments))
 
 
 @pytest.fixture
 def tiny_cluster(request, shared_clusters, tiny_model):
-    """Two prefill workers, two decode workers at TP 2 and two routers. Every prompt's KV crosses a link."""
+    """Two prefill workers, two decode workers at TP 2 and two routers. Every prompt's KV is transferred."""
     shape = {"prefill": 2, "decode": 2, "decode_tp": 2, "routers": 2, "disaggregate": "always"}
-    yield from shared_clusters.lend(request, lambda: Bare(tiny_model, kv_tokens=32_768, **shape))
+
+    def start():
+        # Tests place prompts on a frozen worker, so the watchdog must leave them time to.
+        return Bare(tiny_model, time_scale=0.5, kv_tokens=32_768, **shape)
+
+    yield from shared_clusters.lend(request, start, workers=4)

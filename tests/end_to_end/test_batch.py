@@ -2,17 +2,16 @@
 
 import json
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests.loadgen.batch.jobs import read_rows, request, text_of, write_lines
-from tests.support.live import eventually, survivors
+from tests.support.live import BATON, eventually, survivors
 
 
 def start(*arguments):
-    return subprocess.Popen([sys.executable, "-m", "deploy.cli.main", "batch", *map(str, arguments)])
+    return subprocess.Popen([*BATON, "batch", *map(str, arguments)])
 
 
 def rows_in(path):

@@ -13,12 +13,13 @@ from loadgen.bench.occupancy import GENERATING, HELD
 from loadgen.bench.paired import prefix
 from loadgen.workload.tokens import load_tokenizer
 from tests.support.bare import Bare
+from tests.support.live import BATON
 
 MOCK_PEER = "mock: " + shlex.join([sys.executable, "-m", "tests.support.mock_server", "{port}"])
 
 
 def bench(name, folder, *arguments):
-    command = [sys.executable, "-m", "deploy.cli.main", "bench", name, "--out", folder, *arguments]
+    command = [*BATON, "bench", name, "--out", folder, *arguments]
     subprocess.run(list(map(str, command)), check=True)
     return json.loads((folder / f"{name}.json").read_text())
 

@@ -2,13 +2,14 @@
 
 import json
 import subprocess
-import sys
+
+from tests.support.live import BATON
 
 
 def test_a_short_chaos_soak_passes(tiny_model, tmp_path):
     flags = ["--model", tiny_model, "--duration", "4", "--faults", "2", "--out", tmp_path]
     flags += ["--serve", "--colocated 2 --dtype float32", "--max-drift", "1000", "--concurrency", "4"]
-    subprocess.run([sys.executable, "-m", "deploy.cli.main", "soak", "--chaos", *flags], check=True)
+    subprocess.run([*BATON, "soak", "--chaos", *flags], check=True)
 
     summary = json.loads((tmp_path / "summary.json").read_text())
     passed = {check["name"] for check in summary["checks"] if check["outcome"] == "passed"}

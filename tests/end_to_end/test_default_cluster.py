@@ -2,8 +2,6 @@
 
 import ipaddress
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import grpc
@@ -20,11 +18,6 @@ from tests.support.live import WAYS_TO_ASK, concurrently, eventually, greedy
 @pytest.fixture
 def cluster(real_cluster):
     return real_cluster
-
-
-def baton(cluster, *arguments):
-    command = [sys.executable, "-m", "deploy.cli.main", *arguments, "--url", cluster.grpc_url]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def test_twenty_prompts_at_once_give_the_reference_tokens(cluster, real_cases):
@@ -73,7 +66,7 @@ def test_the_openai_sdk_chats(cluster, real_tokenizer):
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.partition(" Paris")[0]
     )
     assert (
-        baton(cluster, "generate", "--chat", "--temperature", "0", messages[0]["content"]).strip() == expected
+        cluster.baton("generate", "--chat", "--temperature", "0", messages[0]["content"]).strip() == expected
     )
     with pytest.raises(openai.NotFoundError):
         cluster.openai.chat.completions.create(**ask | {"model": "another"})
@@ -107,7 +100,7 @@ def test_64_streams_fill_the_batch_and_status_still_answers(cluster):
     for stream in streams:
         next(stream), next(stream)
     assert cluster.get("/health") is not None
-    status = json.loads(baton(cluster, "status", "--json"))
+    status = json.loads(cluster.baton("status", "--json"))
     assert [(w["role"], w["state"], w["running"]) for w in status["workers"]] == [
         ("prefill", "ready", 0),
         ("decode", "ready", 64),

@@ -15,9 +15,8 @@ from cluster import rpc
 from cluster.errors import SetupError
 from protos.worker_pb2 import InspectRequest
 from protos.worker_pb2_grpc import WorkerStub
-from tests.support.live import concurrently, eventually, greedy, survivors
+from tests.support.live import SEEDED, concurrently, eventually, greedy, survivors, tokens_of
 
-SEEDED = {"temperature": 1.0, "top_p": 0.9, "seed": 11}
 KILL, FREEZE = signal.SIGKILL, signal.SIGSTOP
 # A torch store takes these four bytes as proof that its caller is torch.
 STORE_GREETING = b"\0" + struct.pack("<I", 0x3C85F7CE)
@@ -35,50 +34,19 @@ JUNK = [
 ]
 
 
-def tokens_of(stream):
-    return [token for message in stream for token in message.token_ids]
-
-
-def ranks_of(cluster, worker):
-    ours = {process.pid: process for process in cluster.processes()}
-    return [ours[pid] for pid in worker["pids"]]
-
-
-def ids_of(cluster):
-    return {worker["id"] for worker in cluster.workers()}
-
-
-def begin(cluster, request):
-    """A stream that has reached a decode worker, its tokens so far, and that worker."""
-    stream = cluster.grpc.Generate(request)
-    begun = [*next(stream).token_ids, *next(stream).token_ids]
-    (worker,) = [each for each in cluster.workers("decode") if each["running"]]
-    return stream, begun, worker
-
-
-def was_retried_from(cluster, worker):
-    return any("attempt" in line and worker["id"] in line for line in cluster.output)
-
-
-@pytest.mark.parametrize(
-    ("how", "rank"),
-    [
-        (KILL, 0),
-        (FREEZE, 1),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [(KILL, 1), (FREEZE, 0)]),
-    ],
-)
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("how", [KILL, FREEZE], ids=["kill", "freeze"])
 def test_spares_take_over_from_a_decode_rank_and_a_prefill_worker(tiny_cluster, how, rank):
     cluster, prompts = tiny_cluster, [[int(how), rank, index] * 30 for index in range(6)]
-    expected, before = cluster.over_grpc([4, 5], 250, **SEEDED), ids_of(cluster)
+    expected, before = cluster.over_grpc([4, 5], 250, **SEEDED), cluster.worker_ids()
     cluster.assert_clean()
-    prefiller = cluster.workers("prefill")[0]
-    ranks = {worker["id"]: ranks_of(cluster, worker) for worker in cluster.workers()}
-    (prefill_rank,) = ranks[prefiller["id"]]
+    prefill_worker = cluster.workers("prefill")[0]
+    ranks = {worker["id"]: cluster.ranks_of(worker) for worker in cluster.workers()}
+    (prefill_rank,) = ranks[prefill_worker["id"]]
 
-    stream, begun, decoder = begin(cluster, greedy([4, 5], 250, **SEEDED))
-    ranks[decoder["id"]][rank].send_signal(how)
-    prefill_rank.suspend()  # So that the prompts placed there are still there when it dies.
+    stream, begun, decode_worker = cluster.begin_decoding(greedy([4, 5], 250, **SEEDED))
+    ranks[decode_worker["id"]][rank].send_signal(how)
+    prefill_rank.suspend()  # The prompts that are placed on it must still be there when it dies.
     with ThreadPoolExecutor(len(prompts)) as pool:
         others = [pool.submit(cluster.over_grpc, ids, 20, **SEEDED) for ids in prompts]
         wait(others, return_when=FIRST_COMPLETED)
@@ -87,24 +55,24 @@ def test_spares_take_over_from_a_decode_rank_and_a_prefill_worker(tiny_cluster, 
 
     assert begun + tokens_of(stream) == expected
     assert [other.result() for other in others] == [cluster.over_grpc(ids, 20, **SEEDED) for ids in prompts]
-    assert was_retried_from(cluster, decoder) and was_retried_from(cluster, prefiller)
-    eventually(lambda: not survivors([prefill_rank, *ranks[decoder["id"]]]))
-    eventually(lambda: before - ids_of(cluster) == {decoder["id"], prefiller["id"]})
+    assert cluster.was_retried_from(decode_worker) and cluster.was_retried_from(prefill_worker)
+    eventually(lambda: not survivors([prefill_rank, *ranks[decode_worker["id"]]]))
+    eventually(lambda: before - cluster.worker_ids() == {decode_worker["id"], prefill_worker["id"]})
 
 
 def test_a_reservation_is_freed_when_the_client_leaves_and_the_prefill_worker_stalls(tiny_cluster):
-    prefillers = [
-        rank for worker in tiny_cluster.workers("prefill") for rank in ranks_of(tiny_cluster, worker)
+    prefill_ranks = [
+        rank for worker in tiny_cluster.workers("prefill") for rank in tiny_cluster.ranks_of(worker)
     ]
-    for rank in prefillers:
+    for rank in prefill_ranks:
         rank.suspend()
     stream = tiny_cluster.grpc.Generate(greedy([9] * 100, 50))
     eventually(lambda: any(worker["kv_pages_held"] for worker in tiny_cluster.workers("decode")))
     stream.cancel()
-    for rank, how in zip(prefillers, (KILL, signal.SIGCONT), strict=True):
+    for rank, how in zip(prefill_ranks, (KILL, signal.SIGCONT), strict=True):
         with suppress(psutil.NoSuchProcess):
             rank.send_signal(how)
-    eventually(lambda: prefillers[0].pid not in [worker["pids"][0] for worker in tiny_cluster.workers()])
+    eventually(lambda: prefill_ranks[0].pid not in [worker["pids"][0] for worker in tiny_cluster.workers()])
     tiny_cluster.assert_clean()
 
 
@@ -113,34 +81,34 @@ def test_a_worker_of_another_dtype_is_refused(tiny_cluster):
         tiny_cluster.add_worker("prefill", dtype="float16")
 
 
-def test_junk_on_every_port_of_every_rank_harms_no_worker_and_no_link(tiny_cluster):
+def test_junk_on_every_port_of_every_rank_harms_no_worker_and_no_kv_channel(tiny_cluster):
     def answers(salt):
         return concurrently(lambda index: tiny_cluster.over_grpc([salt, index] * 20, 5), range(8))
 
-    expected, before = answers(1), ids_of(tiny_cluster)
+    expected, before = answers(1), tiny_cluster.worker_ids()
     migrations = tiny_cluster.metric("baton_request_migrations_total")
     ports = [
         connection.laddr.port
         for worker in tiny_cluster.workers()
-        for rank in ranks_of(tiny_cluster, worker)
+        for rank in tiny_cluster.ranks_of(worker)
         for connection in rank.net_connections()
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(ports) > 12  # Those of six ranks and two TP groups, and the links'.
+    assert len(ports) > 12  # Six ranks, two TP groups and the KV channels have ports.
     for port in ports:
         for junk in JUNK:
             with socket.create_connection(("127.0.0.1", port)) as connection, suppress(ConnectionError):
                 connection.sendall(junk)
     answers(2)
     assert answers(1) == expected
-    assert ids_of(tiny_cluster) == before
+    assert tiny_cluster.worker_ids() == before
     assert tiny_cluster.metric("baton_request_migrations_total") == migrations
 
 
 def test_a_worker_answers_only_calls_that_have_the_token_and_are_well_formed(tiny_cluster):
-    (rank,) = ranks_of(tiny_cluster, tiny_cluster.workers("prefill")[0])
+    (rank,) = tiny_cluster.ranks_of(tiny_cluster.workers("prefill")[0])
     listening = [c.laddr for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
-    (port,) = [address.port for address in listening if address.ip.startswith("::ffff:")]  # gRPC's way.
+    (port,) = [address.port for address in listening if address.ip.startswith("::ffff:")]  # Only gRPC's.
 
     def refusal(channel, message):
         with channel, pytest.raises(grpc.RpcError) as raised:

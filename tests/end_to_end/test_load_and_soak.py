@@ -2,13 +2,13 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
 from loadgen.workload.tokens import load_tokenizer
 from tests.loadgen.test_soak import outcomes, soak
 from tests.support.bare import Bare
+from tests.support.live import BATON
 
 CONTEXT = 1024
 # Seconds, prompt tokens, output tokens and Mooncake's blocks. The last row is over the context.
@@ -41,7 +41,7 @@ def test_a_trace_replays_with_no_failure(cluster, tiny_model, tmp_path, lines, a
     (trace := tmp_path / "trace").write_text("\n".join(lines))
     url = getattr(cluster, f"{api}_url")
     flags = ["--url", url, "--trace", trace, "--tokenizer", tiny_model, "--out", tmp_path]
-    subprocess.run([sys.executable, "-m", "deploy.cli.main", "load", *flags], check=True)
+    subprocess.run([*BATON, "load", *flags], check=True)
 
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["requests"], summary["failed"]) == (len(ROWS), 0)

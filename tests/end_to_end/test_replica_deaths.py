@@ -1,10 +1,9 @@
-"""The control plane's and the router's processes are killed in the middle of a stream, on Ray."""
+"""The control plane and the router are killed in the middle of a stream, and Ray Serve replaces them."""
 
 import grpc
 import pytest
 
-from tests.end_to_end.test_failures import SEEDED, ids_of, tokens_of
-from tests.support.live import eventually, greedy
+from tests.support.live import SEEDED, eventually, greedy, tokens_of
 
 
 def replica(cluster, deployment):
@@ -15,22 +14,26 @@ def replica(cluster, deployment):
 
 
 def test_streams_and_new_requests_go_on_without_the_control_plane(real_cluster):
-    cluster, before = real_cluster, ids_of(real_cluster)
-    control_plane, migrations = (
-        replica(cluster, "control-plane"),
-        cluster.metric("baton_request_migrations_total"),
-    )
+    cluster, before = real_cluster, real_cluster.worker_ids()
+    control_plane = replica(cluster, "control-plane")
+    migrations = cluster.metric("baton_request_migrations_total")
     stream = cluster.grpc.Generate(greedy([504, 3163], 24, **SEEDED))
     begun = list(next(stream).token_ids)
     control_plane.kill()
-    assert cluster.over_grpc([504, 3163], 24, **SEEDED) == begun + tokens_of(stream)
-    eventually(lambda: cluster.metric("baton_workers", state="ready") == len(before))
-    assert ids_of(cluster) == before
+    expected = cluster.over_grpc([504, 3163], 24, **SEEDED)
+    assert begun + tokens_of(stream) == expected
+
+    def is_back():
+        assert cluster.over_grpc([504, 3163], 4, **SEEDED) == expected[:4]
+        return cluster.metric("baton_workers", state="ready") == len(before)
+
+    eventually(is_back)
+    assert cluster.worker_ids() == before
     assert cluster.metric("baton_request_migrations_total") == migrations
 
 
 def test_a_killed_router_fails_its_streams_frees_their_pages_and_comes_back(real_cluster):
-    cluster, before, router = real_cluster, ids_of(real_cluster), replica(real_cluster, "router")
+    cluster, before, router = real_cluster, real_cluster.worker_ids(), replica(real_cluster, "router")
     stream = cluster.grpc.Generate(greedy([504, 3163], 4000))
     begun = list(next(stream).token_ids)
     router.kill()
@@ -41,5 +44,5 @@ def test_a_killed_router_fails_its_streams_frees_their_pages_and_comes_back(real
     eventually(lambda: not router.is_running())
     eventually(cluster.healthy, seconds=120)
     cluster.assert_clean()
-    assert ids_of(cluster) == before
+    assert cluster.worker_ids() == before
     assert cluster.over_grpc([504, 3163], len(begun)) == begun

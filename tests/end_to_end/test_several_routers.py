@@ -16,7 +16,7 @@ PROMPT, ANSWER = 20, 3
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model):
-    with Bare(tiny_model, colocated=1, routers=2, max_queue=MAX_QUEUE) as bare:
+    with Bare(tiny_model, time_scale=0.5, colocated=1, routers=2, max_queue=MAX_QUEUE) as bare:
         yield bare
 
 

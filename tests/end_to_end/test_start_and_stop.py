@@ -1,14 +1,13 @@
-import json
+"""How `baton serve` refuses to start, and how it ends. Each test that gets as far as Ray ends that Ray."""
+
 import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.checkpoints import LLAMA_70B, config_folder, reference_tokens
+from tests.support.checkpoints import LLAMA_70B, config_folder
 from tests.support.live import Live, eventually, greedy, survivors
 
 
@@ -50,7 +49,8 @@ def test_weights_that_a_worker_cannot_load(tiny_model, tmp_path):
 
 
 def test_sigterm_lets_a_stream_finish_and_leaves_nothing(tiny_model):
-    with Live(tiny_model) as cluster:
+    with Live(tiny_model, "--decode-tp", 2, "--disaggregate", "always") as cluster:
+        assert [worker["tp"] for worker in cluster.workers()] == [1, 2]
         processes = cluster.processes()
         stream = cluster.grpc.Generate(greedy([1], 1000))
         first = next(stream)
@@ -69,10 +69,3 @@ def test_an_end_while_it_loads_leaves_nothing(tiny_model, how):
     assert cluster.process.wait(60) == (0 if how == signal.SIGINT else -how)
     eventually(lambda: not survivors(processes))
     cluster.wait()
-
-
-def test_the_application_answers_through_serves_own_proxies(tiny_model):
-    command = [sys.executable, "-m", "tests.end_to_end.through_proxies", str(tiny_model)]
-    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=300).stdout)
-    expected = reference_tokens(tiny_model, [1, 2, 3], 8)
-    assert result == {"http": expected, "stream": expected, "unary": expected, "bad": "INVALID_ARGUMENT"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.end_to_end.conftest import tiny_cases
+from tests.end_to_end.cases import tiny_cases
 from tests.support.bare import Bare
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.live import concurrently, eventually, fresh_salt, greedy
@@ -20,19 +20,11 @@ LLAMA3_ROPE = {
 
 @pytest.fixture(scope="module")
 def shaped():
-    """Gives the real model's cluster workers of these TPs. Those that fit stay, to save loading."""
+    """Gives one cluster of the real model workers of the TPs that a test asks for."""
     with Bare(prefill=2, decode=2, disaggregate="always", kv_tokens=8192) as cluster:
 
         def shape(**tps):
-            missing = [(role, tp) for role in tps for tp in tps[role]]
-            for worker in cluster.workers():
-                if (worker["role"], worker["tp"]) in missing:
-                    missing.remove((worker["role"], worker["tp"]))
-                else:
-                    cluster.remove_worker(worker["id"])
-            for role, tp in missing:
-                cluster.add_worker(role, tp=tp)
-            eventually(cluster.healthy)
+            cluster.reshape(**tps)
             return cluster
 
         yield shape

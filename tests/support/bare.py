@@ -1,10 +1,10 @@
 """A real cluster without Ray, which starts in a fraction of the time and costs almost nothing when idle."""
 
-import subprocess
-import sys
+import os
 import tempfile
 import threading
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
@@ -12,18 +12,26 @@ import psutil
 
 from cluster import rpc
 from cluster.config.settings import DEFAULT_MODEL, Settings
+from cluster.timeouts import TIME_SCALE_VARIABLE
+from tests.support.fork_server import ForkServer
 from tests.support.live import Client, eventually, survivors
 
-ROOT = Path(__file__).parents[2]
+HOST_MODULE = "tests.support.bare_host"
+
+
+@cache
+def _fork_server():
+    return ForkServer.preloading(HOST_MODULE)
 
 
 class Bare(Client):
     """Takes the keywords of `Settings`, with float32 as the default. Pools start at their minimum.
 
-    It is itself a client of the first router, and `routers` has one for each.
+    It is itself a client of the first router, and `routers` has a client for each. `time_scale` is the
+    cluster's BATON_TIME_SCALE.
     """
 
-    def __init__(self, model=DEFAULT_MODEL, **settings):
+    def __init__(self, model=DEFAULT_MODEL, *, time_scale=0.25, **settings):
         self.settings = Settings(model=str(model), **{"dtype": "float32", "device": "cpu"} | settings)
         self.routers = []
         rpc.cluster_token()  # The host inherits it, so a test may call internal ports.
@@ -31,19 +39,15 @@ class Bare(Client):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self._host, theirs = Pipe()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.support.bare_host", str(theirs.fileno())],
-                cwd=ROOT,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-            )
+            # Only the ranks may use several threads, since the host has yet to fork.
+            environment = os.environ | {TIME_SCALE_VARIABLE: str(time_scale), "OMP_NUM_THREADS": "1"}
+            fd = theirs.fileno()
+            self.process = _fork_server().start(HOST_MODULE, [str(fd)], environment, [fd], self._log.fileno())
         self._host.send(self.settings)
 
     def __enter__(self):
         try:
-            self.routers = [_client(*ports) for ports in self._call("start")]
+            self.routers = [Client().connect(*ports) for ports in self._call("start")]
             self.http_url, self.grpc_url = self.routers[0].http_url, self.routers[0].grpc_url
             if all(bounds.least for bounds in self.settings.bounds.values()):
                 eventually(lambda: all(router.healthy() for router in self.routers))
@@ -77,18 +81,30 @@ class Bare(Client):
         return self._call("add_worker", role, **settings)
 
     def remove_worker(self, worker_id, grace_s=0):
-        """Unlike one that dies or is drained, it is not replaced."""
+        """Unlike a worker that dies or is drained, this one is not replaced."""
         self._call("remove_worker", worker_id, grace_s)
+
+    def reshape(self, **tps):
+        """Leaves each role with one worker for each TP in its list. Workers that fit are kept."""
+        missing = [(role, tp) for role in tps for tp in tps[role]]
+        for worker in self.workers():
+            if (worker["role"], worker["tp"]) in missing:
+                missing.remove((worker["role"], worker["tp"]))
+            else:
+                self.remove_worker(worker["id"])
+        for role, tp in missing:
+            self.add_worker(role, tp=tp)
+        eventually(self.healthy)
 
     def stop_control_plane(self):
         self._call("stop_control_plane")
 
     def start_control_plane(self):
-        """A new one, on another port."""
+        """The new control plane listens on another port."""
         self._call("start_control_plane")
 
     def restart_router(self, router):
-        """A new one on the same ports, so that `router` is then a client of that."""
+        """The new router takes the same ports, so the client `router` goes on working."""
         ports = [int(url.rpartition(":")[2]) for url in (router.http_url, router.grpc_url)]
         self._call("stop_router", ports[0])
         self._call("start_router", *ports)
@@ -103,9 +119,3 @@ class Bare(Client):
         if isinstance(result, Exception):
             raise result
         return result
-
-
-def _client(http_port, grpc_port):
-    client = Client()
-    client.http_url, client.grpc_url = f"http://127.0.0.1:{http_port}", f"grpc://127.0.0.1:{grpc_port}"
-    return client

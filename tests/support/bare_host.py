@@ -1,14 +1,19 @@
-"""The process behind `Bare`. It does Ray's part: it hosts the control plane, the routers and the workers'
-supervisors, and replaces a worker that ends. The ranks are processes of their own, as always."""
+"""The process behind `Bare`, which does Ray's part.
+
+It hosts the control plane, the routers and the workers' supervisors, and replaces a worker that ends. The
+ranks are processes of their own, as always, but they are forked with torch already imported.
+"""
 
 import asyncio
 import logging
 import os
+import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+import workers.engine.assembly  # noqa: F401  # The ranks inherit it.
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.errors import SetupError, Unavailable
@@ -16,6 +21,7 @@ from cluster.model.hub import fetch_model
 from router.api.listeners import Listeners
 from router.dispatch.cluster_backend import ClusterBackend
 from router.service import build_service
+from tests.support.fork_server import ForkServer
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
 
@@ -99,13 +105,25 @@ class Host:
         return ControlClient(locate)
 
 
-async def obey(connection):
+def fork_the_ranks():
+    forks, popen = ForkServer.from_this_process(), subprocess.Popen
+
+    def start(command, **options):
+        if "workers.engine.main" not in command:
+            return popen(command, **options)
+        arguments = command[command.index("workers.engine.main") + 1 :]
+        return forks.start("tests.support.bare_rank", arguments, options["env"], options["pass_fds"])
+
+    subprocess.Popen = start
+
+
+async def serve_calls(connection):
     host = Host(connection.recv())
     while True:
         try:
             name, arguments, keywords = await asyncio.to_thread(connection.recv)
         except (EOFError, OSError):
-            os._exit(0)  # The ranks follow.
+            os._exit(0)  # The ranks end when their supervisors have gone.
         try:
             connection.send(await getattr(host, name)(*arguments, **keywords))
         except Exception as error:
@@ -114,5 +132,6 @@ async def obey(connection):
 
 
 if __name__ == "__main__":
+    fork_the_ranks()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
-    asyncio.run(obey(Connection(int(sys.argv[1]))))
+    asyncio.run(serve_calls(Connection(int(sys.argv[1]))))

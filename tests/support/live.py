@@ -5,6 +5,8 @@ import json
 import os
 import secrets
 import signal
+import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -18,10 +20,14 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.clients.local_cluster import LocalCluster
+from protos.admin_pb2 import DrainRequest
+from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from protos.inference_pb2_grpc import InferenceStub
 
 WAYS_TO_ASK = ("grpc-stream", "grpc-unary", "http-stream", "http-whole")
+SEEDED = {"temperature": 1.0, "top_p": 0.9, "seed": 11}
+BATON = [sys.executable, "-m", "deploy.cli.main"]
 
 
 def eventually(condition, seconds=60):
@@ -42,8 +48,12 @@ def greedy(prompt_ids, max_tokens, cache_salt="", **sampling):
     return GenerateRequest(token_ids=TokenIds(ids=prompt_ids), sampling=params, cache_salt=cache_salt)
 
 
+def tokens_of(stream):
+    return [token for message in stream for token in message.token_ids]
+
+
 def fresh_salt():
-    """Keeps a request from whatever earlier tests left in the prefix cache."""
+    """A request with this salt finds nothing that earlier tests left in the prefix cache."""
     return secrets.token_hex(8)
 
 
@@ -71,6 +81,10 @@ class Client:
     http_url: str
     grpc_url: str
 
+    def connect(self, http_port, grpc_port):
+        self.http_url, self.grpc_url = f"http://127.0.0.1:{http_port}", f"grpc://127.0.0.1:{grpc_port}"
+        return self
+
     @cached_property
     def grpc(self):
         return InferenceStub(grpc.insecure_channel(self.grpc_url.removeprefix("grpc://")))
@@ -92,8 +106,25 @@ class Client:
             return self.get("/health") is not None
         return False
 
+    def status(self):
+        return json.loads(self.get("/v1/cluster"))
+
     def workers(self, role=None):
-        return [w for w in json.loads(self.get("/v1/cluster"))["workers"] if role in (None, w["role"])]
+        return [worker for worker in self.status()["workers"] if role in (None, worker["role"])]
+
+    def worker_ids(self):
+        return {worker["id"] for worker in self.workers()}
+
+    def ready_ids(self, role):
+        return {worker["id"] for worker in self.workers(role) if worker["state"] == "ready"}
+
+    def drain(self, worker_id):
+        with grpc.insecure_channel(self.grpc_url.removeprefix("grpc://")) as channel:
+            AdminStub(channel).Drain(DrainRequest(worker_id=worker_id))
+
+    def baton(self, *arguments):
+        """Runs a client command against this router, and returns what it printed."""
+        return subprocess.check_output([*BATON, *arguments, "--url", self.grpc_url], text=True)
 
     def metric(self, name, **labels):
         samples = [
@@ -102,18 +133,25 @@ class Client:
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def rise(self, name, **labels):
-        """A function that gives how far a counter has risen since now."""
+        """Returns a function that says how far a counter has risen since this call."""
         before = self.metric(name, **labels)
         return lambda: self.metric(name, **labels) - before
 
     def processes(self):
-        """Of a whole cluster, which has a `process`."""
+        """Every process of the cluster. Only a subclass that has a `process` can say."""
         command = psutil.Process(self.process.pid)
         return [command, *command.children(recursive=True)]
 
+    def ranks_of(self, worker):
+        """Looks among the cluster's own processes, so that a test never signals any other."""
+        ours = {process.pid: process for process in self.processes()}
+        return [ours[pid] for pid in worker["pids"]]
+
+    def was_retried_from(self, worker):
+        return any("attempt" in line and worker["id"] in line for line in self.output)
+
     def over_grpc(self, prompt_ids, max_tokens, **sampling):
-        messages = self.grpc.Generate(greedy(prompt_ids, max_tokens, **sampling))
-        return [token for message in messages for token in message.token_ids]
+        return tokens_of(self.grpc.Generate(greedy(prompt_ids, max_tokens, **sampling)))
 
     def over_http(self, prompt_ids, max_tokens, cache_salt=""):
         chunks = self.openai.completions.create(
@@ -128,7 +166,7 @@ class Client:
         return [token for chunk in chunks for token in chunk.choices[0].token_ids]
 
     def begin(self, api, prompt_ids, max_tokens):
-        """Sends a request in one of the `WAYS_TO_ASK`. Returns the function with which its client leaves."""
+        """Sends a request in one of the `WAYS_TO_ASK`, and returns a function that disconnects it."""
         if api.startswith("grpc"):
             method = self.grpc.Generate if api == "grpc-stream" else self.grpc.Complete.future
             return method(greedy(prompt_ids, max_tokens, fresh_salt())).cancel
@@ -138,9 +176,16 @@ class Client:
         connection.request("POST", "/v1/completions", payload, {"Content-Type": "application/json"})
         return connection.close
 
+    def begin_decoding(self, request):
+        """Returns a stream that has reached a decode worker, its tokens so far, and that worker."""
+        stream = self.grpc.Generate(request)
+        begun = [*next(stream).token_ids, *next(stream).token_ids]
+        (worker,) = [each for each in self.workers("decode") if each["running"]]
+        return stream, begun, worker
+
     def assert_matches(self, cases, *apis):
         """`cases` are (prompt ids, expected tokens), all sent at once through each API in turn. The first
-        round finds nothing in the prefix cache, and the later ones find the first."""
+        round finds nothing in the prefix cache, and the later rounds find what the first left."""
         salt = fresh_salt()
         for api in apis or (self.over_grpc, self.over_http):
             answers = concurrently(lambda case, api=api: api(case[0], len(case[1]), cache_salt=salt), cases)
@@ -153,7 +198,7 @@ class Client:
                 not any(w["kv_pages_held"] or w["running"] or w["waiting"] for w in self.workers())
                 and not self.metric("baton_open_transfers")
             ),
-            seconds=10,  # Well inside a lease, so it is not expiry that cleans up.
+            seconds=10,  # This is well inside a lease, so an expiry cannot pass for a clean-up.
         )
 
 

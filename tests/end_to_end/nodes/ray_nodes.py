@@ -139,10 +139,7 @@ class RayNodes(Network):
         )
 
     def client(self, host, http_port=8000, grpc_port=9000):
-        client = Client()
-        client.http_url = f"http://127.0.0.1:{self.forward(host, http_port)}"
-        client.grpc_url = f"grpc://127.0.0.1:{self.forward(host, grpc_port)}"
-        return client
+        return Client().connect(self.forward(host, http_port), self.forward(host, grpc_port))
 
     def machine_of(self, worker):
         return next(machine for machine in self.machines if worker["node"] in machine.addresses.values())

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from tests.end_to_end.conftest import tiny_cases
+from tests.end_to_end.cases import tiny_cases
 from tests.end_to_end.nodes.ray_nodes import ROOT
 from tests.support.checkpoints import reference_tokens
 from tests.support.live import eventually, greedy
