@@ -5,14 +5,20 @@ PROTO_OUT ?= .
 # The oldest generator whose stubs load on the protobuf and grpcio floors in pyproject.toml.
 GRPCIO_TOOLS := grpcio-tools==1.71.0
 
-.PHONY: run test test-long lint protos check-protos gpu-check
+# Much of a cluster test is waiting, so two pytest workers share the tests. ARGS=-n0 runs them in one process.
+PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
+
+.PHONY: run test test-fast test-long lint protos check-protos gpu-check
 
 run: .venv/.run
 	@exec $(BIN)/baton serve $(ARGS)
 
 test: .venv/.test
-	@$(BIN)/python -m compileall -q cluster deploy loadgen protos router workers  # for a hundred processes
-	$(BIN)/pytest $(ARGS)
+	@$(BIN)/python -m compileall -q cluster deploy loadgen protos router workers tests/support  # Many processes import them.
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-fast: .venv/.test
+	$(BIN)/pytest $(PARALLEL) --ignore tests/end_to_end -m 'not slow and not long and not gpu' $(ARGS)
 
 test-long: .venv/.test
 	$(BIN)/pytest -m long $(ARGS)
