@@ -13,22 +13,10 @@ from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.memory import GIB, Footprint, Limits, ShardSize, size_text
 from cluster.model.spec import ModelSpec
+from loadgen.simulation.cost.cards import CARDS
 
 FORMAT_VERSION = 1
-# Roughly what CUDA can address on each card, which is less than its name says. Smallest first.
-GPU_GIB = {
-    "t4": 14.5,
-    "l4": 21.9,
-    "a10g": 21.9,
-    "rtx4090": 23.5,
-    "a100-40gb": 39.3,
-    "l40s": 44.3,
-    "a100": 79.1,
-    "h100": 79.1,
-    "h200": 139.7,
-    "b200": 178.3,
-}
-SUGGESTED_TPS = (2, 4, 8)  # A worker's GPUs share a node.
+SUGGESTED_TPS = (2, 4, 8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +28,12 @@ class WorkerFit:
     tp: int
     dtype: str
     limits: Limits
+    gpus_per_node: int = 8
+
+    @property
+    def spans_nodes(self) -> bool:
+        """A worker's ranks are processes of one machine, so such a worker cannot start."""
+        return self.tp > self.gpus_per_node
 
     def ranks(self) -> list[ShardSize]:
         from workers.models.loader import size_worker  # It imports torch, which other commands do without.
@@ -58,7 +52,7 @@ class WorkerFit:
     @property
     def kv_tokens(self) -> int:
         _, token_bytes, room = self.tightest_rank()
-        return max(0, room) // (token_bytes * PAGE_SIZE) * PAGE_SIZE
+        return 0 if self.spans_nodes else max(0, room) // (token_bytes * PAGE_SIZE) * PAGE_SIZE
 
     @property
     def fits(self) -> bool:
@@ -67,8 +61,9 @@ class WorkerFit:
 
 def fit(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder. No weights are fetched.")],
-    gpu: Annotated[str, typer.Option(help=f"{', '.join(GPU_GIB)}, or a card's memory in GiB.")] = "h100",
+    gpu: Annotated[str, typer.Option(help=f"{', '.join(CARDS)}, or a card's memory in GiB.")] = "h100",
     tp: Annotated[int, typer.Option(help="GPUs in a worker.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(help="A worker never spans nodes.")] = 8,
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(help="Context limit; default: the model's.")] = None,
     max_batch_size: Annotated[int | None, typer.Option(help="Sequences in a step.")] = None,
@@ -86,19 +81,23 @@ def fit(
     }
     settings = parse_settings({"model": model, "tp": tp, "dtype": dtype, **sizes})
     card_bytes = _card_bytes(gpu)
+    if gpus_per_node < 1:
+        raise SetupError(f"--gpus-per-node must be at least 1, not {gpus_per_node}")
     spec = read_supported_spec(fetch_model(model, weights=False))
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
-    worker = WorkerFit(spec, card_bytes, tp, dtype, limits)
+    worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node)
     print(json.dumps(_summary(worker), indent=2) if as_json else _report(worker, model))
 
 
 def _card_bytes(gpu: str) -> int:
+    if card := CARDS.get(gpu.lower()):
+        return card.memory_bytes
     try:
-        size = GPU_GIB.get(gpu.lower()) or float(gpu)
+        size = float(gpu)
     except ValueError:
         size = math.nan
     if not 0 < size < 10_000:
-        raise SetupError(f"--gpu {gpu!r} is neither a size in GiB, below 10000, nor {', '.join(GPU_GIB)}")
+        raise SetupError(f"--gpu {gpu!r} is neither a size in GiB, below 10000, nor {', '.join(CARDS)}")
     return int(size * GIB)
 
 
@@ -108,11 +107,13 @@ def _suggestions(worker: WorkerFit) -> list[str]:
     if worker.kv_tokens >= context:
         return []
     small_steps = replace(worker.limits, max_batch_size=32, max_step_tokens=512, staging_tokens=1024)
+    wider = [tp for tp in SUGGESTED_TPS if worker.tp < tp <= worker.spec.heads]
+    tps = [worker.gpus_per_node] if worker.spans_nodes else wider
     kinds = [
-        {f"--tp {tp}": replace(worker, tp=tp) for tp in SUGGESTED_TPS if worker.tp < tp <= worker.spec.heads},
+        {f"--tp {tp}": replace(worker, tp=tp) for tp in tps},
         {"--dtype bfloat16": replace(worker, dtype="bfloat16")},
         {"--max-batch-size 32 --max-step-tokens 512": replace(worker, limits=small_steps)},
-        {f"--gpu {name}": replace(worker, card_bytes=int(size * GIB)) for name, size in GPU_GIB.items()},
+        {f"--gpu {name}": replace(worker, card_bytes=card.memory_bytes) for name, card in CARDS.items()},
     ]
     suggestions = [f"--max-model-len {worker.kv_tokens} states the real limit"] if worker.fits else []
     for changes in kinds:
@@ -120,7 +121,7 @@ def _suggestions(worker: WorkerFit) -> list[str]:
             if changed.kv_tokens >= context if worker.fits else changed.fits:
                 suggestions.append(f"{flags} leaves {changed.kv_tokens:,} KV tokens")
                 break
-    return suggestions or ["no single change is enough: raise --tp on a larger GPU, or take a smaller model"]
+    return suggestions or ["no single change is enough: use a whole node of larger GPUs, or a smaller model"]
 
 
 def _rows(used: Footprint) -> dict[str, int]:
@@ -139,6 +140,7 @@ def _summary(worker: WorkerFit) -> dict[str, object]:
         "kv_tokens": worker.kv_tokens,
         "max_model_len": worker.limits.max_model_len,
         "tp": worker.tp,
+        "gpus_per_node": worker.gpus_per_node,
         "gpu_bytes": worker.card_bytes,
         "bytes_per_gpu": _rows(used),
         "suggestions": _suggestions(worker),
@@ -148,6 +150,10 @@ def _summary(worker: WorkerFit) -> dict[str, object]:
 def _report(worker: WorkerFit, model: str) -> str:
     used, token_bytes, room = worker.tightest_rank()
     cards = f"{worker.tp} GPU{'s' if worker.tp > 1 else ''} of {size_text(worker.card_bytes)}"
+    if worker.spans_nodes:
+        verdict = f"{model} does not fit on {cards} a worker: a worker never spans nodes"
+        changes = "".join(f"\n  {line}" for line in _suggestions(worker))
+        return f"{verdict}, and --gpus-per-node is {worker.gpus_per_node}.\n\nWhat to change:{changes}"
     if worker.fits:
         lines = [f"{model} fits on {cards} a worker, with room for {worker.kv_tokens:,} KV tokens."]
     else:

@@ -46,7 +46,16 @@ def test_a_pair_of_h100s_holds_less_than_one_full_context(tmp_path):
     assert f"{answer['kv_tokens']:,} KV tokens" in fit(tmp_path, "--tp", "2")
 
 
-@pytest.mark.parametrize("flags", [["--tp", "1"], ["--tp", "2", "--dtype", "float32"], ["--gpu", "48"]])
+def test_a_worker_never_spans_nodes(tmp_path):
+    assert "never spans nodes" in fit(config_folder(tmp_path, LLAMA_70B), "--tp", "16")
+    assert fit_json(tmp_path, "--tp", "16", "--gpus-per-node", "16")["fits"]
+    (only,) = fit_json(tmp_path, "--tp", "1", "--gpu", "a100-40gb", "--gpus-per-node", "2")["suggestions"]
+    assert only.startswith("--gpu ")
+
+
+@pytest.mark.parametrize(
+    "flags", [["--tp", "1"], ["--tp", "2", "--dtype", "float32"], ["--gpu", "48"], ["--tp", "16"]]
+)
 def test_every_suggestion_works(tmp_path, flags):
     answer = fit_json(config_folder(tmp_path, LLAMA_70B), *flags)
     assert (answer["fits"], answer["kv_tokens"]) == (False, 0)
@@ -64,6 +73,7 @@ def test_every_suggestion_works(tmp_path, flags):
         (["--gpu", "h900"], "h900.*h100"),
         (["--gpu", "inf"], "--gpu"),
         (["--tp", "0"], "--tp"),
+        (["--gpus-per-node", "0"], "--gpus-per-node"),
         (["--tp", "65"], "64 attention heads"),
         (["--dtype", "int4"], "--dtype"),
         (["--max-model-len", "200000"], "131072"),

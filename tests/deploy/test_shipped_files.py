@@ -26,8 +26,9 @@ from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.spec import read_model_spec
 from deploy import app
-from deploy.cli.fit import GPU_GIB, WorkerFit
+from deploy.cli.fit import WorkerFit
 from deploy.ray import private
+from loadgen.simulation.cost.cards import CARDS
 from tests.support.checkpoints import LLAMA_70B, config_folder
 
 DEPLOY = Path(deploy.__file__).parent
@@ -81,7 +82,7 @@ def test_each_70b_worker_has_room_for_its_context_on_two_h100s(tmp_path, name, f
     ]
     for role in settings.pools:
         limits = memory.limits_of(settings, role, spec, gpu=True)
-        plan = WorkerFit(spec, int(GPU_GIB["h100"] * memory.GIB), settings.tp, "auto", limits)
+        plan = WorkerFit(spec, CARDS["h100"].memory_bytes, settings.tp, "auto", limits)
         assert plan.kv_tokens >= settings.max_model_len
 
 
