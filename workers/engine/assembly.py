@@ -17,6 +17,7 @@ from cluster.model.sharding import shards_of
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
 from protos.rank_pb2 import RankLaunch, TransferEvent
+from workers.engine.capacity import build_scheduler, capacity_profile, receiver_tokens, scheduler_limits
 from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
@@ -28,8 +29,6 @@ from workers.process.groups import Group, host_store, join_group, join_store
 from workers.runner.model_runner import ModelRunner
 from workers.runner.options import RunnerOptions
 from workers.sampling.processors import LogitsProcessorFactory
-from workers.scheduling.padded import PaddedScheduler
-from workers.scheduling.scheduler import Scheduler, SchedulerLimits
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
 TP_TIMEOUT_S = 3600.0
@@ -48,8 +47,15 @@ class AssembledRank:
         self._options = options = _runner_options(launch, settings)
         self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
 
-        self._local_prefill_tokens = (
-            settings.local_prefill_budget(runner.on_gpu) if launch.role == "decode" else 0
+        self._limits = scheduler_limits(
+            settings,
+            launch.role,
+            options.limits,
+            on_gpu=runner.on_gpu,
+            page_count=runner.page_count,
+            head_token_bytes=runner.cache.spec.bytes_per_head_token,
+            ranks=tp,
+            stored_heads=sum(len(shard.kv_heads) for shard in shards_of(runner.spec, tp)),
         )
 
         inbox = Inbox()
@@ -63,8 +69,7 @@ class AssembledRank:
             device=runner.device,
             nccl_permits=threading.Semaphore(options.channel_count),
         )
-        # The receiver gets half of the budget, because on a GPU a buffer lives on until its copy has run.
-        receiver = KvReceiver(endpoint, options.staging_tokens // 2, notify)
+        receiver = KvReceiver(endpoint, receiver_tokens(self._limits), notify)
         self._executor = RankExecutor(
             runner, receiver, KvSender(endpoint, tp, notify), () if launch.rank else peers
         )
@@ -89,47 +94,26 @@ class AssembledRank:
 
     def profile(self) -> Profile:
         runner = self._runner
-        return Profile(
+        profile = Profile(
             compatibility=Compatibility(
                 protocol_version=rpc.PROTOCOL_VERSION,
                 dtype=str(runner.dtype).removeprefix("torch."),
                 kv_cache=runner.cache.spec.describe(),
-                page_size=PAGE_SIZE,
-                max_model_len=self._options.max_model_len,
                 model_config=runner.spec.digest,
                 weights=weights_fingerprint(self._options.folder),
             ),
-            kv_pages_total=runner.page_count,
             device=str(runner.device),
             kernels=runner.kernels.name,
-            max_batch_size=self._options.max_batch_size,
-            max_step_tokens=self._options.max_step_tokens,
-            local_prefill_tokens=self._local_prefill_tokens,
         )
+        profile.MergeFrom(capacity_profile(self._limits))
+        return profile
 
     def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
-        runner, options, spec = self._runner, self._options, self._runner.spec
-        stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, runner.shard.size))
-        head_token_bytes = runner.cache.spec.bytes_per_head_token
-        page_bytes = PAGE_SIZE * stored_heads * head_token_bytes
-        limits = SchedulerLimits(
-            page_count=runner.page_count,
-            page_size=PAGE_SIZE,
-            max_model_len=options.max_model_len,
-            max_batch_size=options.max_batch_size,
-            max_step_tokens=options.max_step_tokens,
-            staging_tokens=options.staging_tokens,
-            ranks=runner.shard.size,
-            stored_heads=stored_heads,
-            local_prefill_tokens=self._local_prefill_tokens,
-            cache_pages=settings.cache_pages(runner.page_count, page_bytes, runner.on_gpu),
-        )
-        if settings.batching == "continuous":
-            scheduler = Scheduler(limits)
-        else:
-            scheduler = PaddedScheduler(limits, settings.batching, settings.batch_wait)
-        eos_ids = read_eos_ids(options.folder, spec.config.eos_token_id)
-        processors = LogitsProcessorFactory(options.folder, spec.vocab_size, eos_ids)
+        folder, spec = self._options.folder, self._runner.spec
+        scheduler = build_scheduler(settings, self._limits)
+        head_token_bytes = self._runner.cache.spec.bytes_per_head_token
+        eos_ids = read_eos_ids(folder, spec.config.eos_token_id)
+        processors = LogitsProcessorFactory(folder, spec.vocab_size, eos_ids)
         return Engine(scheduler, self._executor, inbox, spec.vocab_size, head_token_bytes, processors.build)
 
     def _tell_leader(self, event: TransferEvent) -> None:
