@@ -1,0 +1,135 @@
+"""The workers of a simulated cluster: where each runs, and how the autoscaler starts and stops them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from cluster.autoscaling.autoscaler import Autoscaler
+from cluster.autoscaling.policy import WorkerLoad
+from cluster.config.settings import PAGE_SIZE, Role, Settings
+from cluster.errors import SetupError
+from cluster.model.memory import limits_of
+from cluster.timeouts import LEAVING_GRACE_S
+from loadgen.simulation.clock import VirtualClock
+from loadgen.simulation.cost.model import CostModel
+from loadgen.simulation.wire import Port
+from loadgen.simulation.worker import SimulatedWorker
+from protos.control_pb2 import Member, Membership
+from protos.rank_pb2 import Send
+from protos.routers_pb2 import PendingRequests
+from workers.engine.capacity import build_scheduler, capacity_profile, scheduler_limits
+from workers.scheduling.scheduler import SchedulerLimits
+
+
+class Pools:
+    """Does the part of Ray Serve and the control plane. Each pool begins ready, at its minimum."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        cost: CostModel,
+        clock: VirtualClock,
+        startup_s: float,
+        publish: Callable[[Membership], None],
+    ) -> None:
+        self.workers: dict[str, SimulatedWorker] = {}  # By id. Those that have left stay, with `left_at` set.
+        self._settings, self._clock, self._startup_s, self._publish = settings, clock, startup_s, publish
+        self._costs = {role: cost.worker(settings.tp_of(role)) for role in settings.bounds}
+        self._on_gpu = next(iter(self._costs.values())).on_gpu
+        self._gpus_per_node = cost.hardware.gpus_per_node
+        self.limits = {role: self._limits_of(role, cost) for role in settings.bounds}
+        self.autoscaler = Autoscaler(settings, on_gpu=self._on_gpu, clock=clock)
+        self._members: list[Member] = []  # Oldest first, whatever their state.
+        self._draining_since: dict[str, float] = {}
+        self._numbers = {role: itertools.count(1) for role in settings.bounds}
+
+    def start(self) -> None:
+        bounds = self._settings.bounds
+        for role in sorted(bounds, key=self._settings.tp_of, reverse=True):  # Large workers pack best first.
+            for _ in range(bounds[role].least):
+                self._load(role, self._add(role))
+        self._announce()
+
+    @property
+    def present(self) -> list[SimulatedWorker]:
+        return [worker for worker in self.workers.values() if worker.left_at is None]
+
+    def scale(self, pending: dict[str, PendingRequests]) -> None:
+        """Shows the autoscaler the load, and brings each pool to its target. The newest leave first."""
+        loads = {
+            worker.member.id: WorkerLoad(worker.member.role, worker.member.profile, worker.engine.load())
+            for worker in self.present
+        }
+        self.autoscaler.observe(loads, pending)
+        before = self._membership()
+        for member_id, since in list(self._draining_since.items()):
+            load = loads[member_id].load
+            busy = load.waiting or load.running or load.open_transfers
+            if not busy or self._clock.now - since >= LEAVING_GRACE_S:
+                self._remove(self.workers[member_id])
+        for role, pool in zip(self._settings.bounds, self.autoscaler.pools(), strict=True):
+            staying = [each for each in self._members if each.role == role and each.state != "draining"]
+            for _ in range(pool.target_workers - len(staying)):
+                self._clock.after(self._startup_s, self._finish_starting, role, self._add(role))
+            for member in staying[pool.target_workers :]:
+                if member.state == "starting":
+                    self._members.remove(member)
+                else:
+                    member.state, self._draining_since[member.id] = "draining", self._clock.now
+        if self._membership() != before:
+            self._announce()
+
+    def _limits_of(self, role: Role, cost: CostModel) -> SchedulerLimits:
+        settings, worker, tp = self._settings, self._costs[role], self._settings.tp_of(role)
+        if not (tokens := worker.kv_tokens(settings, role)):
+            remedy = "lower --kv-tokens" if settings.kv_tokens else "raise --tp, or try --quantization fp8"
+            raise SetupError(f"the model and its KV cache do not fit a {role} worker at TP {tp}: {remedy}")
+        return scheduler_limits(
+            settings,
+            role,
+            limits_of(settings, role, cost.shape.spec, gpu=self._on_gpu),
+            on_gpu=self._on_gpu,
+            page_count=tokens // PAGE_SIZE,
+            head_token_bytes=worker.kv_bytes_per_token,
+        )
+
+    def _add(self, role: Role) -> Member:
+        """Places a worker on the first node with room for all of its ranks. CPU workers share one node."""
+        used: Counter[str] = Counter()
+        for member in self._members if self._on_gpu else ():
+            used[member.node] += self._settings.tp_of(member.role)
+        nodes = (f"node-{number}" for number in itertools.count(1))
+        most = max(0, self._gpus_per_node - self._settings.tp_of(role))
+        node = next(node for node in nodes if used[node] <= most)
+        member = Member(id=f"{role}-{next(self._numbers[role])}", role=role, state="starting", node=node)
+        self._members.append(member)
+        return member
+
+    def _finish_starting(self, role: Role, member: Member) -> None:
+        if member in self._members:
+            self._load(role, member)
+            self._announce()
+
+    def _load(self, role: Role, member: Member) -> None:
+        member.state = "ready"
+        member.rank_addresses.append(member.id)
+        member.profile.CopyFrom(capacity_profile(self.limits[role]))
+        scheduler = build_scheduler(self._settings, self.limits[role])
+        self.workers[member.id] = SimulatedWorker(
+            member, scheduler, self._costs[role], self._clock, self._send
+        )
+
+    def _remove(self, worker: SimulatedWorker) -> None:
+        worker.left_at = self._clock.now
+        worker.port.close()
+        self._members.remove(worker.member)
+        del self._draining_since[worker.member.id]
+
+    def _send(self, source: Port, send: Send) -> None:
+        self.workers[send.destination.worker_id].port.offer(source, send)
+
+    def _membership(self) -> Membership:
+        return Membership(members=self._members, pools=self.autoscaler.pools(with_demand=False))
+
+    def _announce(self) -> None:
+        self._publish(self._membership())

@@ -1,0 +1,117 @@
+"""A worker in a simulation: the real engine and scheduler, over a device that only keeps time.
+
+One turn of the engine's loop is one event. The worker's own clock runs ahead of the cluster's during a turn,
+by Python's work and by the wait for a step, and the next turn is scheduled for that time. The engine reads
+its inbox only as a turn begins, so it misses nothing meanwhile. Its ranks count as one, with one head.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from cluster.timeouts import ENGINE_WAKE_S
+from loadgen.simulation.clock import VirtualClock
+from loadgen.simulation.cost.model import WorkerCost
+from loadgen.simulation.wire import Port
+from protos.control_pb2 import Member
+from protos.rank_pb2 import Send, Store, TransferEvent
+from protos.worker_pb2 import Submit
+from workers.engine.capacity import receiver_tokens
+from workers.engine.loop import Engine, Inbox, SessionMessage
+from workers.runner.batch import ForwardBatch, StepOutput
+from workers.sampling.draw import Draw
+from workers.scheduling.scheduler import Scheduler
+
+# No table has a row for each token, so ids can be plentiful enough to give each passage its own.
+VOCAB_SIZE = 2**31 - 1
+# The model draws STOP_ID at the position that equals the request's seed, and ANSWER_ID everywhere else.
+STOP_ID, ANSWER_ID, FIRST_PROMPT_ID = 1, 2, 3
+# An engine whose time to wake has passed would spin. This keeps the clock moving.
+LEAST_SLEEP_S = 1e-4
+
+
+class SimulatedWorker:
+    """It is also its engine's `Executor`. Work runs in the order of its launch, as on one CUDA stream."""
+
+    def __init__(
+        self,
+        member: Member,
+        scheduler: Scheduler,
+        cost: WorkerCost,
+        clock: VirtualClock,
+        send: Callable[[Port, Send], None],
+    ) -> None:
+        self.member = member
+        self.scheduler = scheduler
+        self.overlaps = cost.on_gpu
+        self.now = self.started_at = clock.now
+        self.left_at: float | None = None
+        self.device_seconds = 0.0
+        self.port = Port(member.node, cost, receiver_tokens(scheduler.limits), self.deliver, clock)
+        self.engine = Engine(
+            scheduler, self, Inbox(), VOCAB_SIZE, cost.kv_bytes_per_token, _no_processor, lambda: self.now
+        )
+        self._cost = cost
+        self._clock = clock
+        self._send = send
+        self._device_free_at = 0.0
+        self._asleep = True
+        self._due = 0  # Only the turn with this number may run, so a message cancels the timer.
+
+    def deliver(self, message: SessionMessage | TransferEvent) -> None:
+        self.engine.inbox.put(message)
+        if self._asleep:
+            self._schedule_turn(self.now, asleep=False)
+
+    def execute(
+        self,
+        stores: Sequence[Store],
+        sends: Sequence[Send],
+        batch: ForwardBatch | None,
+        draws: Sequence[Draw],
+    ) -> "_DeviceStep | None":
+        for store in stores:
+            self._clock.at(self.now, self.port.take, store.buffer_id)
+        for send in sends:  # A chunk can leave once its gather has run, which is after any step before it.
+            self._clock.at(max(self.now, self._device_free_at), self._send, self.port, send)
+        if batch is None:
+            return None
+        starts = batch.query_starts
+        seconds = self._cost.step_seconds(starts[1:] - starts[:-1], batch.context_lens, len(draws))
+        self.now += self._cost.host_seconds(len(batch.context_lens))
+        self._device_free_at = max(self.now, self._device_free_at) + seconds
+        self.device_seconds += seconds
+        if not self.overlaps:
+            self.now = self._device_free_at
+        tokens = [[STOP_ID if draw.position == draw.sampling.seed else ANSWER_ID] for draw in draws]
+        return _DeviceStep(self, self._device_free_at, StepOutput(tokens))
+
+    def _schedule_turn(self, time: float, *, asleep: bool) -> None:
+        self._asleep = asleep
+        self._due += 1
+        self._clock.at(time, self._turn, self._due)
+
+    def _turn(self, number: int) -> None:
+        if number != self._due or self.left_at is not None:
+            return
+        self.now = self._clock.now
+        if self.engine.step():
+            self._schedule_turn(self.now, asleep=False)
+        else:
+            wake_at = min(self.scheduler.wake_at(), self.now + ENGINE_WAKE_S)
+            self._schedule_turn(max(wake_at, self.now + LEAST_SLEEP_S), asleep=True)
+
+
+@dataclass(slots=True)
+class _DeviceStep:
+    worker: SimulatedWorker
+    ends_at: float
+    output: StepOutput
+
+    def result(self) -> StepOutput:
+        self.worker.now = max(self.worker.now, self.ends_at)
+        return self.output
+
+
+def _no_processor(submit: Submit) -> NoReturn:
+    raise NotImplementedError("a simulated model has no logits to process")
