@@ -43,7 +43,7 @@ def read_formats(
         raise SetupError(f"--quantization must be one of {', '.join(QUANTIZATIONS)}, not {quantization!r}")
     if kv_cache_dtype not in KV_CACHE_DTYPES:
         raise SetupError(f"--kv-cache-dtype must be auto or fp8, not {kv_cache_dtype!r}")
-    declared = config.get("quantization_config")
+    declared: Any = config.get("quantization_config")
     if not declared and (beside := folder / "hf_quant_config.json").is_file():
         declared = read_json_object(beside).get("quantization")
     if not declared:
@@ -62,7 +62,7 @@ def read_formats(
     return stored, fp8_kv or kv_cache_dtype == "fp8"
 
 
-def _declared_format(declared: Any) -> str:
+def _declared_format(declared: Mapping[str, Any]) -> str:
     if algorithm := declared.get("quant_algo"):  # ModelOpt's spelling
         names = {"FP8": "fp8", "INT8": "int8", "W8A8": "int8", "INT4": "int4", "W4A16": "int4"}
         return (names | {"NVFP4": "nvfp4"})[algorithm.split("_")[0]]

@@ -11,15 +11,21 @@ from loadgen.simulation.cost.cards import Card, card_named
 class Constants:
     """A share is the part of the card's peak that a kind of work reaches."""
 
-    memory_share: float = 0.8  # when a step reads weights
-    compute_share: float = 0.7  # when it multiplies by them
-    kv_share: float = 0.8  # when attention reads KV
-    attention_share: float = 0.5  # when attention multiplies
-    link_share: float = 0.6
-    layer_s: float = 30e-6  # to start the kernels of one layer
-    expert_layer_s: float = 30e-6  # to route tokens in one layer of experts
-    all_reduce_s: float = 8e-6
-    logit_s: float = 2e-11  # to sample, for each logit
+    # `python -m loadgen.simulation.cost.fit` printed these. That module names the public measurements.
+    memory_share: float = 0.78  # when a step reads weights
+    compute_share: float = 0.722  # when it multiplies by them
+    kv_share: float = 0.671  # when attention reads KV
+    attention_share: float = 0.412  # when attention multiplies
+    link_share: float = 0.482
+    layer_s: float = 46.5e-6  # to start the kernels of one layer
+    expert_layer_s: float = 20.5e-6  # to route tokens in one layer of experts
+    all_reduce_s: float = 4.72e-6  # for each doubling of the ranks
+    logit_s: float = 2.39e-11  # to sample, for each logit
+
+    # Those measurements say nothing about the rest, which are assumptions until a calibration replaces them.
+    overlap: float = (
+        2.0  # how well reading weights hides multiplying: 1 is not at all, and infinity is wholly
+    )
     host_step_s: float = 500e-6
     host_sequence_s: float = 10e-6
     transfer_s: float = 300e-6  # to start one chunk of a KV transfer
@@ -31,6 +37,8 @@ class Hardware:
     constants: Constants = Constants()
     gpus_per_node: int = 8
     on_gpu: bool = True
+    auto_dtype: str = "bfloat16"
+    slowdown: float = 1.0  # of every step, because other processes share a CPU's cores
 
     def __post_init__(self) -> None:
         if self.gpus_per_node < 1:

@@ -28,7 +28,7 @@ class WorkerCost:
             )
         self.shape, self.hardware, self.tp, self.on_gpu = shape, hardware, tp, hardware.on_gpu
         spec, card, constants = shape.spec, hardware.card, hardware.constants
-        dtype = "bfloat16" if shape.dtype == "auto" else shape.dtype
+        dtype = hardware.auto_dtype if shape.dtype == "auto" else shape.dtype
         self._sizes = [shape.size_of(shard, dtype) for shard in shards_of(spec, tp)]
         size = max(self._sizes, key=lambda size: size.weight_bytes)
         shard, counts, plain = size.shard, shape.weights_of(size.shard), FORMATS[dtype]
@@ -45,6 +45,7 @@ class WorkerCost:
             read_s = count * weights.item_bytes / (bandwidth * constants.memory_share)
             return read_s, 2 * count / (card.flops(weights.product) * constants.compute_share)
 
+        self._overlap = constants.overlap
         self._dense = matrices(counts.dense, shape.weights or plain)
         self._head = matrices(counts.head, plain)
         self._experts, self._expert_odds = (0.0, 0.0), 0.0
@@ -99,13 +100,15 @@ class WorkerCost:
         if self._sliding:
             seen = np.minimum(context_lens, self._window + query_lens // 2)
             attention_s += self._sliding * (self._attention_seconds(query_lens, seen, tokens) - attention_s)
-        seconds = self._fixed_s + tokens * self._token_s + attention_s + _product_seconds(self._dense, tokens)
+        seconds = (
+            self._fixed_s + tokens * self._token_s + attention_s + self._product_seconds(self._dense, tokens)
+        )
         if odds := self._expert_odds:  # A step reads only the experts that some token chose.
             read_s, token_s = self._experts
-            seconds += _product_seconds((read_s * (1 - (1 - odds) ** tokens), token_s * odds), tokens)
+            seconds += self._product_seconds((read_s * (1 - (1 - odds) ** tokens), token_s * odds), tokens)
         if sampled_rows:
-            seconds += _product_seconds(self._head, sampled_rows) + sampled_rows * self._row_s
-        return seconds
+            seconds += self._product_seconds(self._head, sampled_rows) + sampled_rows * self._row_s
+        return seconds * self.hardware.slowdown
 
     def host_seconds(self, sequences: int) -> float:
         """Python's part of a step, which is hidden when it overlaps the device's previous step."""
@@ -117,6 +120,11 @@ class WorkerCost:
         card, constants = self.hardware.card, self.hardware.constants
         rate = self._link if same_node else 1e9 * card.network_gb_per_s * constants.link_share
         return constants.transfer_s + tokens * self._rank_token_bytes / rate
+
+    def _product_seconds(self, matrices: tuple[float, float], tokens: int) -> float:
+        """A roofline with a round corner, because reading and multiplying never overlap perfectly."""
+        (read_s, token_s), power = matrices, self._overlap
+        return float((read_s**power + (tokens * token_s) ** power) ** (1 / power))
 
     def _attention_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, tokens: int) -> float:
         context = sum(context_lens.tolist())
@@ -135,12 +143,6 @@ class CostModel:
 
     def worker(self, tp: int) -> WorkerCost:
         return WorkerCost(self.shape, self.hardware, tp)
-
-
-def _product_seconds(matrices: tuple[float, float], tokens: int) -> float:
-    """A roofline with a round corner, because reading and multiplying never overlap perfectly."""
-    read_s, token_s = matrices
-    return math.hypot(read_s, tokens * token_s)
 
 
 def _pages(tokens: int) -> int:

@@ -121,7 +121,7 @@ def shape_from_config(
     config, family = spec.config, spec.config.model_type
     weights = FORMATS[quantized] if quantized else None
 
-    def value(*keys: str) -> Any:
+    def value(*keys: str) -> int:
         return next((found for key in keys if (found := getattr(config, key, None))), 0)
 
     experts = None
