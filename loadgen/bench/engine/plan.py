@@ -1,13 +1,17 @@
 """The timings as parts of a suite, with their time limits."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Sequence
 
+from cluster.config.parsing import parse_settings
 from cluster.errors import SetupError
+from cluster.model.hub import fetch_model, read_json_object
 from loadgen.bench.engine.shapes import SHAPES
 from loadgen.bench.engine.suite import Part
 
 TIMING = "loadgen.bench.engine.timing"
 LIMIT_S = 45
+CALIBRATION_LIMIT_S = 1800  # A large model's steps take seconds each on a CPU.
 
 
 def timing_parts(shapes: Collection[str] = SHAPES) -> list[Part]:
@@ -19,3 +23,18 @@ def timing_parts(shapes: Collection[str] = SHAPES) -> list[Part]:
         *(Part(f"engine-{name}", LIMIT_S, f"{TIMING}:time_engine", (name,)) for name in shapes),
         *(Part(f"transformers-{name}", LIMIT_S, f"{TIMING}:time_transformers", (name,)) for name in whole),
     ]
+
+
+def calibration_part(model: str | None, dtype: str, tp: int, thread_counts: Sequence[int]) -> Part:
+    """Checks the flags and fetches the model's config here, because a part runs offline."""
+    for threads in (None, *thread_counts):
+        parse_settings({"dtype": dtype, "tp": tp, "threads": threads})
+    config = None
+    if model:
+        from workers.models.loader import read_supported_spec, size_worker  # It imports torch.
+
+        folder = fetch_model(model, weights=False)
+        size_worker(read_supported_spec(folder), tp, dtype)  # This refuses what Baton cannot build.
+        config = read_json_object(folder / "config.json")
+    arguments = (json.dumps(config), dtype, str(tp), *map(str, thread_counts))
+    return Part("calibration", CALIBRATION_LIMIT_S, "loadgen.bench.engine.calibration:time_steps", arguments)

@@ -49,3 +49,4 @@ SHAPES = {
 }
 # Without a GPU this shape stands in for the others. It is small enough for Triton's interpreter.
 TINY = Shape(2, 64, 4, 2, 96, 301)
+DEFAULT_MODEL_SHAPE = Shape(30, 576, 9, 3, 1536, 49_152)  # SmolLM2-135M

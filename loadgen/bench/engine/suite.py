@@ -136,6 +136,7 @@ def _show(outcome: Outcome) -> None:
         values = ", ".join(
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
             for key, value in finding.values.items()
+            if key != "config"  # A model's whole config is for the file alone.
         )
         print(f"  {'' if finding.passed else 'FAILED '}{finding.name}: {values}")
     if outcome.status != "passed":
