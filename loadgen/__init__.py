@@ -1,1 +1,1 @@
-"""Clients that measure a server: load, soak tests, reports and benchmarks."""
+"""Clients that measure a server: load tests, soak tests, batch jobs, reports and benchmarks."""

@@ -1,4 +1,4 @@
-"""The load generator's own failure: it knows nothing of the server's code."""
+"""The error of the load tools. It is not a `BatonError`, because they import none of the server's code."""
 
 
 class LoadError(Exception):

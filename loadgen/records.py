@@ -1,4 +1,4 @@
-"""What is sent, and what is remembered of the answer."""
+"""A request to send, and the record of its answer."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -25,19 +25,19 @@ class Request:
 
 @dataclass(slots=True)
 class Record:
-    """One request's fate. Times are seconds on one clock; a finished run's count from its start."""
+    """What happened to one request. Times are in seconds, and a `Run` counts them from its own start."""
 
-    scheduled: float  # when it should have been sent: every latency counts from here
+    scheduled: float  # Every latency counts from this time, when the request should have been sent.
     sent: float = 0.0
     ended: float = 0.0
     chunks: "array[float]" = field(default_factory=lambda: array("d"))  # when each piece of text came
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, by the server's account
+    cached_tokens: int = 0  # prompt tokens that the server says were cached
     output_tokens: int = 0
     max_tokens: int = 0
     counted_by_server: bool = False
     finish_reason: str | None = None
-    stages: dict[str, float] | None = None  # the server's own account, in seconds
+    stages: dict[str, float] | None = None  # seconds in each stage, as the server reports them
     error: str | None = None  # the kind: "timeout", "http_429", "grpc_unavailable", ...
     detail: str | None = None
 

@@ -11,14 +11,12 @@ from urllib.parse import urlsplit
 import typer
 
 from cluster.config.settings import DEFAULT_MODEL
-from cluster.errors import BatonError
-from deploy.cli.load import INTERRUPTED, one_line_errors
-from loadgen.bench.cli.paired import split_flags
 from loadgen.errors import LoadError
 from loadgen.load.config import DEFAULT_URL
 
 if TYPE_CHECKING:
     from loadgen.batch.job import Options, Progress
+    from loadgen.batch.journal import OutputJournal
     from loadgen.batch.source import Source
 
 RESUME = "The same command resumes."
@@ -52,51 +50,52 @@ def batch(
     from loadgen.batch.job import Options
     from loadgen.batch.journal import open_journal
     from loadgen.batch.source import open_source
+    from loadgen.clients.local_cluster import split_flags
     from loadgen.report.terminal import say
+    from loadgen.signals import INTERRUPTED
 
     if url and serve_flags is not None:
-        raise BatonError("--serve-flags starts a cluster, so it cannot go with --url")
+        raise LoadError("--serve-flags starts a cluster, so it cannot go with --url")
     if url and not url.startswith(("http://", "https://")):
-        raise BatonError(f"--url must be http://HOST:PORT or https://HOST:PORT, not {url!r}")
+        raise LoadError(f"--url must be http://HOST:PORT or https://HOST:PORT, not {url!r}")
     flags = split_flags(serve_flags or "")
     with (
-        one_line_errors(),
         open_source(requests) as source,
-        open_journal(answers, source, model) as aggregator,
+        open_journal(answers, source, model) as journal,
     ):
-        if aggregator.count < source.count:
-            if aggregator.count:
-                say(f"Resuming after {aggregator.count:,} of {source.count:,} rows")
+        if journal.count < source.count:
+            if journal.count:
+                say(f"Resuming after {journal.count:,} of {source.count:,} rows")
             with ExitStack() as stack:
                 if not url and (serve_flags is not None or not _is_listening(DEFAULT_URL)):
                     served = model or next(iter(source.models), DEFAULT_MODEL)
                     say(f"Starting a cluster of {served:.200} for this job")
                     url = stack.enter_context(_own_cluster([*flags, "--", served]))
                 options = Options(model, concurrency, patience)
-                asyncio.run(_run(source, aggregator, url or DEFAULT_URL, api_key, options))
-        if aggregator.count < source.count:
-            say(f"Interrupted after {aggregator.count:,} of {source.count:,} rows. {RESUME}")
+                asyncio.run(_run(source, journal, url or DEFAULT_URL, api_key, options))
+        if journal.count < source.count:
+            say(f"Interrupted after {journal.count:,} of {source.count:,} rows. {RESUME}")
             raise typer.Exit(INTERRUPTED)
-        say(f"Done: {answers} has {aggregator.count:,} rows, {aggregator.failed:,} with an error")
+        say(f"Done: {answers} has {journal.count:,} rows, {journal.failed:,} with an error")
 
 
 async def _run(
-    source: "Source", aggregator: "OutputJournal", url: str, key: str | None, options: "Options"
+    source: "Source", journal: "OutputJournal", url: str, key: str | None, options: "Options"
 ) -> None:
     from loadgen.batch.job import Job
     from loadgen.clients import OpenAIClient, connect
-    from loadgen.load.driver import until
-    from loadgen.report.terminal import progress_bar, stop_on_signal
+    from loadgen.report.terminal import progress_bar
+    from loadgen.signals import stop_on_signal, until
 
     async with connect(url, model=options.model, api_key=key) as client:
         assert isinstance(client, OpenAIClient)
-        job = Job(source, aggregator, client, options)
+        job = Job(source, journal, client, options)
         try:
             with progress_bar() as update:
                 await until(stop_on_signal(), job.run(lambda now: update(now.share, _describe(now))))
         except LoadError as error:
             raise LoadError(
-                f"{error}. {aggregator.count:,} of {source.count:,} rows are done. {RESUME}"
+                f"{error}. {journal.count:,} of {source.count:,} rows are done. {RESUME}"
             ) from None
 
 
@@ -122,7 +121,7 @@ def _own_cluster(arguments: list[str]) -> Iterator[str]:
     from loadgen.clients.process_tree import ProcessTree
 
     cluster = LocalCluster(arguments)
-    tree = ProcessTree(cluster.process.pid)  # Even a kill of this process then leaves no cluster behind.
+    tree = ProcessTree(cluster.process.pid)  # This stops the cluster even if our process is killed outright.
     try:
         cluster.wait_for_line(READY_LINE)
         yield cluster.http_url

@@ -9,7 +9,7 @@ from loadgen.batch.source import Row
 
 WINDOW_ROWS = 1024
 WINDOW_CHARACTERS = 1 << 24
-PREFIX_BYTES = 128  # about two pages of KV; less in common is not worth keeping together
+PREFIX_BYTES = 128  # This is about two pages of KV. A shorter shared prefix is not worth grouping for.
 
 
 def grouped(rows: Iterable[Row], window_rows: int = WINDOW_ROWS) -> Iterator[Row]:
@@ -26,8 +26,11 @@ def grouped(rows: Iterable[Row], window_rows: int = WINDOW_ROWS) -> Iterator[Row
 
 
 def _ordered(window: list[Row]) -> Iterator[Row]:
-    """Prompts that begin alike go together and in alphabetical order, which puts each next to the one that it
-    shares most with while that is still cached. Long groups go first, so that the job ends on short ones."""
+    """Groups the prompts by how they begin, and sends the groups with the longest prompts first.
+
+    Within a group, alphabetical order puts each prompt next to the one that shares the longest prefix with
+    it, while that prefix is still cached. The job ends on short prompts, so that its tail is short.
+    """
     groups: dict[bytes, list[tuple[bytes, Row]]] = defaultdict(list)
     for row in window:
         prompt = orjson.dumps([row.body.get("tools"), row.body.get("messages") or row.body.get("prompt")])

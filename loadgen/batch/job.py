@@ -1,7 +1,8 @@
 """Sending the rows that the output lacks.
 
 One loop starts requests and writes their results. A task for each request, and one that watches the server,
-talk to it through a queue. Only a row's own fault becomes an error row: the server's stops the job.
+report to that loop through a queue. A fault in a row becomes an error row. A fault in the server stops the
+job instead, so that a later run can resume it.
 """
 
 import asyncio
@@ -23,14 +24,14 @@ from loadgen.errors import LoadError
 
 WATCH_INTERVAL_S = 1.0
 RETRY_S, LONGEST_RETRY_S = 1.0, 30.0
-TRIES = 3  # of a row that fails while the server is healthy
-MOST_SUSPECTS = 16  # such rows in a row, after which it is the server that is at fault
+TRIES = 3  # A row that fails while the server is healthy is sent this many times.
+MOST_SUSPECTS = 16  # If this many rows fail with no success between them, the server is at fault.
 ROW_FAULTS = (400, 413, 422)
 
 
 @dataclass(frozen=True)
 class Options:
-    model: str | None = None  # replaces each row's
+    model: str | None = None  # This replaces the model that each row names.
     concurrency: int | None = None
     patience_s: float = 300
 
@@ -47,11 +48,11 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class _Attempt:
+class _Reply:
     result: Result
     final: bool  # an answer, or a refusal that another try would repeat
     retry_s: float
-    healthy: bool  # the server, straight after a failure
+    healthy: bool  # whether the server was healthy straight after a failure
 
 
 class Job:
@@ -71,12 +72,13 @@ class Job:
         self._fresh = grouped(self._unanswered())
         self._again: deque[Row] = deque()
         self._open: dict[int, asyncio.Task[None]] = {}
-        self._events: asyncio.Queue[_Attempt | None] = asyncio.Queue()  # None is the watcher's tick
+        self._events: asyncio.Queue[_Reply | None] = asyncio.Queue()  # None is the watcher's tick
         self._failures: Counter[int] = Counter()
-        self._suspects: list[Result] = []  # failed for good, but not written until the server proves itself
+        # These rows used up their tries. They are written only once a success shows that the server works.
+        self._suspects: list[Result] = []
         self._began = self._heard_at = monotonic()
         self._trouble: str | None = None
-        self._answered = False  # Refusals come at once, so alone they say nothing of the time left.
+        self._answered = False  # Refusals come at once, so the time left is estimated only after an answer.
         self._size_before = self._size_now = self._tokens = 0
 
     async def run(self, show: Callable[[Progress], None]) -> None:
@@ -84,8 +86,8 @@ class Job:
         watcher = asyncio.create_task(self._watch())
         try:
             while self._fill():
-                if attempt := await self._events.get():
-                    self._settle(attempt)
+                if reply := await self._events.get():
+                    self._settle(reply)
                     continue
                 show(self.progress())
                 if self._trouble and monotonic() - self._heard_at > self._options.patience_s:
@@ -120,7 +122,7 @@ class Job:
                 yield row
 
     def _fill(self) -> bool:
-        """Whether any work remains."""
+        """Starts as many requests as the pace allows, and returns whether any work remains."""
         while len(self._open) < self._pace.limit:
             row = self._again.popleft() if self._again else next(self._fresh, None)
             if row is None:
@@ -131,11 +133,11 @@ class Job:
             self._open[row.line] = asyncio.create_task(self._send(row))
         return bool(self._open or self._again)
 
-    def _settle(self, attempt: _Attempt) -> None:
-        result, row = attempt.result, attempt.result.row
+    def _settle(self, reply: _Reply) -> None:
+        result, row = reply.result, reply.result.row
         assert isinstance(row, Row)
         del self._open[row.line]
-        if attempt.final:
+        if reply.final:
             if not result.error:
                 self._heard_at, self._answered = monotonic(), True
                 self._pace.answered()
@@ -147,11 +149,11 @@ class Job:
             raise LoadError(f"{self._client.url} refused the API key: set --api-key or BATON_API_KEY")
         if result.status == 429:
             self._pace.refused(len(self._open))
-        elif attempt.healthy:
+        elif reply.healthy:
             self._failures[row.line] += 1
         if self._failures[row.line] < TRIES:
             self._again.append(row)
-            self._pace.hold(monotonic() + attempt.retry_s)
+            self._pace.hold(monotonic() + reply.retry_s)
             return
         self._suspects.append(result)
         if len(self._suspects) >= MOST_SUSPECTS:
@@ -172,7 +174,7 @@ class Job:
     async def _send(self, row: Row) -> None:
         body = {name: value for name, value in row.body.items() if name not in ("stream", "stream_options")}
         body["model"] = self._options.model or body.get("model") or self._client.model
-        body["service_tier"] = "flex"  # yields to interactive requests
+        body["service_tier"] = "flex"  # The lowest priority class yields to interactive requests.
         retry_s = RETRY_S
         try:
             status, headers, content = await self._client.post(row.route, orjson.dumps(body))
@@ -184,12 +186,12 @@ class Job:
                 retry_s = min(LONGEST_RETRY_S, max(0.0, float(headers.get("retry-after", RETRY_S))))
         unknown_model = result.status == 404 and body["model"] not in self._client.models
         final = not result.error or result.status in ROW_FAULTS or unknown_model
-        healthy = final or result.status == 429 or not await self._client.ailment()
-        self._events.put_nowait(_Attempt(result, final, retry_s, healthy))
+        healthy = final or result.status == 429 or not await self._client.health_problem()
+        self._events.put_nowait(_Reply(result, final, retry_s, healthy))
 
     async def _watch(self) -> None:
         while True:
-            self._trouble = await self._client.ailment()
+            self._trouble = await self._client.health_problem()
             if not self._trouble:
                 self._heard_at = monotonic()
                 if status := await self._client.status():

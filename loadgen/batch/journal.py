@@ -1,4 +1,4 @@
-"""A job's output, which is also the only record of what is done.
+"""The output journal: a job's output file, which is also the only record of what is done.
 
 Each row names its input line and is appended whole, so a kill can at worst tear the last one. A small file
 beside it, written before any row, says which input the rows belong to.
@@ -18,7 +18,7 @@ from loadgen.batch.source import BadRow, Row, Source
 from loadgen.errors import LoadError
 
 FORMAT_VERSION = 1
-_NOTE_START = b'{"format_version":'
+_PROGRESS_START = b'{"format_version":'
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +34,13 @@ class OutputJournal:
         self.path, self._file, self._source = path, file, source
         self.count = self.failed = 0
         self._done = bytearray(source.last_line // 8 + 1)  # a bit for each line
-        self._note = path.with_name(f"{path.name}.progress")
+        self._progress_path = path.with_name(f"{path.name}.progress")
         job = {"format_version": FORMAT_VERSION, "input_sha256": source.sha256, "model": model}
         if os.fstat(file.fileno()).st_size:
             self._check_same_job(job)
             self._read_rows()
         else:
-            self._write_note(job)
+            self._write_progress_file(job)
 
     def has(self, line: int) -> bool:
         return bool(self._done[line // 8] >> line % 8 & 1)
@@ -72,26 +72,30 @@ class OutputJournal:
         self.count += 1
         self.failed += failed
 
-    def _write_note(self, job: dict[str, object]) -> None:
-        with self._note.open("a+b") as note:
-            note.seek(0)
-            if not _NOTE_START.startswith(note.read(len(_NOTE_START))):  # An earlier one may be torn.
-                raise LoadError(f"{self._note} exists and is not a job's: move it, or choose another output")
-            note.truncate(0)
-            note.write(orjson.dumps(job, option=orjson.OPT_APPEND_NEWLINE))
-            note.flush()
-            os.fsync(note.fileno())
+    def _write_progress_file(self, job: dict[str, object]) -> None:
+        with self._progress_path.open("a+b") as file:
+            file.seek(0)
+            if not _PROGRESS_START.startswith(file.read(len(_PROGRESS_START))):  # It may have been torn.
+                raise LoadError(
+                    f"{self._progress_path} exists and is not a job's: move it, or choose another output"
+                )
+            file.truncate(0)
+            file.write(orjson.dumps(job, option=orjson.OPT_APPEND_NEWLINE))
+            file.flush()
+            os.fsync(file.fileno())
 
     def _check_same_job(self, job: dict[str, object]) -> None:
         afresh = f"choose another output, or delete {self.path} to start again"
         try:
-            begun = dict(orjson.loads(self._note.read_bytes()))
+            begun = dict(orjson.loads(self._progress_path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise LoadError(
-                f"{self.path} exists, and no {self._note.name} says what from: {afresh}"
+                f"{self.path} exists, and no {self._progress_path.name} says what from: {afresh}"
             ) from None
         if (version := begun.get("format_version")) != FORMAT_VERSION:
-            raise LoadError(f"{self._note} has format version {version!r}; this Baton reads {FORMAT_VERSION}")
+            raise LoadError(
+                f"{self._progress_path} has format version {version!r}; this Baton reads {FORMAT_VERSION}"
+            )
         if begun.get("input_sha256") != job["input_sha256"]:
             raise LoadError(
                 f"{self.path} was begun from a different input than {self._source.path}: {afresh}"
@@ -121,7 +125,7 @@ class OutputJournal:
 
 @contextmanager
 def open_journal(path: Path, source: Source, model: str | None) -> Iterator[OutputJournal]:
-    """Holds a lock on the output, which the system lets go however this process ends."""
+    """Holds a lock on the output, which the operating system releases however this process ends."""
     try:
         if path.exists() and (not path.is_file() or path.samefile(source.path)):
             raise LoadError(f"the output {path} must be a regular file other than the input")

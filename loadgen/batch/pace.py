@@ -7,14 +7,16 @@ BACK_OFF = 0.75
 
 
 class Pace:
-    """Twice what the cluster is running, so that a full batch waits behind each one. A refusal lowers a
-    ceiling to below what the server accepted, and each round of answers raises it by one."""
+    """Keeps open twice as many requests as the cluster runs, so that a full batch always waits.
+
+    A refusal lowers a ceiling to below what the server accepted, and each round of answers raises it by one.
+    """
 
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
         self._wanted = fixed or LEAST_OPEN
         self._ceiling = math.inf
-        self.held_until = -math.inf  # nothing is sent before then
+        self.held_until = -math.inf  # No request is sent before this time.
 
     @property
     def limit(self) -> int:

@@ -40,7 +40,7 @@ class BadRow:
 
 
 class Source:
-    """One pass finds out what the file holds, and `rows` makes another."""
+    """The constructor reads the whole file once to count its rows, and `rows` reads it again."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self._file = path, file
@@ -72,7 +72,7 @@ class Source:
                     continue
                 (first,) = ids.execute("SELECT line FROM ids WHERE id = ?", [row.custom_id]).fetchone()
                 message = f"line {first} already has the custom_id {row.custom_id!r:.200}"
-                # Without the id, so that a join on it still finds the first line's answer.
+                # The error row has no custom_id, so a join on that id still finds the first line's answer.
                 yield BadRow(row.line, row.size, None, "duplicate_custom_id", message)
 
     def _parsed(self) -> Iterator[Row | BadRow]:
@@ -121,7 +121,7 @@ def _parse(number: int, text: str) -> Row | BadRow:
     try:
         text.encode()
         fields = orjson.loads(text)
-        orjson.dumps(fields)  # which allows less nesting
+        orjson.dumps(fields)  # Writing allows less nesting than reading, and the row must be sent on.
     except UnicodeEncodeError:
         return bad(UNREADABLE, "not UTF-8 text: save the file as UTF-8")
     except orjson.JSONDecodeError as error:

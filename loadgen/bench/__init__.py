@@ -1,1 +1,1 @@
-"""Benchmarks that run the engine or its peers."""
+"""Every benchmark. Unlike the rest of loadgen, these may import the server's own code."""

@@ -14,7 +14,6 @@ from loadgen.workload.arrivals import arrival_times
 from loadgen.workload.plan import Workload, chat_workload, scaled
 from loadgen.workload.tokens import TokenCounter, load_tokenizer
 
-FORMAT_VERSION = 1
 POLICIES = ("static", "dynamic", "bucketed", "continuous", "disaggregated")
 EQUAL_PROMPT_TOKENS, EQUAL_OUTPUT_TOKENS = 64, 48
 
@@ -35,7 +34,7 @@ class Trial:
     policy: str
     round: int
     summary: Summary
-    useful_prompt_share: float  # these two are from the scheduler's counters
+    useful_prompt_share: float  # Both shares come from the scheduler's counters.
     useful_slot_share: float
     slots: list[list[Span]]
 

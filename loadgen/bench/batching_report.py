@@ -5,11 +5,12 @@ from statistics import median
 
 from loadgen.bench.batching import POLICIES, Setup, Trial, describe
 from loadgen.bench.occupancy import COLORS
+from loadgen.bench.outcome import Ratio, shown
 from loadgen.report.page import Figure, Page, Section, Table
 from loadgen.report.svg import bar_chart, number, span_chart
 
 TITLES = {"mixed": "Mixed lengths, online", "equal": "Equal lengths, offline"}
-COLUMNS = ["Policy", "Tokens/s", "Times static", "First token p99, s", "Gap p99, ms", "Whole p99, s"]
+COLUMNS = ["Policy", "Tokens/s", "Times static", "TTFT p99, s", "ITL p99, ms", "E2E p99, s"]
 SHARES = ["Useful prompt slots", "Useful decode slots"]
 
 
@@ -35,19 +36,19 @@ def _section(title: str, about: str, trials: list[Trial]) -> Section:
         return trial.summary["output_tokens_per_s"]
 
     speeds = medians(speed)
-    first_tokens = medians(lambda trial: (trial.summary["ttft_ms"]["p99"] or 0) / 1000)
-    gaps = medians(lambda trial: trial.summary["itl_ms"]["p99"] or 0)
-    wholes = medians(lambda trial: (trial.summary["e2e_ms"]["p99"] or 0) / 1000)
+    ttfts = medians(lambda trial: (trial.summary["ttft_ms"]["p99"] or 0) / 1000)
+    itls = medians(lambda trial: trial.summary["itl_ms"]["p99"] or 0)
+    e2es = medians(lambda trial: (trial.summary["e2e_ms"]["p99"] or 0) / 1000)
     shares = [medians(lambda t: t.useful_prompt_share), medians(lambda t: t.useful_slot_share)]
     rows = []
     for policy, its_trials in rounds.items():
-        ratios = [speed(trial) / speed(rounds["static"][trial.round]) for trial in its_trials]
+        ratio = Ratio.of(list(map(speed, its_trials)), list(map(speed, rounds["static"])))
         rows.append(
             [
                 policy,
                 number(speeds[policy]),
-                f"{median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})",
-                *(number(column[policy]) for column in (first_tokens, gaps, wholes)),
+                shown(ratio),
+                *(number(column[policy]) for column in (ttfts, itls, e2es)),
                 *(f"{share[policy]:.0%}" for share in shares),
             ]
         )
@@ -55,7 +56,7 @@ def _section(title: str, about: str, trials: list[Trial]) -> Section:
     longest = max(its_trials[0].summary["duration_s"] for its_trials in rounds.values())
     figures = [
         Figure("Throughput", bar_chart(speeds, "output tokens/s")),
-        Figure("Tail latency", bar_chart(wholes, "seconds for a whole request, p99")),
+        Figure("Tail latency", bar_chart(e2es, "seconds for a whole request, p99")),
     ]
     for policy, its_trials in rounds.items():
         caption = f"{policy}: " + (

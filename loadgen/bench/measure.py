@@ -25,14 +25,14 @@ def measure(url: str, workload: Workload, streams: int | None, *, watch: bool = 
 
 
 def measure_with_metrics(url: str, workload: Workload, streams: int | None) -> tuple[Run, dict[str, float]]:
-    """The run, and how much each of Baton's metrics grew during it, summed over labels."""
+    """Returns the run, and how much each of Baton's metrics grew during it, summed over labels."""
     before = _metrics(url)
     run = measure(url, workload, streams)
     return run, {name: value - before[name] for name, value in _metrics(url).items()}
 
 
 def warm_up(url: str, counter: TokenCounter, streams: int = 8) -> None:
-    """Opens the KV links and runs steps of several sizes, with words that no measured run uses."""
+    """Opens the KV transfer channels and runs steps of several sizes, on prompts that no run measures."""
     workload = chat_workload(
         counter, requests=streams, prompt_tokens=WARMUP_PROMPT_TOKENS, output_tokens=WARMUP_OUTPUT_TOKENS
     )

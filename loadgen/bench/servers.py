@@ -15,20 +15,21 @@ from loadgen.clients.local_cluster import READY_LINE, LocalCluster, free_ports
 from loadgen.clients.process_tree import ProcessTree
 from loadgen.errors import LoadError
 from loadgen.records import Record, Request
+from protos.admin_pb2 import ClusterStatus
 
 T = TypeVar("T")
 PORT = "{port}"
 START_TIMEOUT_S = 1800  # A peer may install and compile itself first.
 WAKE_TIMEOUT_S = 60
 PROBE_INTERVAL_S = 0.5
-SETTLE_S = 1.0  # On waking, every timer in a server fires at once.
+SETTLE_S = 1.0  # A server's overdue timers all fire as it wakes, so it gets this long to settle.
 
 
 @dataclass(frozen=True)
 class _Server:
     url: str
     tree: ProcessTree
-    workers: list[str]  # empty unless it is Baton
+    workers: list[str]  # Only a Baton server lists its workers.
 
 
 class ServersUnderTest:
@@ -51,11 +52,11 @@ class ServersUnderTest:
         self._endings.callback(cluster.wait)
         tree = self._own(cluster.process.pid)
         cluster.wait_for_line(READY_LINE)
-        self._enrol(name, cluster.http_url, tree)
+        self._register(name, cluster.http_url, tree)
 
     @contextmanager
     def starting_peers(self, commands: Mapping[str, str], logs: Path) -> Iterator[None]:
-        """They start while the block runs, and are ready after it."""
+        """Starts the peers in the background, and waits for them to serve when the block ends."""
         launched = []
         for name, command in commands.items():
             self._say(f"Starting {name}")
@@ -66,17 +67,17 @@ class ServersUnderTest:
         yield
         for name, url, process, tree, log in launched:
             deadline = time.monotonic() + START_TIMEOUT_S
-            while why_not := asyncio.run(_probe(url)):
+            while why_not := asyncio.run(_probe(url)) or asyncio.run(_missing_workers(url)):
                 if process.poll() is not None:
                     raise LoadError(f"{name} ended with status {process.returncode}: see {log}")
                 if time.monotonic() > deadline:
                     raise LoadError(f"{name} is not serving after {START_TIMEOUT_S} s: {why_not}; see {log}")
                 time.sleep(PROBE_INTERVAL_S)
-            self._enrol(name, url, tree)
+            self._register(name, url, tree)
 
     @contextmanager
     def turn(self, name: str) -> Iterator[str]:
-        """Yields the server's URL."""
+        """Resumes a server, yields its URL, and pauses it again."""
         server = self._servers[name]
         server.tree.resume()
         time.sleep(SETTLE_S)
@@ -92,13 +93,13 @@ class ServersUnderTest:
         self._endings.callback(tree.end)
         return tree
 
-    def _enrol(self, name: str, url: str, tree: ProcessTree) -> None:
+    def _register(self, name: str, url: str, tree: ProcessTree) -> None:
         self._servers[name] = _Server(url, tree, asyncio.run(_workers(url)))
         tree.pause()
 
 
 def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
-    """Every other round goes backwards, so that drift favours none."""
+    """Every other round goes backwards, so that the machine's drift favours no side."""
     return sides[:: -1 if number % 2 else 1]
 
 
@@ -117,7 +118,7 @@ def _launch(name: str, command: str, log: Path) -> "subprocess.Popen[bytes]":
 
 
 async def _probe(url: str, timeout_s: float = START_TIMEOUT_S) -> str | None:
-    """Why the server does not complete a prompt, or None if it does."""
+    """Returns why the server does not complete a prompt, or None if it does."""
     record = Record(scheduled=0)
     try:
         async with connect(url, timeout_s=timeout_s) as client:
@@ -125,6 +126,15 @@ async def _probe(url: str, timeout_s: float = START_TIMEOUT_S) -> str | None:
     except LoadError as error:
         return str(error)
     return record.error and f"{record.error}: {record.detail}"
+
+
+async def _missing_workers(url: str) -> str | None:
+    """A peer that is itself Baton may answer before all its workers are ready. It must not be paused yet."""
+    async with connect(url) as client:
+        status = await client.status() or ClusterStatus()
+    ready = sum(worker.state == "ready" for worker in status.workers)
+    wanted = sum(pool.target_workers for pool in status.pools)
+    return f"only {ready} of its {wanted} workers are ready" if ready < wanted else None
 
 
 async def _workers(url: str) -> list[str]:

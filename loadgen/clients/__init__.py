@@ -24,7 +24,7 @@ async def connect(
     metrics_url: str | None = None,
     timeout_s: float = 600,
 ) -> AsyncIterator[Client]:
-    """A client that has reached the server and learnt its model. It contacts only the URLs given."""
+    """Yields a client that has reached the server and learnt its model. It contacts only the URLs given."""
     _check_url(url, ("http", "https", *GRPC_SCHEMES))
     if metrics_url:
         _check_url(metrics_url, ("http", "https"))
@@ -50,7 +50,7 @@ async def connect(
 
 def allow_many_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # the usual 1,024 would be a hidden limit on streams
+    with suppress(ValueError, OSError):  # The usual limit of 1,024 would silently cap the streams.
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 

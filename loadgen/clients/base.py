@@ -49,7 +49,7 @@ class Client(ABC):
 
     @abstractmethod
     async def status(self) -> ClusterStatus | None:
-        """None if the server is not Baton, or does not answer."""
+        """Returns None if the server is not Baton, or does not answer."""
 
     @abstractmethod
     def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
@@ -72,7 +72,7 @@ class Client(ABC):
         return "".join(pieces)
 
     async def process_gauges(self) -> dict[str, float]:
-        """Such as {"memory/router": bytes, "files/router": count}. Empty if the server exports neither."""
+        """Returns gauges such as "memory/router" and "files/router", if the server exports any."""
         if not self._metrics_url:
             return {}
         try:

@@ -18,7 +18,7 @@ STREAMS_PER_CHANNEL = 64
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
-class _Lane:
+class _Connection:
     def __init__(self, url: str) -> None:
         scheme, target, *_ = urlsplit(url)
         if scheme == "grpcs":
@@ -31,7 +31,7 @@ class _Lane:
 
 class GrpcClient(Client):
     async def open(self) -> None:
-        self._lanes = [_Lane(self.url)]
+        self._connections = [_Connection(self.url)]
         self._asked_for = self.model  # empty means whichever is served
         self._metadata = tuple(self._headers.items())
         try:
@@ -46,8 +46,8 @@ class GrpcClient(Client):
             self.context = status.max_model_len or None
 
     async def close(self) -> None:
-        for lane in self._lanes:
-            await lane.channel.close()
+        for connection in self._connections:
+            await connection.channel.close()
 
     async def status(self) -> ClusterStatus | None:
         try:
@@ -56,15 +56,17 @@ class GrpcClient(Client):
             return None
 
     async def _status(self) -> ClusterStatus:
-        admin = AdminStub(self._lanes[0].channel)
+        admin = AdminStub(self._connections[0].channel)
         return await admin.Status(StatusRequest(), metadata=self._metadata, timeout=CONTROL_TIMEOUT_S)
 
     async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
-        lane = next((lane for lane in self._lanes if lane.streams < STREAMS_PER_CHANNEL), None)
-        if lane is None:
-            self._lanes.append(lane := _Lane(self.url))
-        call = lane.inference.Generate(self._message(request), metadata=self._metadata)
-        lane.streams += 1
+        connection = next(
+            (connection for connection in self._connections if connection.streams < STREAMS_PER_CHANNEL), None
+        )
+        if connection is None:
+            self._connections.append(connection := _Connection(self.url))
+        call = connection.inference.Generate(self._message(request), metadata=self._metadata)
+        connection.streams += 1
         try:
             while (reply := await call.read()) is not grpc.aio.EOF:
                 record.output_tokens += len(reply.token_ids)
@@ -77,7 +79,7 @@ class GrpcClient(Client):
         except grpc.aio.AioRpcError as error:
             record.fail(f"grpc_{error.code().name.lower()}", error.details())
         finally:
-            lane.streams -= 1
+            connection.streams -= 1
             call.cancel()
 
     def _message(self, request: Request) -> pb.GenerateRequest:

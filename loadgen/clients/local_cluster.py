@@ -1,6 +1,7 @@
-"""A `baton serve` of one's own, on free loopback ports."""
+"""Runs `baton serve` as a child process, on free loopback ports."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Self
 
-from cluster.errors import SetupError
+from loadgen.errors import LoadError
 
 READY_LINE = "Baton is ready"
 STOP_TIMEOUT_S = 60
@@ -23,8 +24,16 @@ def free_ports(count: int) -> list[int]:
         ]
 
 
+def split_flags(flags: str, option: str = "--serve-flags") -> list[str]:
+    """Splits the flags for `baton serve` that a user gave as one string, in `option`."""
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise LoadError(f"cannot read {option}: {error}") from None
+
+
 class LocalCluster:
-    """Entering waits until it serves, and leaving stops it."""
+    """The constructor starts the cluster. Entering waits until it serves, and leaving stops it."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         http_port, grpc_port = free_ports(2)
@@ -42,7 +51,8 @@ class LocalCluster:
             start_new_session=True,
         )
         self._unread: SimpleQueue[str | None] = SimpleQueue()
-        self._reader = threading.Thread(target=self._read, daemon=True)  # A full pipe would block it.
+        # The output is read all the time, because a full pipe would block the cluster.
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self) -> None:
@@ -58,7 +68,7 @@ class LocalCluster:
             if text in line:
                 return
         self._unread.put(None)
-        raise SetupError(f"`baton serve` ended: {self.output[-1] if self.output else 'it printed nothing'}")
+        raise LoadError(f"`baton serve` ended: {self.output[-1] if self.output else 'it printed nothing'}")
 
     def stop(self) -> int:
         self.process.terminate()

@@ -14,7 +14,7 @@ from protos.admin_pb2 import ClusterStatus
 
 MAX_EVENT_BYTES = 1 << 24
 ERROR_BODY_BYTES = 4096
-MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError)  # JSON that is not what the API promises
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError)  # JSON that is not what the API promises
 
 
 class OpenAIClient(Client):
@@ -31,7 +31,7 @@ class OpenAIClient(Client):
             raise LoadError(f"{self.url} refused the API key (HTTP {code}): set --api-key or BATON_API_KEY")
         try:
             contexts = {str(each["id"]): each.get("max_model_len") for each in orjson.loads(body)["data"]}
-        except MISSHAPEN:
+        except MALFORMED:
             contexts = {}
         self.models = list(contexts)
         self.model = self.model or next(iter(contexts), "")
@@ -41,7 +41,7 @@ class OpenAIClient(Client):
             self.context = context
 
     async def close(self) -> None:
-        """The session is the caller's."""
+        """There is nothing to close, because `connect` owns the session."""
 
     async def status(self) -> ClusterStatus | None:
         if not self._has_status:
@@ -51,12 +51,12 @@ class OpenAIClient(Client):
             self._has_status = code != 404
             if code == 200 and "workers" in (fields := orjson.loads(body)):
                 return json_format.ParseDict(fields, ClusterStatus(), ignore_unknown_fields=True)
-        except (aiohttp.ClientError, TimeoutError, json_format.ParseError, *MISSHAPEN):
+        except (aiohttp.ClientError, TimeoutError, json_format.ParseError, *MALFORMED):
             pass
         return None
 
-    async def ailment(self) -> str | None:
-        """Why the server cannot serve now, or None if it can or has no route that would say."""
+    async def health_problem(self) -> str | None:
+        """Returns why the server cannot serve now, or None if it can or has no /health route."""
         try:
             code, body = await self._get(f"{self.url}/health")
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -64,7 +64,7 @@ class OpenAIClient(Client):
         return f"{error_message(body):.200} (HTTP {code})" if code >= 500 else None
 
     async def post(self, route: str, body: bytes) -> tuple[int, Mapping[str, str], bytes]:
-        """The status, headers and body of a reply that is not streamed. It waits as long as that takes."""
+        """Returns the status, headers and body of a reply that is not streamed. There is no timeout."""
         headers = {"content-type": "application/json", **self._headers}
         async with self._session.post(
             self.url + route, data=BytesIO(body), headers=headers, allow_redirects=False
@@ -107,7 +107,7 @@ class OpenAIClient(Client):
             record.fail("truncated", "the connection closed in the middle of the answer")
         except aiohttp.ClientError as error:
             record.fail("connection", error)
-        except MISSHAPEN as error:
+        except MALFORMED as error:
             record.fail("bad_response", f"not an OpenAI stream: {error}")
 
     def _body(self, request: Request) -> bytes:
@@ -160,5 +160,5 @@ def error_message(body: bytes) -> str:
         fields = orjson.loads(body)
         error = fields.get("error", fields)
         return str(error["message"] if isinstance(error, dict) else error)
-    except MISSHAPEN:
+    except MALFORMED:
         return body.decode(errors="replace")

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import psutil
 
-# Keeps the last line of ids that it was sent. When our end of the pipe closes, it wakes them and ends the
-# first. An orderly end kills it before that.
+# This shell script remembers the last line of process ids that we sent it. If we die, its input closes, so
+# it resumes those processes and terminates the first. `end` kills the script before that can happen.
 GUARD = 'while read -r line; do ids=$line; done; kill -CONT $ids; kill -TERM "${ids%% *}"'
 GRACE_S = 30
 
@@ -36,7 +36,7 @@ class ProcessTree:
                     process.suspend()
 
     def resume(self) -> None:
-        """Children first, so that a supervisor wakes to find them running."""
+        """Resumes children first, so that a supervisor wakes to find them running."""
         for process in reversed(self._paused):
             with suppress(psutil.NoSuchProcess):
                 process.resume()

@@ -1,88 +1,109 @@
-"""The settings of `baton load` and `baton soak`, and the YAML file of the first."""
+"""The settings of `baton load`. Each field is a flag of the same name, and a key of the config file.
 
-import difflib
+The constructors check only how values combine. `parsing` checks the type and range of what a user gives.
+"""
+
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import get_args, get_type_hints
 
 from loadgen.errors import LoadError
+from loadgen.load.declaration import OUTPUT, SERVER, TARGETS, WHAT, WHEN, flag, setting
 from loadgen.workload.arrivals import PATTERNS
 from loadgen.workload.lengths import CHAT_OUTPUT_TOKENS, CHAT_PROMPT_TOKENS, distribution
 
-CONFIG_VERSION = "1"
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_CONCURRENCY = 16
 MAX_REQUESTS = 2_000_000
-MAY_BE_ZERO = {
-    "time_scale",
-    "prefix_tokens",
-    "think_time",
-    "warmup",
-    "slo_ttft_ms",
-    "slo_tpot_ms",
-    "slo_e2e_ms",
-}
 GENERATED_ONLY = ("prompt_tokens", "prefix_tokens", "prefixes", "turns")
-# A setting, and those that would have no effect beside it.
+# Beside each of these settings, the listed ones would have no effect.
 EXCLUDES = {
     "trace": ("prompts", "output_tokens", *GENERATED_ONLY),
     "prompts": ("length_scale", *GENERATED_ONLY),
     "sweep": ("time_scale",),
     "duration": ("requests",),
 }
+# Each of these settings has no effect without one of the listed ones.
+NEEDS = {
+    "arrivals": ("rate", "sweep"),
+    "time_scale": ("rate", "trace"),
+    "duration": ("rate", "trace", "sweep"),
+    "prefixes": ("prefix_tokens",),
+    "think_time": ("turns",),
+    "sweep_steps": ("sweep",),
+}
+
+
+def _length(text: str) -> str:
+    distribution(text)
+    return text
+
+
+def _pattern(text: str) -> str:
+    if text.lower() not in PATTERNS:
+        raise LoadError(f"choose from {', '.join(PATTERNS)}, not {text!r}")
+    return text.lower()
 
 
 @dataclass(frozen=True)
-class LoadConfig:
-    """Each field is a flag of the same name, and a key of the file."""
+class ServerConfig:
+    """The server under test."""
 
-    url: str = DEFAULT_URL
-    model: str | None = None
-    tokenizer: str | None = None
-    max_model_len: int | None = None
-    timeout: float = 600
-    trace: Path | None = None
-    prompts: Path | None = None
-    requests: int | None = None
-    prompt_tokens: str = CHAT_PROMPT_TOKENS
-    output_tokens: str = CHAT_OUTPUT_TOKENS
-    length_scale: float = 1
-    prefix_tokens: int = 0
-    prefixes: int = 1
-    turns: int = 1
-    think_time: float = 0
-    chat: bool = False
-    ignore_eos: bool = True
-    seed: int = 0
-    concurrency: int | None = None
-    rate: float | None = None
-    arrivals: str = "poisson"
-    duration: float | None = None
-    time_scale: float = 1
-    warmup: int = 0
-    sweep: bool = False
-    sweep_steps: int = 10
-    slo_ttft_ms: float = 2000
-    slo_tpot_ms: float = 200
-    slo_e2e_ms: float = 0
-    label: str | None = None
+    url: str = setting(
+        DEFAULT_URL, SERVER, "http://HOST:PORT of an OpenAI-compatible server, or Baton's grpc://HOST:PORT."
+    )
+    model: str | None = setting(None, SERVER, "Default: the first that the server lists.")
+    tokenizer: str | None = setting(
+        None, SERVER, "A Hugging Face id, a folder, a tokenizer.json, or none. Default: the model's name."
+    )
+    max_model_len: int | None = setting(
+        None, SERVER, "The context limit in tokens. Default: what the server says."
+    )
+    timeout: float = setting(600, SERVER, "Seconds after which a request has failed.")
+
+
+@dataclass(frozen=True)
+class WorkloadConfig:
+    """What to send, when to send it, and the latency targets. Nothing here depends on a server."""
+
+    trace: Path | None = setting(None, WHAT, "Replay an Azure CSV or a Mooncake JSONL trace.")  # noqa: RUF009
+    prompts: Path | None = setting(None, WHAT, "A JSONL file of `prompt` or `messages`.")  # noqa: RUF009
+    requests: int | None = setting(None, WHAT, "How many. Default: 48, or the whole file.")
+    prompt_tokens: str = setting(
+        CHAT_PROMPT_TOKENS, WHAT, "N, uniform:LOW,HIGH or lognormal:MEDIAN,SIGMA,CAP.", parse=_length
+    )
+    output_tokens: str = setting(CHAT_OUTPUT_TOKENS, WHAT, "Likewise, for answers.", parse=_length)
+    length_scale: float = setting(1, WHAT, "Multiplies lengths.")
+    prefix_tokens: int = setting(
+        0, WHAT, "Put a shared prefix of this length before prompts.", sign="0 or more"
+    )
+    prefixes: int = setting(1, WHAT, "How many different shared prefixes.")
+    turns: int = setting(1, WHAT, "Requests in each chat, which carries its history.")
+    think_time: float = setting(0, WHAT, "Seconds between an answer and the next turn.", sign="0 or more")
+    chat: bool = setting(False, WHAT, "Send prompts as chat messages.")
+    ignore_eos: bool = setting(True, WHAT, "Make answers run to their full length.")
+    seed: int = setting(0, WHAT, "Decides lengths, words and arrivals.", sign="any")
+
+    concurrency: int | None = setting(
+        None, WHEN, f"Streams of the closed loop (default {DEFAULT_CONCURRENCY}), or a cap on an open one."
+    )
+    rate: float | None = setting(None, WHEN, "Open loop of this many requests a second.")
+    arrivals: str = setting("poisson", WHEN, "poisson, bursty, constant or ramp.", parse=_pattern)
+    duration: float | None = setting(None, WHEN, "Seconds of arrivals, instead of --requests.")
+    time_scale: float = setting(1, WHEN, "Multiplies the intervals between arrivals.", sign="0 or more")
+    warmup: int = setting(0, WHEN, "Unmeasured requests to send first.", sign="0 or more")
+
+    sweep: bool = setting(False, TARGETS, "Find the highest rate at which 90% meet the targets.")
+    sweep_steps: int = setting(10, TARGETS, "The most rates to try.")
+    slo_ttft_ms: float = setting(2000, TARGETS, "Time to first token (TTFT); 0 for none.", sign="0 or more")
+    slo_tpot_ms: float = setting(200, TARGETS, "Time per output token (TPOT); 0 for none.", sign="0 or more")
+    slo_e2e_ms: float = setting(0, TARGETS, "End-to-end latency; 0 for none.", sign="0 or more")
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            _check(each.name, getattr(self, each.name))
         given = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
         for name, others in EXCLUDES.items():
             if name in given and (clashes := given.intersection(others)):
                 raise LoadError(f"{flag(name)} cannot be combined with {flag(min(clashes))}")
-        needs = {
-            "arrivals": ("rate", "sweep"),
-            "time_scale": ("rate", "trace"),
-            "duration": ("rate", "trace", "sweep"),
-            "prefixes": ("prefix_tokens",),
-            "think_time": ("turns",),
-            "sweep_steps": ("sweep",),
-        }
-        for name, others in needs.items():
+        for name, others in NEEDS.items():
             if name in given and given.isdisjoint(others):
                 raise LoadError(f"{flag(name)} needs {' or '.join(map(flag, others))}")
         if self.sweep and not (self.slo_ttft_ms or self.slo_tpot_ms or self.slo_e2e_ms):
@@ -96,102 +117,5 @@ class LoadConfig:
 
 
 @dataclass(frozen=True)
-class SoakConfig:
-    duration: float = 900
-    concurrency: int = 8
-    prompt_tokens: str = CHAT_PROMPT_TOKENS
-    output_tokens: str = CHAT_OUTPUT_TOKENS
-    max_model_len: int | None = None
-    seed: int = 0
-    max_memory_growth_mb: float = 64
-    max_file_growth: int = 16
-    max_drift: float = 1.5
-    settle: float = 60  # seconds within which an idle cluster must hold no page
-    keep_going: bool = False
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            check_positive(each.name, getattr(self, each.name))
-        distribution(self.prompt_tokens)
-        distribution(self.output_tokens)
-        if self.max_drift <= 1:
-            raise LoadError(f"--max-drift is a ratio and must be above 1, not {self.max_drift:g}")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
-    if not isinstance(value, int | float) or isinstance(value, bool):
-        return
-    if abs(value) >= 2**63:
-        raise LoadError(f"{flag(name)} is too large")
-    if not (value > 0 or (or_zero and value == 0) or name == "seed"):
-        raise LoadError(f"{flag(name)} must be {'0 or more' if or_zero else 'above 0'}, not {value}")
-
-
-def _check(name: str, value: object) -> None:
-    check_positive(name, value, or_zero=name in MAY_BE_ZERO)
-    if name in ("prompt_tokens", "output_tokens"):
-        distribution(str(value))
-    if name == "arrivals" and value not in PATTERNS:
-        raise LoadError(f"--arrivals is {value!r}: choose from {', '.join(PATTERNS)}")
-
-
-def load_config(path: Path | None, flags: dict[str, object]) -> LoadConfig:
-    """Flags override the file, whose paths are relative to itself."""
-    return LoadConfig(**(_read(path) if path else {}) | flags)  # type: ignore[arg-type]
-
-
-def _read(path: Path) -> dict[str, object]:
-    import yaml
-
-    try:
-        # Nodes rather than values: they know their lines, and a label of `no` or `1.10` stays as typed.
-        root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise LoadError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except yaml.YAMLError as error:
-        raise LoadError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise LoadError(f"{path} must hold `key: value` lines, among them `version: {CONFIG_VERSION}`")
-    settings: dict[str, object] = {}
-    for key, node in root.value:
-        name = str(key.value).lower().replace("-", "_")
-        try:
-            if name in settings:
-                raise LoadError(f"{name} is set twice")
-            if not isinstance(node, yaml.ScalarNode):
-                raise LoadError(f"{name} takes a single value")
-            settings[name] = _parse(name, None if node.tag.endswith(":null") else node.value, path.parent)
-        except LoadError as error:
-            raise LoadError(f"{path}: line {key.start_mark.line + 1}: {error}") from None
-    if settings.pop("version", None) is None:
-        raise LoadError(f"{path} needs the line `version: {CONFIG_VERSION}`")
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def _parse(name: str, text: str | None, folder: Path) -> object:
-    hints = get_type_hints(LoadConfig)
-    if name == "version":
-        if (text or "").removesuffix(".0") != CONFIG_VERSION:
-            raise LoadError(f"version is {text}, and this Baton reads version {CONFIG_VERSION}")
-        return text
-    if name not in hints:
-        close = difflib.get_close_matches(name, hints, 1)
-        raise LoadError(f"unknown setting {name!r}" + (f": did you mean {close[0]}?" if close else ""))
-    if text is None:
-        return None
-    kind, text = (get_args(hints[name]) or [hints[name]])[0], text.strip()
-    text = text.lower() if name == "arrivals" else text
-    truths = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    try:
-        value = truths[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise LoadError(f"{name} is {text!r}: it must be {wanted}") from None
-    _check(name, value)
-    return folder / value.expanduser() if isinstance(value, Path) else value
+class LoadConfig(WorkloadConfig, ServerConfig):
+    label: str | None = setting(None, OUTPUT, "The run's name in reports. Default: its folder's.")

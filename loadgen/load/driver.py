@@ -2,13 +2,14 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter, process_time
 
 from loadgen.clients import Client
 from loadgen.load.watch import Sample, Thinned, cluster_gauges
 from loadgen.records import Message, Record
+from loadgen.signals import until
 from loadgen.workload.plan import Conversation, Workload
 
 SAMPLE_INTERVAL_S = 0.5
@@ -17,7 +18,7 @@ STALL_PROBE_S = 0.05
 
 @dataclass
 class Run:
-    """Filled in as it goes. Requests still in flight when it is stopped have no record."""
+    """A run's measurements so far. Requests that are in flight when it is stopped get no record."""
 
     planned: int
     records: list[Record] = field(default_factory=list)  # in order of ending
@@ -42,7 +43,7 @@ async def run_workload(
     stop: asyncio.Event | None = None,
     progress: Callable[[Run], None] | None = None,
 ) -> Run:
-    """A closed loop of `concurrency` streams, or else an open loop at each conversation's `arrival_s`.
+    """Runs a closed loop of `concurrency` streams, or else an open loop that follows each `arrival_s`.
 
     An open loop's arrivals wait while `max_in_flight` are open, and the wait counts as latency.
     `watch` samples the server's queues and pools meanwhile.
@@ -64,19 +65,6 @@ async def run_workload(
     return driver.run
 
 
-async def until(stop: asyncio.Event | None, work: Coroutine[None, None, None]) -> None:
-    """Runs `work`, and cancels it if `stop` is set first."""
-    task, stopped = asyncio.create_task(work), asyncio.create_task((stop or asyncio.Event()).wait())
-    try:
-        await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        task.cancel()
-        stopped.cancel()
-        await asyncio.wait([task, stopped])
-    if not task.cancelled():
-        task.result()
-
-
 class _Driver:
     def __init__(self, client: Client, workload: Workload, think_s: float) -> None:
         self.client, self.workload, self.think_s = client, workload, think_s
@@ -94,15 +82,15 @@ class _Driver:
                 group.create_task(user(queue))
 
     async def open_loop(self, max_in_flight: int | None) -> None:
-        seats = asyncio.Semaphore(max_in_flight or len(self.workload.conversations))
+        permits = asyncio.Semaphore(max_in_flight or len(self.workload.conversations))
         async with asyncio.TaskGroup() as group:
             for conversation in self.workload.conversations:
                 due = self.start + conversation.arrival_s
                 await asyncio.sleep(due - perf_counter())
-                self.run.held_back |= seats.locked()
-                await seats.acquire()
+                self.run.held_back |= permits.locked()
+                await permits.acquire()
                 task = group.create_task(self._converse(conversation, due))
-                task.add_done_callback(lambda _: seats.release())
+                task.add_done_callback(lambda _: permits.release())
 
     async def _converse(self, conversation: Conversation, due: float | None) -> None:
         history: tuple[Message, ...] = ()
@@ -136,7 +124,7 @@ class _Driver:
         self.run.output_tokens += 0 if record.error else record.output_tokens
 
     async def time_stalls(self) -> None:
-        """A busy client stamps chunks late, which would pass for a slow server."""
+        """Measures how late timers fire: a busy client stamps chunks late, which looks like a slow server."""
         while True:
             due = perf_counter() + STALL_PROBE_S
             await asyncio.sleep(STALL_PROBE_S)

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from loadgen.clients import Client
 from loadgen.errors import LoadError
-from loadgen.load.config import MAX_REQUESTS, LoadConfig
+from loadgen.load.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
 from loadgen.load.driver import Run, run_workload
 from loadgen.load.summary import Spread, Summary, Targets, spread, summarise
 from loadgen.workload.arrivals import arrival_times
@@ -23,7 +23,7 @@ GOOD_FRACTION = 0.9
 SWEEP_PRECISION = 1.1
 SWEEP_START_RATE = 1.0
 SWEEP_STEP_S = 30
-SWEEP_STEP_REQUESTS = 20  # at least
+SWEEP_STEP_REQUESTS = 20  # the fewest in a step
 WARMUP_EDITION = -1
 
 
@@ -60,7 +60,7 @@ class Step:
         return len(self.run.records) == self.run.planned
 
 
-def plan(config: LoadConfig, counter: TokenCounter, context: int | None, edition: int = 0) -> Workload:
+def plan(config: WorkloadConfig, counter: TokenCounter, context: int | None, edition: int = 0) -> Workload:
     rate = config.rate or (SWEEP_START_RATE if config.sweep else None)
     count = config.requests
     if rate and config.duration:
@@ -106,7 +106,7 @@ def plan(config: LoadConfig, counter: TokenCounter, context: int | None, edition
     return workload.arriving_at([time * config.time_scale for time in times])
 
 
-def outline(config: LoadConfig, workload: Workload, context: int | None) -> Outline:
+def outline(config: WorkloadConfig, workload: Workload, context: int | None) -> Outline:
     turns, starts = workload.turns, len(workload.conversations)
     span = None if config.streams else workload.conversations[-1].arrival_s
     prompt_tokens = sum(turn.prompt_tokens for turn in turns)
@@ -131,7 +131,7 @@ def outline(config: LoadConfig, workload: Workload, context: int | None) -> Outl
     )
 
 
-def workload_notes(config: LoadConfig, workload: Workload, context: int | None) -> list[str]:
+def workload_notes(config: WorkloadConfig, workload: Workload, context: int | None) -> list[str]:
     notes, turns = [], workload.turns
     if workload.clipped:
         notes.append(
@@ -159,7 +159,7 @@ async def run_experiment(
     stop: asyncio.Event | None = None,
     progress: Callable[[str, Run], None] = lambda *_: None,
 ) -> list[Step]:
-    """One step, or a sweep's steps in the order in which they ran."""
+    """Returns the one step of a plain run, or a sweep's steps in the order in which they ran."""
     context = config.max_model_len or client.context
     targets = Targets(config.slo_ttft_ms or None, config.slo_tpot_ms or None, config.slo_e2e_ms or None)
 
@@ -207,7 +207,7 @@ async def run_experiment(
 
 
 def next_rate(verdicts: dict[float, bool]) -> float | None:
-    """Doubles or halves until one rate passes and one fails, then bisects. None once they are close."""
+    """Doubles or halves until one rate passes and one fails, then bisects. Returns None when done."""
     passed = max((rate for rate, good in verdicts.items() if good), default=None)
     failed = min((rate for rate, good in verdicts.items() if not good), default=None)
     if passed and failed:

@@ -141,7 +141,7 @@ def _spans(record: Record) -> list[tuple[str, float, float]]:
     if record.error:
         ends += [("failed", record.ended)]
     elif record.stages:
-        # The two clocks meet at the first token; time in the network before it shows as queueing.
+        # The server's timings are aligned at the first token, so earlier network time shows as queueing.
         queue, prefill, transfer, decode = STAGES
         ends += [
             (queue, max(record.sent, first_token - record.stages[prefill])),
@@ -162,7 +162,7 @@ def timestamp() -> str:
 
 
 def make_folder(out: Path | None, kind: str) -> Path:
-    """Called before the run, so that a folder that cannot be written costs no measurement."""
+    """Call this before the run, so that an unwritable folder is reported before anything is measured."""
     folder = out or Path("results") / f"{kind}-{datetime.now():%Y%m%d-%H%M%S}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

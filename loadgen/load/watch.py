@@ -10,7 +10,7 @@ Sample = dict[str, float]  # "t" in seconds, and gauges named "kind" or "kind/wh
 
 
 class Thinned(Generic[T]):
-    """Evenly spaced items from all that were added: whenever it fills, it keeps every other one."""
+    """Keeps an evenly spaced sample of the items added. Whenever it fills, it drops every other one."""
 
     def __init__(self, limit: int = 512) -> None:
         self.items: list[T] = []
@@ -28,7 +28,7 @@ def cluster_gauges(status: ClusterStatus | None) -> Sample:
     if status is None:
         return {}
     gauges = Counter({"waiting/router": status.waiting_for_worker})
-    for pool in status.pools:  # An empty one has no worker to name it.
+    for pool in status.pools:  # An empty pool needs its gauges too.
         gauges[f"waiting/{pool.role}"] = gauges[f"workers/{pool.role}"] = 0
     for worker in status.workers:
         gauges[f"waiting/{worker.role}"] += worker.waiting

@@ -11,11 +11,12 @@ from loadgen.report.svg import PALETTE, Line, line_chart, number, span_chart
 Runs = Sequence[tuple[Result, Charts]]
 
 LATENCIES = {
-    "ttft_ms": "Time to first token",
-    "itl_ms": "Inter-token latency",
-    "tpot_ms": "Time per output token",
-    "e2e_ms": "End-to-end latency",
+    "ttft_ms": "Time to first token (TTFT)",
+    "itl_ms": "Inter-token latency (ITL)",
+    "tpot_ms": "Time per output token (TPOT)",
+    "e2e_ms": "End-to-end latency (E2E)",
 }
+SHORT_NAMES = {"ttft_ms": "TTFT", "itl_ms": "ITL", "tpot_ms": "TPOT", "e2e_ms": "E2E"}
 STAGE_COLORS = {
     "client lag": "#111827",
     "queue": "#b9c0cb",
@@ -31,8 +32,8 @@ SERVER_GAUGES = {
     "pages": ("KV pages held", "pages"),
 }
 ABOUT_LATENCY = (
-    "In milliseconds, from each request's scheduled arrival. Inter-token latency is the gap between chunks; "
-    "time per output token is a request's mean."
+    "In milliseconds, from each request's scheduled arrival. ITL is the time between two chunks, "
+    "and TPOT is one request's mean time for each token after its first."
 )
 
 
@@ -59,9 +60,9 @@ def load_page(runs: Runs) -> Page:
             *(
                 (f"{title}, p50", _time(spread["p50"]), f"p99 {_time(spread['p99'])}")
                 for title, spread in [
-                    ("First token", result["ttft_ms"]),
-                    ("Inter-token", result["itl_ms"]),
-                    ("End to end", result["e2e_ms"]),
+                    ("TTFT", result["ttft_ms"]),
+                    ("ITL", result["itl_ms"]),
+                    ("E2E", result["e2e_ms"]),
                 ]
             ),
         ],
@@ -125,7 +126,7 @@ def _comparison(runs: Runs) -> Page:
         rows.append(
             row("Highest passing rate", [r["sweep"]["max_rate"] if r["sweep"] else None for r in results])
         )
-    for name, title in LATENCIES.items():
+    for name, title in SHORT_NAMES.items():
         rows += [row(f"{title} {p}, ms", [_latency(r, name)[p] for r in results]) for p in ("p50", "p99")]
     notes = [f"{r['label']}: {note}" for r in results for note in r["notes"]]
     sizes = {(r["workload"]["total_prompt_tokens"], r["workload"]["total_output_tokens"]) for r in results}
@@ -159,7 +160,7 @@ def _verdict(result: Result) -> tuple[bool, str]:
 
 
 def _targets(result: Result) -> str:
-    limits = [(LATENCIES[name].lower(), limit) for name, limit in result["targets"].items() if limit]
+    limits = [(SHORT_NAMES[name], limit) for name, limit in result["targets"].items() if limit]
     return ", ".join(f"{title} ≤ {number(limit)} ms" for title, limit in limits) or "no failure"
 
 
@@ -240,7 +241,7 @@ def _against_load(results: Sequence[Result]) -> Section:
     about, table = "Solid lines are medians, and dashed ones the 90th percentile.", None
     if len(results) == 1:
         about += " The rest of the report shows the fastest step that passed, or else the slowest."
-        head = ["Requests/s", "Met targets", "Failed", "Tokens/s", "First token p90, ms", "Per token p90, ms"]
+        head = ["Requests/s", "Met targets", "Failed", "Tokens/s", "TTFT p90, ms", "TPOT p90, ms"]
         rows = [
             [
                 number(rate),

@@ -1,7 +1,5 @@
 """Progress and results in the terminal. Text from users and servers is never read as markup or escapes."""
 
-import asyncio
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +36,7 @@ def say(text: str, style: str = "") -> None:
 
 
 def show_page(page: Page) -> None:
-    """All but the charts and the set-up."""
+    """Prints everything on the page but the charts and the set-up."""
     say(page.title, "bold")
     say(page.subtitle)
     if page.tiles:
@@ -73,11 +71,3 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
     ) as bar:
         task = bar.add_task("Starting", total=1)
         yield update
-
-
-def stop_on_signal() -> asyncio.Event:
-    """Set by Ctrl-C or SIGTERM, so that what was measured can still be written."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop

@@ -17,7 +17,7 @@ from loadgen.records import Record, Request
 from loadgen.workload.text import Passage, Writer
 
 OF_EACH_KIND = 4
-LINE_REPEATS = 3  # with two, a small model's choice is sometimes close
+LINE_REPEATS = 3  # With only two, a small model's choice of token is sometimes close.
 LEAD_WORDS = 8
 ANSWER_TOKENS = 8
 PROSE_TOKENS = 48
@@ -94,7 +94,7 @@ class Canaries:
         return canary, replace(request, cache_salt=f"{self._run}/{edition}" if self.salted else None)
 
     def judge(self, canary: Canary, answer: str) -> str | None:
-        """Why the answer shows corruption, if it does."""
+        """Returns why the answer shows corruption, or None if it does not."""
         self.replays += 1
         canary.began_wrongly.append(answer.split()[:1] != canary.answer.split()[:1])
         if answer == canary.answer:

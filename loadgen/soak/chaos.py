@@ -27,12 +27,12 @@ BUSY_WAIT_S = 10  # A fault waits this long for its victim to have work.
 RECOVERY_LIMIT_S = 300
 EXIT_LIMIT_S = 60
 # Tokens that were on their way still arrive after the worker has gone, so a pause may begin this late.
-ECHO_S = 1.0
+IN_FLIGHT_S = 1.0
 
 
 @dataclass(frozen=True)
-class Blow:
-    """A planned fault. `worker` and `rank` are fractions of the way along a pool and a worker."""
+class PlannedFault:
+    """`worker` and `rank` lie between 0 and 1, and pick a worker of the pool and a rank of that worker."""
 
     due_s: float
     kind: str
@@ -54,27 +54,27 @@ class Fault:
     noticed_s: float | None = None
     replaced_s: float | None = None
     longest_pause_s: float = 0.0  # between two chunks of a stream
-    longest_first_token_s: float = 0.0
+    longest_first_token_s: float = 0.0  # the longest TTFT; this name is a key of summary.json
     canaries: int = 0  # under way, on any worker
 
 
-def schedule(seed: int, count: int, duration_s: float, roles: list[str]) -> Iterator[Blow]:
+def schedule(seed: int, count: int, duration_s: float, roles: list[str]) -> Iterator[PlannedFault]:
     """One fault in each equal slice of the time. Every kind meets every role before any pair repeats."""
     draw = random.Random(f"chaos/{seed}")
     deck: list[tuple[str, str]] = []
     for index in range(count):
         deck = deck or draw.sample(pairs := list(product(SIGNALS, roles)), len(pairs))
         due_s = (index + draw.uniform(0.1, 0.6)) * duration_s / count
-        yield Blow(due_s, *deck.pop(), draw.random(), draw.random() if draw.random() < 0.75 else None)
+        yield PlannedFault(due_s, *deck.pop(), draw.random(), draw.random() if draw.random() < 0.75 else None)
 
 
 class Chaos:
     def __init__(self, cluster_pid: int, seed: int, count: int, duration_s: float) -> None:
         self.planned = count
         self.faults: list[Fault] = []
-        self.problems: dict[str, str] = {}  # the first for each check
+        self.problems: dict[str, str] = {}  # the first problem that each check found
         self.done = False
-        self.stopped = False  # the cluster has, and what it left was looked for
+        self.stopped = False  # true once the cluster has stopped and `sweep` has run
         self._root = psutil.Process(cluster_pid)
         self._seed, self._duration_s = seed, duration_s
         self._seen = {self._root}
@@ -82,22 +82,22 @@ class Chaos:
         self._start = 0.0
 
     async def run(self, client: Client, start: float) -> None:
-        """Goes on watching the cluster after the last fault, until it is cancelled."""
+        """Injects the planned faults, and then watches the cluster until it is cancelled."""
         self._client, self._start = client, start
         await self._until(lambda: bool(self._workers), RECOVERY_LIMIT_S)
         whole = self._ready_by_role()
-        for blow in schedule(self._seed, self.planned, self._duration_s, sorted(whole)):
-            await self._until(lambda: False, start + blow.due_s - perf_counter())
-            if not await self._strike(blow, whole):
+        for planned in schedule(self._seed, self.planned, self._duration_s, sorted(whole)):
+            await self._until(lambda: False, start + planned.due_s - perf_counter())
+            if not await self._inject(planned, whole):
                 break
         self.done = True
         await self._until(lambda: False, float("inf"))
 
     def observe(self, record: Record, *, canary: bool) -> None:
-        """Puts a finished request's waits down to the faults that they overlap."""
+        """Attributes a finished request's TTFT and pauses to the faults that they overlap."""
         times = [at - self._start for at in (record.sent, *record.chunks)]
         for fault in self.faults:
-            until = fault.at_s + ECHO_S + (float("inf") if fault.noticed_s is None else fault.noticed_s)
+            until = fault.at_s + IN_FLIGHT_S + (float("inf") if fault.noticed_s is None else fault.noticed_s)
             fault.canaries += canary and times[0] < fault.at_s < times[-1]
             for index, (before, after) in enumerate(pairwise(times) if times[-1] > fault.at_s else ()):
                 if after > fault.at_s and before < until:
@@ -111,7 +111,7 @@ class Chaos:
             self._seen.update(self._root.children(recursive=True))
 
     async def sweep(self) -> None:
-        """Call once the cluster has been stopped. It ends whatever that left."""
+        """Reports and kills any process that outlived the cluster. Call it after stopping the cluster."""
         deadline = perf_counter() + EXIT_LIMIT_S
         while (left := _alive(self._seen)) and perf_counter() < deadline:
             await asyncio.sleep(POLL_S)
@@ -122,27 +122,27 @@ class Chaos:
                 process.kill()
         self.stopped = True
 
-    async def _strike(self, blow: Blow, whole: Counter[str]) -> bool:
-        """False if the cluster did not recover."""
+    async def _inject(self, planned: PlannedFault, whole: Counter[str]) -> bool:
+        """Injects one fault, and returns whether the cluster recovered from it."""
 
         def victim() -> WorkerStatus | None:
-            pool = [w for w in self._workers if w.role == blow.role and w.state == "ready"]
-            return pool[int(blow.worker * len(pool))] if pool else None
+            pool = [w for w in self._workers if w.role == planned.role and w.state == "ready"]
+            return pool[int(planned.worker * len(pool))] if pool else None
 
         await self._until(lambda: bool((worker := victim()) and worker.running), BUSY_WAIT_S)
         if not (worker := victim()):
-            self.problems.setdefault("recovery", f"no {blow.role} worker was ready")
+            self.problems.setdefault("recovery", f"no {planned.role} worker was ready")
             return False
         doomed = self._own_processes(worker)
-        ranks = list(range(worker.tp)) if blow.rank is None else [int(blow.rank * worker.tp)]
-        # A worker's supervisor goes with it, unless that is the cluster's own process.
+        ranks = list(range(worker.tp)) if planned.rank is None else [int(planned.rank * worker.tp)]
+        # The worker's supervisor must exit too, unless it is the cluster's own process.
         doomed += [parent] if (parent := doomed[0].parent()) and parent != self._root else []
-        spare = self._ready_by_role()[blow.role] > 1
-        fault = Fault(self._now(), blow.kind, worker.id, ranks, worker.running + worker.waiting, spare)
+        spare = self._ready_by_role()[planned.role] > 1
+        fault = Fault(self._now(), planned.kind, worker.id, ranks, worker.running + worker.waiting, spare)
         self.faults.append(fault)
         for rank in ranks:
-            with suppress(psutil.NoSuchProcess):  # Its supervisor was quicker.
-                doomed[rank].send_signal(SIGNALS[blow.kind])
+            with suppress(psutil.NoSuchProcess):  # The supervisor may have killed this rank already.
+                doomed[rank].send_signal(SIGNALS[planned.kind])
 
         if await self._until(lambda: all(w.id != worker.id for w in self._workers), RECOVERY_LIMIT_S):
             fault.noticed_s = self._now() - fault.at_s

@@ -7,7 +7,7 @@ PAUSE_TARGETS_S = {"kill": 2, "freeze": 10}
 
 
 def longest_pauses(chaos: Chaos) -> dict[str, float]:
-    """By kind, of the faults that had a spare worker."""
+    """The longest pause for each kind of fault. Only faults that left a spare worker count."""
     pauses: dict[str, float] = {}
     for fault in chaos.faults:
         if fault.had_spare:
@@ -29,8 +29,8 @@ def pause_notes(chaos: Chaos) -> list[str]:
 
 
 def fault_section(chaos: Chaos) -> Section:
-    head = ["Fault", "At", "Its requests", "Longest pause", "Slowest first token", "Noticed", "Replaced"]
-    about = "Seconds. Pauses and first tokens are those of every request that was under way, on any worker."
+    head = ["Fault", "At", "Its requests", "Longest pause", "Longest TTFT", "Noticed", "Replaced"]
+    about = "In seconds. A pause is an ITL. Pauses and TTFTs cover every request under way, on any worker."
     return Section("Faults", about, Table(head, [_row(fault) for fault in chaos.faults]))
 
 

@@ -11,7 +11,7 @@ from protos.admin_pb2 import ClusterStatus
 
 
 class HostPools:
-    """Puts a worker's growth down to its pool in those rounds in which it set a record for pages in use.
+    """Attributes a worker's growth to its KV pool in the rounds in which its pages in use set a record.
 
     Records become rare once the prefix cache is full, so a leak shows in all the other rounds.
     """
@@ -30,7 +30,7 @@ class HostPools:
                 self._set_record.add(worker.id)
 
     def end_round(self, gauges: Sample) -> Sample:
-        """For each "memory/process", an "unexplained/process" that leaves out its pool's growth so far."""
+        """For each "memory/process", returns an "unexplained/process" without its pool's growth."""
         unexplained = {}
         for name, resident in gauges.items():
             kind, _, process = name.partition("/")

@@ -15,13 +15,13 @@ from itertools import count
 from time import perf_counter
 
 from loadgen.clients import Client
-from loadgen.load.config import SoakConfig
-from loadgen.load.driver import until
 from loadgen.load.summary import latencies_ms, spread
 from loadgen.load.watch import Sample, Thinned
 from loadgen.records import Record, Request
+from loadgen.signals import until
 from loadgen.soak.canaries import Canaries
 from loadgen.soak.chaos import Chaos
+from loadgen.soak.config import SoakConfig
 from loadgen.soak.pools import HostPools
 from loadgen.workload.plan import chat_workload
 from loadgen.workload.tokens import TokenCounter
@@ -29,7 +29,7 @@ from loadgen.workload.tokens import TokenCounter
 ROUNDS = 20
 MAX_ROUND_S = 60
 PLANNED_LENGTHS = 1024
-# Every round follows this pattern, which has each kind early so that even a short round has them all.
+# Every round sends its requests in this pattern. Each kind comes early, so even a short round has them all.
 MIX: tuple[str, ...] = ("canary", "normal", "cancel", "bad", *["normal"] * 3, "canary", *["normal"] * 4)
 MIX += ("cancel", "canary", *["normal"] * 6)
 # Only a canary shows whether an answer that was resumed is still right.
@@ -110,7 +110,7 @@ class Soak:
         round_s = min(self.config.duration / ROUNDS, MAX_ROUND_S)
         while (left := self._seconds_left()) > 0:
             reading = await self._round(min(round_s, left))
-            if left < round_s:  # a short last round has other lengths, and does not compare
+            if left < round_s:  # A short last round has other lengths, so its latencies do not compare.
                 reading = {}
             reading |= await self._idle_gauges()
             reading |= self._pools.end_round(reading)
@@ -160,7 +160,7 @@ class Soak:
         elif kind == "cancel":
             await self._abandon(request, record)
         elif kind == "bad":
-            await self.client.send(self._spoil(request), record, leave_after=1)
+            await self.client.send(self._make_invalid(request), record, leave_after=1)
             if record.error in REJECTED or not record.error:
                 self.counts["bad" if record.error else "bad_accepted"] += 1
                 return None
@@ -193,16 +193,16 @@ class Soak:
                     request, record, self._draw.randint(1, max(1, request.max_tokens // 2))
                 )
 
-    def _spoil(self, request: Request) -> Request:
-        spoilt = [
+    def _make_invalid(self, request: Request) -> Request:
+        invalid = [
             replace(request, temperature=-1),
             replace(request, top_p=2),
             replace(request, max_tokens=-5),
             replace(request, prompt=""),
         ]
         if self._context:
-            spoilt.append(replace(request, max_tokens=2**30))
-        return self._draw.choice(spoilt)
+            invalid.append(replace(request, max_tokens=2**30))
+        return self._draw.choice(invalid)
 
     async def _idle_gauges(self) -> Sample:
         # Status lags by a heartbeat, and cancelled work may hold pages until its lease ends.

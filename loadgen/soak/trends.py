@@ -1,4 +1,4 @@
-"""Telling growth from noise and from warming up, in one reading a round."""
+"""Tells real growth from noise and from warm-up, given one reading for each round."""
 
 from collections.abc import Sequence
 from statistics import median, quantiles
@@ -7,7 +7,7 @@ MIN_READINGS = 8
 
 
 def thirds(readings: Sequence[float]) -> tuple[float, float, float] | None:
-    """The early, middle and late medians, leaving out the first quarter. None if there are too few."""
+    """Returns the early, middle and late medians after the first quarter, or None for too few readings."""
     if len(readings) < MIN_READINGS:
         return None
     early, middle, late = map(median, _split(readings))
@@ -21,12 +21,12 @@ def _split(readings: Sequence[float]) -> tuple[Sequence[float], ...]:
 
 
 def leaks(early: float, middle: float, late: float, allowed: float) -> bool:
-    """Growth that is still going on. A cache that filled and then levelled off is no leak."""
+    """A leak is growth that is still going on. A cache that filled and then levelled off is no leak."""
     return late - early > allowed and late - middle > allowed / 4
 
 
 def drifts(readings_ms: Sequence[float], allowed_ratio: float, floor_ms: float) -> bool:
-    """A rise that stands clear of the scatter between rounds: the quartiles do not overlap."""
+    """Drift is a rise that stands clear of the scatter between rounds: the quartiles do not overlap."""
     early, _, late = _split(readings_ms)
     _, early_median, early_high = quantiles(early, method="inclusive")
     late_low, late_median, _ = quantiles(late, method="inclusive")

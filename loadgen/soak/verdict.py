@@ -15,13 +15,13 @@ from loadgen.soak.trends import MIN_READINGS, drifts, leaks, thirds
 
 MB = 1e6
 # The latencies that are watched, each with a rise in milliseconds that is too small to matter.
-DRIFT_FLOORS = {"ttft_ms/p50": ("time to first token", 50), "tpot_ms/p50": ("time per output token", 5)}
+DRIFT_FLOORS = {"ttft_ms/p50": ("TTFT", 50), "tpot_ms/p50": ("TPOT", 5)}
 CHARTS = {
     "memory": ("Resident memory when idle", "MB", MB),
     "unexplained": ("The same, less the growth of KV pools", "MB", MB),
     "files": ("Open files when idle", "files", 1),
-    "ttft_ms": ("Time to first token", "ms", 1),
-    "tpot_ms": ("Time per output token", "ms", 1),
+    "ttft_ms": ("Time to first token (TTFT)", "ms", 1),
+    "tpot_ms": ("Time per output token (TPOT)", "ms", 1),
     "tokens_per_s": ("Throughput", "output tokens a second", 1),
     "pages": ("KV pages held when idle", "pages", 1),
 }

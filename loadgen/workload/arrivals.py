@@ -5,11 +5,11 @@ import random
 from itertools import accumulate
 
 PATTERNS = ("poisson", "bursty", "constant", "ramp")
-BURSTY_SHAPE = 1 / 9  # gamma gaps whose deviation is three times their mean
+BURSTY_SHAPE = 1 / 9  # gamma intervals whose deviation is three times their mean
 
 
 def arrival_times(pattern: str, rate: float, count: int, seed: int) -> list[float]:
-    """Seconds from the start. The gaps average exactly 1 / rate, so even a short run offers that rate."""
+    """Returns seconds from the start. Intervals average exactly 1 / rate, even in a short run."""
     draw = random.Random(f"arrivals/{seed}")
     if pattern == "constant":
         times = [float(index) for index in range(count)]

@@ -27,7 +27,7 @@ Lines = Iterator[tuple[int, str]]
 
 
 def read_trace(path: Path, limit: int | None = None, length_scale: float = 1.0) -> list[Conversation]:
-    """The first `limit` rows, in order of arrival and starting at time 0. The content tells the format."""
+    """Returns the first `limit` rows by arrival time, from 0. The format is detected from the content."""
     with _lines(path) as lines:
         first = list(islice(lines, 1))
         read = _mooncake if first and first[0][1].lstrip().startswith(("{", "[")) else _azure
@@ -38,7 +38,7 @@ def read_trace(path: Path, limit: int | None = None, length_scale: float = 1.0) 
 
 
 def read_prompts(path: Path, counter: TokenCounter, output_tokens: str, seed: int) -> list[Conversation]:
-    """One object a line, with `prompt` or `messages`, and perhaps `max_tokens`."""
+    """Reads one JSON object a line, with `prompt` or `messages`, and perhaps `max_tokens`."""
     draw, output_length = random.Random(f"lengths/{seed}"), distribution(output_tokens)
     conversations = []
     with _lines(path) as lines:

@@ -56,7 +56,7 @@ class Workload:
     ignore_eos: bool = True
     edition: int = 0  # another edition has the same lengths and other words
     clipped: int = 0  # requests shortened to fit the context
-    skipped: int = 0  # requests left out because they could not be
+    skipped: int = 0  # requests left out because they could not be shortened
 
     @property
     def turns(self) -> list[Turn]:
@@ -73,7 +73,7 @@ class Workload:
         if prompt is None:
             reserve = 0 if self.chat else self.writer.counter.special_tokens
             prompt = self.writer.write(turn.passages, salt, reserve=reserve)
-        elif self.edition:  # the user's own words cannot change, so something new goes before them
+        elif self.edition:  # A user's prompt cannot be reworded, so a new sentence goes before it.
             opening = self.writer.opening(salt)
             if isinstance(prompt, str):
                 prompt = f"{opening}\n{prompt}"
@@ -88,7 +88,7 @@ class Workload:
         return replace(self, conversations=timed)
 
     def fitted(self, context: int) -> "Workload":
-        """Shortens what would overflow, but leaves out the user's own prompts and late turns that would."""
+        """Shortens generated first turns that overflow the context, and drops other turns that overflow."""
         kept, clipped = [], 0
         for conversation in self.conversations:
             room, turns = context - (CHAT_TEMPLATE_TOKENS if self.chat else 0), list[Turn]()
@@ -113,7 +113,7 @@ class Workload:
         return replace(self, conversations=kept, clipped=clipped, skipped=skipped)
 
     def repeated_prefix_tokens(self) -> int:
-        """Generated prompt tokens that an earlier conversation also began with."""
+        """Counts the generated prompt tokens that an earlier conversation also began with."""
         seen: dict[str, int] = {}
         repeated = 0
         for conversation in self.conversations:

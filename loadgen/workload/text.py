@@ -44,7 +44,7 @@ FILLER = "a"  # one token in any vocabulary, though the space before it may be a
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """Stands for text: the same key gives the same words."""
+    """Text that is yet to be written. The same key always gives the same words."""
 
     key: str
     tokens: int
@@ -61,7 +61,7 @@ class Writer:
             self._cost(" ".join(phrases))
 
     def write(self, passages: Sequence[Passage], salt: str, *, reserve: int = 0) -> str:
-        """Text of the passages' total length, less `reserve` tokens that the server will add."""
+        """Returns text of the passages' total length, less `reserve` tokens that the server will add."""
         pieces: list[str] = []
         for passage in passages:
             left = passage.tokens if pieces else max(1, passage.tokens - reserve)

@@ -22,13 +22,13 @@ class TokenCounter:
         self.count_appended = cache(self._count_appended)
 
     def count(self, text: str) -> int:
-        """Without the special tokens that a server adds to a prompt."""
+        """The count leaves out the special tokens that a server adds to a prompt."""
         if self._tokenizer:
             return len(self._tokenizer.encode(text, add_special_tokens=False))
         return sum(max(1, round(len(word) / CHARACTERS_PER_TOKEN)) for word in text.split())
 
     def _count_appended(self, word: str) -> int:
-        # Measured behind another word, as SentencePiece treats the start of a text specially.
+        # The word is counted behind another, because SentencePiece treats the start of a text specially.
         return self.count(f"a {word}") - self.count("a")
 
 
@@ -54,7 +54,7 @@ def _fetch(name: str) -> str:
 
 
 def choose_tokenizer(given: str | None, model: str) -> tuple[TokenCounter, list[str]]:
-    """The counter, and a note if it only estimates. A tokenizer that the user named must load."""
+    """Returns the counter, and a note if it only estimates. A tokenizer that the user named must load."""
     estimate = f"Prompt lengths are estimates, at about {CHARACTERS_PER_TOKEN} letters a token"
     try:
         counter = load_tokenizer(given or model)

@@ -1,9 +1,12 @@
 import asyncio
+import json
 import sys
+from typing import NamedTuple
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from deploy.cli.main import main
 from loadgen.workload.tokens import load_tokenizer
 from tests.support.mock_server import Mock
 
@@ -29,25 +32,41 @@ async def mock():
         yield server
 
 
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
 @pytest.fixture
-async def baton(word_tokenizer, tmp_path):
-    """Starts `baton COMMAND` as a process, writing to tmp_path / "out"."""
-    started = []
+async def baton(word_tokenizer, tmp_path, monkeypatch, capsys):
+    """Runs `baton COMMAND` in this process, with its results in tmp_path / "out".
 
-    async def start(command, *arguments):
-        if command != "report":
+    The command runs on a thread, and hands its coroutine to the test's event loop. That loop is on the main
+    thread, so it can take signals, and it also runs the mock server.
+    """
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(asyncio, "run", lambda work: asyncio.run_coroutine_threadsafe(work, loop).result())
+    monkeypatch.chdir(tmp_path)
+
+    def run_main():
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code
+
+    async def run(command, *arguments):
+        if command in ("load", "soak"):
             arguments = ("--tokenizer", word_tokenizer, "--out", "out", *arguments)
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "deploy.cli.main", command, *map(str, arguments)),
-            cwd=tmp_path,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-        started.append(process)
-        return process
+        monkeypatch.setattr(sys, "argv", ["baton", command, *map(str, arguments)])
+        code = await asyncio.to_thread(run_main)
+        out, err = capsys.readouterr()
+        # Python prints a message that is passed to sys.exit, and exits with 1.
+        return Result(1, out, f"{err}{code}\n") if isinstance(code, str) else Result(code, out, err)
 
-    yield start
-    for process in started:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
+    return run
+
+
+@pytest.fixture
+def summary(tmp_path):
+    """Reads the summary.json that `baton` wrote."""
+    return lambda: json.loads((tmp_path / "out/summary.json").read_text())

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 
 from loadgen.clients import connect
-from loadgen.load.config import SoakConfig
 from loadgen.load.watch import Thinned
 from loadgen.records import Record
+from loadgen.soak.config import SoakConfig
 from loadgen.soak.pools import HostPools
 from loadgen.soak.runner import Soak
 from loadgen.soak.trends import drifts, leaks, thirds
 from loadgen.soak.verdict import judge, write_report
 from tests.support.mock_server import Mock, copy_answer
 
-# Latency on a shared machine is no test of anything, so drift is allowed except where it is planted.
+# Latency on a shared machine is noisy, so drift is allowed except in the test that plants it.
 CONFIG = SoakConfig(
     duration=600, concurrency=4, prompt_tokens="uniform:5,60", output_tokens="uniform:2,12", max_drift=1000
 )
@@ -111,7 +111,7 @@ async def test_a_pool_that_is_touched_late_is_no_leak_and_hides_none(
 
 
 async def test_a_worker_that_was_replaced_is_named(mock, words, tmp_path):
-    test = await soak(mock.url, words, lambda _: setattr(mock, "decoder", "decode-2"), rounds=2)
+    test = await soak(mock.url, words, lambda _: setattr(mock, "decode_worker", "decode-2"), rounds=2)
     (note,) = write_report(test, tmp_path, [], finished=True).notes
     assert note.endswith("during the soak: decode-1.")
 

@@ -1,6 +1,6 @@
 """A server of known timings that speaks OpenAI's API and Baton's gRPC. A word is a token.
 
-`python -m tests.loadgen.mock_server PORT` runs one for trying the client by hand.
+`python -m tests.support.mock_server PORT` runs one for trying the client by hand.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ def event(**fields):
 
 
 def copy_answer(prompt, count):
-    """Goes on with a line that has begun again, as a language model would."""
+    """Continues a repeated line from its earlier copy, as a language model would."""
     *earlier, last = prompt.split("\n")
     repeats = earlier and earlier[-1].startswith(last)
     cycle = (earlier[-1].removeprefix(last) if repeats else prompt).split()
@@ -41,12 +41,11 @@ class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
     dtype: str = "float32"
     baton: bool = True  # otherwise only OpenAI's routes
     api_key: str | None = None
-    script: list | None = (
-        None  # bytes to send and seconds to wait, in place of an answer; None drops the socket
-    )
+    # In place of an answer: bytes to send, seconds to wait, and None to drop the socket.
+    script: list | None = None
     answer: object = copy_answer
     fault: object = None  # called with each prompt; may return "close", "error", "hang" or "busy"
-    decoder: str = "decode-1"  # whose memory it is
+    decode_worker: str = "decode-1"  # the process that /metrics reports `memory` for
     memory: float = 200e6
     files: int = 30
     leaked_pages: int = 0
@@ -201,7 +200,7 @@ class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
             text="# TYPE baton_process_open_files gauge\n"
             f'baton_process_open_files{{process="router"}} {self.files}\n'
             'baton_process_resident_memory_bytes{process="router"} 1e8\n'
-            f'baton_process_resident_memory_bytes{{process="{self.decoder}"}} {self.memory}\n'
+            f'baton_process_resident_memory_bytes{{process="{self.decode_worker}"}} {self.memory}\n'
         )
 
     async def Status(self, _, context):

@@ -1,1 +1,14 @@
-"""The subcommands of `baton bench`."""
+"""`baton bench`. Each command imports its benchmark only when it runs, so this package is cheap to import."""
+
+import typer
+
+from loadgen.bench.cli import engine, paired, scale, serving
+
+app = typer.Typer(name="bench", help="Run a benchmark.", no_args_is_help=True, add_completion=False)
+app.command()(paired.peers)
+app.command()(paired.prefix)
+app.command()(paired.goodput)
+app.command()(scale.scale)
+app.command()(serving.chat)
+app.command()(serving.batching)
+app.command()(engine.engine)

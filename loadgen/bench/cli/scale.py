@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cluster.config.settings import DEFAULT_MODEL
-from loadgen.bench.cli.paired import Out, chosen, recording
+from loadgen.bench.cli.options import Out, chosen
 
 
 def scale(
@@ -20,6 +20,7 @@ def scale(
     out: Out = None,
 ) -> None:
     """Measure the router and the scheduler under heavy load, with a fake model behind them."""
+    from loadgen.bench.cli.recording import recording
     from loadgen.bench.scale.parts import PARTS, Setup, run_parts
     from loadgen.report.terminal import say
 

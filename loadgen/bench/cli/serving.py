@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster.config.settings import DEFAULT_MODEL
-from deploy.cli.load import one_line_errors
-from loadgen.bench.cli.paired import LengthScale, Model, Out, Pairs, ServeFlags, split_flags
+from loadgen.bench.cli.options import LengthScale, Model, Out, Pairs, ServeFlags
 
 
 def chat(
@@ -20,14 +19,14 @@ def chat(
     out: Out = None,
 ) -> None:
     """Compare Baton with transformers' static `generate` on this machine's CPU."""
-    from loadgen.bench.chat import compare
-    from loadgen.load.results import make_folder, write_json
+    from loadgen.bench.cli.recording import recording
+    from loadgen.bench.paired.chat import compare
+    from loadgen.clients.local_cluster import split_flags
     from loadgen.report.terminal import say
 
-    with one_line_errors():
-        path = make_folder(out, "chat") / "chat.json"
-        write_json(path, compare(model, dtype, split_flags(serve_flags), pairs, requests, concurrency, say))
-    say(f"Results: {path}")
+    flags = split_flags(serve_flags)
+    with recording("chat", out) as (_, keep):
+        keep(compare(model, dtype, flags, pairs, requests, concurrency, say))
 
 
 def batching(
@@ -40,18 +39,14 @@ def batching(
     out: Out = None,
 ) -> None:
     """Compare static, dynamic, length-bucketed, continuous and disaggregated serving."""
-    from loadgen.bench.batching import FORMAT_VERSION, Setup, run_trials
+    from loadgen.bench.batching import Setup, run_trials
     from loadgen.bench.batching_report import batching_page
-    from loadgen.load.results import make_folder, write_json
-    from loadgen.report.terminal import say, show_page
+    from loadgen.bench.cli.recording import recording
+    from loadgen.bench.outcome import Outcome
+    from loadgen.report.terminal import say
 
     setup = Setup(model, slots, requests, rate, rounds, length_scale)
-    with one_line_errors():
-        folder = make_folder(out, "batching")
+    with recording("batching", out) as (_, keep):
         trials = run_trials(setup, say)
-    results = {"format_version": FORMAT_VERSION, "setup": asdict(setup), "trials": list(map(asdict, trials))}
-    write_json(folder / "batching.json", results)
-    page = batching_page(setup, trials)
-    (folder / "report.html").write_text(page.html(), encoding="utf-8")
-    show_page(page)
-    say(f"Report: {folder / 'report.html'}")
+        figures = {"setup": asdict(setup), "trials": list(map(asdict, trials))}
+        keep(Outcome(figures, batching_page(setup, trials)))

@@ -21,7 +21,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Allowed:
-    """Output tokens a second."""
+    """The output tokens a second that each limit allows."""
 
     by_memory: float
     by_matmul: float
@@ -29,7 +29,7 @@ class Allowed:
 
 
 def measure_machine() -> Machine:
-    """On all cores, and by whichever of the libraries' routines is the fastest here."""
+    """Measures on all cores, with whichever routine of torch or NumPy is the fastest here."""
     import torch
 
     torch.set_num_threads(usable_cores())
@@ -41,7 +41,7 @@ def measure_machine() -> Machine:
 
 
 def allowed(machine: Machine, spec: ModelSpec, itemsize: int, turns: Sequence[Turn], streams: int) -> Allowed:
-    """With every batch full, and nothing to pay but the products and the reading of weights and KV."""
+    """Assumes that every batch is full, and that only matmuls and reading weights and KV take time."""
     attention = spec.layers * spec.heads * spec.head_dim
     kv = 2 * spec.layers * spec.kv_heads * spec.head_dim
     body = spec.hidden_size * (2 * attention + kv + 3 * spec.layers * spec.mlp_size)

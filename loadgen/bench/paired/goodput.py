@@ -8,7 +8,7 @@ from statistics import median
 
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
-from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, cache_notes
+from loadgen.bench.outcome import Keep, Outcome, cache_notes
 from loadgen.bench.servers import ServersUnderTest, in_turn
 from loadgen.load.driver import Run
 from loadgen.load.summary import Summary, Targets, summarise
@@ -24,7 +24,7 @@ FLAGS = {
     "auto": ["--disaggregate", "auto"],
     "always": ["--disaggregate", "always"],
 }
-# Prompt and answer lengths.
+# Each workload's prompt lengths and answer lengths.
 WORKLOADS = {
     "prompt-heavy": ("uniform:192,448", "uniform:16,48"),
     "answer-heavy": ("uniform:16,48", "uniform:64,128"),
@@ -41,6 +41,7 @@ class Setup:
     duration_s: float
     rounds: int
     ttft_ms: float
+    # These two are the limits on TPOT and on the longest ITL. Their names are keys of goodput.json.
     mean_gap_ms: float
     longest_gap_ms: float
     length_scale: float
@@ -54,8 +55,8 @@ class Trial:
     round: int
     server: str
     offered_per_s: float
-    good_per_s: float  # within the limits on the first token and the mean gap
-    smooth_per_s: float  # and on the longest gap
+    good_per_s: float  # within the limits on TTFT and TPOT
+    smooth_per_s: float  # also within the limit on the longest ITL
     summary: Summary
 
 
@@ -121,14 +122,13 @@ def _outcome(setup: Setup, capacities: dict[str, float], trials: list[Trial]) ->
         if (its_trials := [trial for trial in trials if trial.workload == name])
     ]
     subtitle = (
-        f"{setup.model}. A request is good if its first token comes within {setup.ttft_ms:g} ms and its gaps "
-        f"average {setup.mean_gap_ms:g} ms or less, and smooth if besides none is over "
+        f"{setup.model}. A request is good if its TTFT is at most {setup.ttft_ms:g} ms and its TPOT "
+        f"at most {setup.mean_gap_ms:g} ms. It is smooth if, in addition, no ITL is over "
         f"{setup.longest_gap_ms:g} ms. Rates are requests a second."
     )
     notes = cache_notes(trial.summary for trial in trials)
     return Outcome(
         {
-            "format_version": FORMAT_VERSION,
             "setup": asdict(setup),
             "capacity_per_s": capacities,
             "trials": list(map(asdict, trials)),
@@ -155,7 +155,7 @@ def _section(name: str, capacity: float, trials: list[Trial]) -> Section:
                 number(median(trial.summary["itl_ms"]["p99"] or 0 for trial in rounds)),
             ]
         )
-    head = ["", "Offered", "Good", "Smooth", "Sent", "First p90, ms", "Mean gap p90", "Gap p99"]
+    head = ["", "Offered", "Good", "Smooth", "Sent", "TTFT p90, ms", "TPOT p90", "ITL p99"]
     figures = [
         Figure(title, line_chart([Line(*line) for line in lines.items()], "offered a second", "a second"))
         for title, lines in (("Good requests", good), ("Smooth requests", smooth))

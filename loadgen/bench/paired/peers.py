@@ -9,8 +9,8 @@ from statistics import median
 from cluster.model.hub import fetch_model
 from cluster.model.spec import read_model_spec
 from loadgen.bench.measure import measure, warm_up
+from loadgen.bench.outcome import Keep, Outcome, Ratio, cache_notes, shown
 from loadgen.bench.paired.floors import Allowed, Machine, allowed, measure_machine
-from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, Ratio, cache_notes, shown
 from loadgen.bench.servers import PORT, ServersUnderTest, in_turn
 from loadgen.errors import LoadError
 from loadgen.load.summary import Summary, summarise
@@ -23,6 +23,8 @@ COLOCATED, DEFAULT = "Baton --colocated 1", "Baton 1 prefill + 1 decode"
 FLAGS = {COLOCATED: ["--colocated", "1"], DEFAULT: []}
 # Each row's cluster, and whether it has one stream rather than many.
 ROWS = {"colocated": (COLOCATED, False), "single": (COLOCATED, True), "default": (DEFAULT, False)}
+# peers.json records each measure by its key here. People see its label.
+LABELS = {"tokens/s": "tokens/s", "gap p99, ms": "ITL p99, ms", "first token p50, ms": "TTFT p50, ms"}
 MEASURES: dict[str, Callable[[Summary], float]] = {
     "tokens/s": lambda summary: summary["output_tokens_per_s"],
     "gap p99, ms": lambda summary: summary["itl_ms"]["p99"] or 0,
@@ -74,7 +76,7 @@ class Comparison:
 
 
 def name_peers(given: Sequence[str]) -> dict[str, str]:
-    """Each is `COMMAND` or `NAME: COMMAND`."""
+    """Returns the commands by name. Each peer is given as `COMMAND` or `NAME: COMMAND`."""
     peers = {}
     for text in given:
         named = re.fullmatch(r"(\w[\w.-]*): +(.*)", text, re.DOTALL)
@@ -94,7 +96,7 @@ def compare(setup: Setup, logs: Path, say: Callable[[str], None], keep: Keep) ->
     widths = list(dict.fromkeys(streams for _, streams in setup.contests))
     loads = {name: [streams for server, streams in setup.contests if server == name] for name in clusters}
     loads |= dict.fromkeys(setup.peers, widths)
-    order = [clusters[0], *setup.peers, *clusters[1:]]  # so that a peer's turn is next to both of Baton's
+    order = [clusters[0], *setup.peers, *clusters[1:]]  # A peer's turn is next to both of Baton's.
     trials: list[Trial] = []
     floors: dict[int, list[Allowed]] = {streams: [] for streams in widths}
     with ServersUnderTest(say) as servers:
@@ -112,7 +114,9 @@ def compare(setup: Setup, logs: Path, say: Callable[[str], None], keep: Keep) ->
                     for streams in loads[name]:
                         summary = summarise(measure(url, workloads[streams], streams))
                         trials.append(Trial(pair, name, streams, summary))
-                        figures = "; ".join(f"{what} {number(of(summary))}" for what, of in MEASURES.items())
+                        figures = "; ".join(
+                            f"{LABELS[what]} {number(of(summary))}" for what, of in MEASURES.items()
+                        )
                         say(f"pair {pair + 1}, {name}, {streams} at a time: {figures}")
             for streams, workload in workloads.items():
                 floors[streams].append(allowed(machine, spec, setup.itemsize, workload.turns, streams))
@@ -156,7 +160,6 @@ def _outcome(
     subtitle = f"{setup.model}. Medians of {trials[-1].pair + 1} pairs; a ratio is Baton's over the peer's."
     return Outcome(
         {
-            "format_version": FORMAT_VERSION,
             "setup": asdict(setup),
             "machine": asdict(machine),
             "allowed_tokens_per_s": [
@@ -172,7 +175,7 @@ def _outcome(
 def _against(peer: str, found: list[Comparison]) -> Section:
     rows = [
         [
-            f"{each.baton.removeprefix('Baton ')}, {each.streams} at a time: {each.measure}",
+            f"{each.baton.removeprefix('Baton ')}, {each.streams} at a time: {LABELS[each.measure]}",
             number(each.baton_median),
             number(each.peer_median),
             shown(each.ratio),

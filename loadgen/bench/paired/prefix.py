@@ -1,4 +1,4 @@
-"""Time to the first token behind a long prefix, when it is new and when it is repeated."""
+"""TTFT behind a long prefix, when the prefix is new and when it is cached."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -6,14 +6,14 @@ from statistics import median
 
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
-from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome, Ratio, shown
+from loadgen.bench.outcome import Keep, Outcome, Ratio, shown
 from loadgen.bench.servers import ServersUnderTest
 from loadgen.report.page import Page, Section, Table
 from loadgen.report.svg import number
 from loadgen.workload.plan import chat_workload
 from loadgen.workload.tokens import TokenCounter, load_tokenizer
 
-OUTPUT_TOKENS = 4  # more than one, so that the KV is handed over
+OUTPUT_TOKENS = 4  # An answer of one token would need no KV transfer.
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _outcome(setup: Setup, pairs: list[Pair]) -> Outcome:
     ratio = Ratio.of(warm, cold)
     cached = median(p.cold_cached_tokens for p in pairs), median(p.warm_cached_tokens for p in pairs)
     rows = [
-        ["First token, ms", number(median(cold)), number(median(warm)), shown(ratio)],
+        ["TTFT, ms", number(median(cold)), number(median(warm)), shown(ratio)],
         ["Cached tokens", *(f"{tokens:,.0f}" for tokens in cached), ""],
     ]
     title = f"{setup.prefix_tokens:,} shared tokens, then {setup.suffix_tokens:,} new ones"
@@ -73,7 +73,6 @@ def _outcome(setup: Setup, pairs: list[Pair]) -> Outcome:
     subtitle = f"{setup.model}, {' '.join(setup.serve_flags)}. Medians of {len(pairs)} pairs."
     return Outcome(
         {
-            "format_version": FORMAT_VERSION,
             "setup": asdict(setup),
             "ratio": ratio and asdict(ratio),
             "pairs": list(map(asdict, pairs)),

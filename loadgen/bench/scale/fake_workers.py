@@ -23,7 +23,7 @@ from workers.runner.batch import Details, Draw, ForwardBatch
 from workers.scheduling.scheduler import Limits, Scheduler
 
 HOST = "127.0.0.1"
-STEP_TOKENS, ASSIST_TOKENS, PREFILL_SEATS = 4096, 32, 256
+STEP_TOKENS, LOCAL_PREFILL_TOKENS, PREFILL_BATCH_SLOTS = 4096, 32, 256
 SERVER_THREADS = 4
 
 
@@ -37,22 +37,21 @@ class Fleet:
     max_model_len: int
 
     @property
-    def all_seats(self) -> int:
+    def all_batch_slots(self) -> int:
         return self.workers // 2 * self.batch_slots
 
     def limits(self, role: str) -> Limits:
-        pages = (
-            2 * self.batch_slots * (self.max_model_len // PAGE_SIZE + 2)
-        )  # for the seats and the reservations
+        # There are pages for a full batch, and for as many reservations again.
+        pages = 2 * self.batch_slots * (self.max_model_len // PAGE_SIZE + 2)
         return Limits(
             page_count=pages,
             page_size=PAGE_SIZE,
             max_model_len=self.max_model_len,
-            max_batch_size=PREFILL_SEATS if role == "prefill" else self.batch_slots,
+            max_batch_size=PREFILL_BATCH_SLOTS if role == "prefill" else self.batch_slots,
             max_step_tokens=STEP_TOKENS,
             staging_tokens=2 * STEP_TOKENS,
             cache_pages=pages,
-            local_prefill_tokens=ASSIST_TOKENS if role == "decode" else 0,
+            local_prefill_tokens=LOCAL_PREFILL_TOKENS if role == "decode" else 0,
         )
 
 
@@ -68,7 +67,7 @@ class _Step:
 
 
 class FakeWorker:
-    """Its step sleeps and then recites `words`. Its links carry each piece's header, and no KV."""
+    """A step sleeps and then samples from `words` in order. A KV transfer carries only chunk headers."""
 
     overlaps = False
 
@@ -132,4 +131,4 @@ class FakeWorker:
 
 
 def _no_processing(_: object) -> NoReturn:
-    raise InvalidRequest("a fake model cannot be steered")
+    raise InvalidRequest("a fake model has no logits to process")

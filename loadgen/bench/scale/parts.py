@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
-from loadgen.bench.paired.outcome import FORMAT_VERSION, Keep, Outcome
+from loadgen.bench.outcome import Keep, Outcome
 from loadgen.bench.scale.fake_workers import Fleet
 from loadgen.bench.scale.rig import Rig, start_rig
 from loadgen.clients import OpenAIClient, connect
@@ -30,9 +30,9 @@ Row = dict[str, str | float]  # by the column's heading
 PROMPT_TOKENS = 64
 STREAMS, STREAMED_TOKENS, STREAMING_STEP_S = 1000, 200, 0.05
 PLANNED_SEQUENCES, PLANNED_CONTEXT, PLANNED_STEPS = 256, 1024, 512
-QUEUED_REQUESTS, QUEUED_TOKENS, QUEUED_SEATS = 4000, 4, 8
+QUEUED_REQUESTS, QUEUED_TOKENS, QUEUED_BATCH_SLOTS = 4000, 4, 8
 QUEUES = [(4, 100), (4, 1000), (40, 1000)]  # workers, and waiting requests
-# Steps lengthen with the fleet, so that the rate, and what one message carries, stay the same.
+# A larger fleet gets slower steps, so the request rate and the size of a report stay the same.
 QUEUED_STEP_S_PER_WORKER = 0.003
 ANSWER_TOKENS, LONG_STREAMS = (500, 2000, 8000), 8
 
@@ -105,11 +105,11 @@ class Bench:
     def queues(self) -> Iterator[Row]:
         requests = self._sized(QUEUED_REQUESTS)
         for workers, waiting in QUEUES:
-            fleet = Fleet(workers, QUEUED_SEATS, workers * QUEUED_STEP_S_PER_WORKER, 4 * PROMPT_TOKENS)
+            fleet = Fleet(workers, QUEUED_BATCH_SLOTS, workers * QUEUED_STEP_S_PER_WORKER, 4 * PROMPT_TOKENS)
             with self._rig(fleet) as rig:
                 warm_up(rig.urls["HTTP"], self._counter)
-                # As many again as there are seats hold a reservation, and so do not count as waiting.
-                streams = self._sized(waiting + 2 * fleet.all_seats)
+                # Each batch slot has one request running and one reserved, and neither counts as waiting.
+                streams = self._sized(waiting + 2 * fleet.all_batch_slots)
                 before = rig.router.cpu_s(), rig.workers.cpu_s()
                 run = measure(
                     rig.urls["HTTP"], self._workload(0, requests, QUEUED_TOKENS), streams, watch=True
@@ -187,7 +187,7 @@ def _outcome(setup: Setup, found: dict[str, list[Row]]) -> Outcome:
     ]
     subtitle = f"A fake model with the tokenizer of {setup.model}."
     return Outcome(
-        {"format_version": FORMAT_VERSION, "model": setup.model, "size": setup.size, **found},
+        {"model": setup.model, "size": setup.size, **found},
         Page("Scale", subtitle, verdicts=[], tiles=[], notes=[], sections=sections),
     )
 

@@ -1,5 +1,6 @@
-"""A router in one process, and the control plane with the fake workers in another, so each has its own bill.
+"""Runs a router in one process, and the control plane with the fake workers in another.
 
+That way the CPU time of each can be read on its own.
 Each process sends its addresses up a pipe, then answers questions on it, and ends when the pipe closes.
 """
 
@@ -32,8 +33,8 @@ MAX_QUEUE = 1 << 20
 READY_POLL_S = 0.1
 
 
-class Part:
-    """One of the two processes."""
+class RigProcess:
+    """Asks one of the two processes about its CPU time and memory."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -45,7 +46,7 @@ class Part:
         self._ask(tracemalloc.start)
 
     def peak_bytes(self) -> float:
-        """Of what Python has allocated since `trace_memory`, whose slowing effect ends here."""
+        """Returns Python's peak allocation since `trace_memory`, and ends the tracing, which is slow."""
         return self._ask(_end_trace)
 
     def _ask(self, question: Callable[[], float | None]) -> float:
@@ -56,18 +57,22 @@ class Part:
 @dataclass(frozen=True)
 class Rig:
     urls: dict[str, str]  # by API
-    router: Part
-    workers: Part
+    router: RigProcess
+    workers: RigProcess
 
 
 @contextmanager
 def start_rig(model: str, fleet: Fleet, words: Sequence[int]) -> Iterator[Rig]:
-    rpc.cluster_token()  # Both inherit it.
+    rpc.cluster_token()  # This puts a token in the environment, which both processes inherit.
     with ExitStack() as stack:
         workers = stack.enter_context(_spawn(_host_workers, fleet, words))
         (control_address,) = _addresses(workers)
         router = stack.enter_context(_spawn(_host_router, model, fleet, control_address))
-        yield Rig(dict(zip(("HTTP", "gRPC"), _addresses(router), strict=True)), Part(router), Part(workers))
+        yield Rig(
+            dict(zip(("HTTP", "gRPC"), _addresses(router), strict=True)),
+            RigProcess(router),
+            RigProcess(workers),
+        )
 
 
 @contextmanager
@@ -93,9 +98,9 @@ def _addresses(pipe: Connection) -> list[str]:
 
 
 def _main(host: Callable[..., Coroutine[None, None, None]], *arguments: object) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the command.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills this process.
     allow_many_open_files()
-    uvloop.run(host(*arguments))  # the loop that Ray gives a replica
+    uvloop.run(host(*arguments))  # Ray runs a replica on uvloop too.
 
 
 async def _host_workers(pipe: Connection, fleet: Fleet, words: Sequence[int]) -> None:
@@ -123,7 +128,7 @@ def _control(address: str) -> ControlClient:
 
 
 async def _answer(pipe: Connection, addresses: list[str]) -> None:
-    gc.freeze()  # as a replica and a rank do
+    gc.freeze()  # A real replica and a real rank do this too.
     pipe.send(addresses)
     try:
         while True:

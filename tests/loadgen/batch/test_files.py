@@ -120,7 +120,7 @@ def test_only_the_same_job_may_resume(three, tmp_path):
         assert arguments[1].read_bytes() == before
 
     complete(three, out := tmp_path / "out.jsonl")
-    note = tmp_path / "out.jsonl.progress"
+    progress = tmp_path / "out.jsonl.progress"
     refused("different input", write_lines(tmp_path / "other.jsonl", map(request, (0, 1, 3))), out)
     refused("begun without --model", three, out, "another")
     refused("other than the input", three, three)
@@ -128,13 +128,13 @@ def test_only_the_same_job_may_resume(three, tmp_path):
         refused("another job is writing", three, out)
     out.write_bytes(out.read_bytes() * 2)
     refused("line 4 is damaged or repeated", three, out)
-    note.write_text('{"format_version": 2}')
+    progress.write_text('{"format_version": 2}')
     refused("format version 2", three, out)
-    note.unlink()
+    progress.unlink()
     refused("exists, and no out.jsonl.progress", three, out)
 
 
-def test_a_file_that_has_the_notes_name_is_not_overwritten(three, tmp_path):
+def test_a_file_that_has_the_progress_files_name_is_not_overwritten(three, tmp_path):
     path = three.rename(tmp_path / "out.progress")
     before = path.read_bytes()
     with pytest.raises(LoadError, match="is not a job's"):

@@ -140,25 +140,23 @@ async def test_a_failing_server_stops_the_job_and_leaves_no_error_rows(run, echo
     assert_answered(await run(40), 40)
 
 
-async def test_the_command_says_how_to_go_on(echo, tmp_path, out):
-    async def command(url, interrupt_when=None):
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "deploy.cli.main", "batch", path, out, "--url", url),
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-        if interrupt_when:
-            await eventually(interrupt_when)
-            process.send_signal(signal.SIGINT)
-        return (await process.communicate())[0].decode(), process.returncode
+async def test_the_command_says_how_to_go_on(echo, baton, tmp_path, out):
+    command = "batch", write_lines(tmp_path / "in.jsonl", [request(0), b"[bold]"]), out, "--url"
+    status, said, err = await baton(*command, f"http://127.0.0.1:{free_ports(1)[0]}")
+    assert (status, said, err.count("\n"), out.read_bytes()) == (1, "", 1, b"")
+    assert "cannot reach" in err
 
-    path = write_lines(tmp_path / "in.jsonl", [request(0), b"[bold]"])
-    said, status = await command(f"http://127.0.0.1:{free_ports(1)[0]}")
-    assert (status, said.count("\n"), out.read_bytes()) == (1, 1, b"")
-    assert "cannot reach" in said
     echo.gate.clear()
-    interrupted = await command(echo.url, lambda: echo.open)
-    assert interrupted == ("Interrupted after 1 of 2 rows. The same command resumes.\n", 130)
+    process = await asyncio.create_subprocess_exec(  # A real process shows that Ctrl-C prints nothing else.
+        *(sys.executable, "-m", "deploy.cli.main", *command, echo.url),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    await eventually(lambda: echo.open)
+    process.send_signal(signal.SIGINT)
+    said, _ = await process.communicate()
+    assert (process.returncode, said) == (130, b"Interrupted after 1 of 2 rows. The same command resumes.\n")
+
     echo.gate.set()
-    said, status = await command(echo.url)
-    assert (status, said) == (0, f"Resuming after 1 of 2 rows\nDone: {out} has 2 rows, 1 with an error\n")
+    resumed = f"Resuming after 1 of 2 rows\nDone: {out} has 2 rows, 1 with an error\n"
+    assert await baton(*command, echo.url) == (0, resumed, "")

@@ -4,14 +4,15 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster.errors import SetupError
-from deploy.cli.main import app
+from loadgen.bench.cli import app
 from loadgen.bench.engine.suite import NO_GPU
 
 
+@pytest.mark.slow
 def test_one_rank_is_timed_beside_the_measured_rates(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     out = tmp_path / "engine.json"
-    run = CliRunner().invoke(app, ["bench", "engine", "--shape", "70b-tp2", "--out", str(out)])
+    run = CliRunner().invoke(app, ["engine", "--shape", "70b-tp2", "--out", str(out)])
     assert run.exit_code == 0, run.output
     assert NO_GPU in run.output
     _, part = json.loads(out.read_text())["parts"]
@@ -33,4 +34,4 @@ def test_one_rank_is_timed_beside_the_measured_rates(tmp_path, monkeypatch):
 
 def test_an_unknown_shape_is_refused():
     with pytest.raises(SetupError, match="unknown shape '7b'; choose from 8b, 70b-tp2"):
-        CliRunner().invoke(app, ["bench", "engine", "--shape", "7b"], catch_exceptions=False)
+        CliRunner().invoke(app, ["engine", "--shape", "7b"], catch_exceptions=False)

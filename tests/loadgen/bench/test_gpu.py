@@ -109,6 +109,7 @@ def hangs(save, port):
     threading.Event().wait()
 
 
+@pytest.mark.slow
 def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(CHECKOUT)
     (tmp_path / "test_sum.py").write_text(WRONG_SUM)
@@ -125,6 +126,7 @@ def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsy
     assert "fell off the bus" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     start = subprocess.Popen

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, nullcontext
 import pytest
 
 from cluster.model.spec import spec_from_config
+from loadgen.bench.outcome import Ratio
 from loadgen.bench.paired import goodput
 from loadgen.bench.paired.floors import Machine, allowed
-from loadgen.bench.paired.outcome import Ratio
 from loadgen.bench.paired.peers import name_peers
 from loadgen.errors import LoadError
 from loadgen.load.driver import Run
@@ -59,8 +59,8 @@ def test_the_floors_agree_with_a_known_model():
 
 
 def test_goodput_counts_late_slow_and_halting_requests_apart():
-    def record(first, gaps):
-        times = [first + sum(gaps[:index]) for index in range(len(gaps) + 1)]
+    def record(ttft, itls):
+        times = [ttft + sum(itls[:index]) for index in range(len(itls) + 1)]
         return Record(scheduled=0, chunks=array("d", times), output_tokens=len(times))
 
     even, halting = [0.05] * 10, [0.05] * 9 + [0.3]

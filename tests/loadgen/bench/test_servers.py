@@ -24,6 +24,29 @@ async def main():
 
 asyncio.run(main())
 """
+# A Baton cluster that answers at once, but whose second worker appears only at the third look.
+SLOW_BATON = """
+import asyncio, sys
+from tests.support.mock_server import Mock
+
+class SlowBaton(Mock):
+    looks = 0
+
+    def _status(self):
+        status, self.looks = super()._status(), self.looks + 1
+        status.pools.add(target_workers=2)
+        if self.looks < 3:
+            del status.workers[1]
+        else:
+            print("whole", flush=True)
+        return status
+
+async def main():
+    async with SlowBaton().serve(int(sys.argv[1])):
+        await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
 PAUSER = """
 import subprocess, time
 from loadgen.clients.process_tree import ProcessTree
@@ -36,12 +59,17 @@ time.sleep(600)
 """
 
 
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(servers_module, "SETTLE_S", 0)
+    monkeypatch.setattr(servers_module, "PROBE_INTERVAL_S", 0.02)
+
+
 def all_paused(processes):
     return all(process.status() == psutil.STATUS_STOPPED for process in processes)
 
 
-def test_a_peer_runs_only_in_its_turn_and_ends_with_the_benchmark(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers_module, "SETTLE_S", 0)
+def test_a_peer_runs_only_in_its_turn_and_ends_with_the_benchmark(tmp_path):
     before = psutil.Process().children(recursive=True)
     with pytest.raises(KeyboardInterrupt), ServersUnderTest(print) as servers:
         with servers.starting_peers({"mock": shlex.join([sys.executable, "-c", PEER, "{port}"])}, tmp_path):
@@ -55,6 +83,16 @@ def test_a_peer_runs_only_in_its_turn_and_ends_with_the_benchmark(tmp_path, monk
         eventually(lambda: all_paused(tree))
         raise KeyboardInterrupt
     eventually(lambda: not survivors(started))
+
+
+def test_a_baton_peer_is_not_paused_until_all_its_workers_are_ready(tmp_path):
+    with ServersUnderTest(print) as servers:
+        command = shlex.join([sys.executable, "-c", SLOW_BATON, "{port}"])
+        with servers.starting_peers({"baton": command}, tmp_path):
+            pass
+        with servers.turn("baton"):  # Leaving the turn fails if the workers differ from those first seen.
+            pass
+    assert "whole" in (tmp_path / "baton.log").read_text()
 
 
 def test_a_killed_benchmark_leaves_no_paused_server():

@@ -1,9 +1,8 @@
-"""Chaos against processes that pose as a cluster: whom it strikes, and what it finds."""
+"""Chaos against stand-in processes: which ones it signals, and which problems it reports."""
 
 import asyncio
 import os
 import subprocess
-import sys
 from array import array
 from collections import Counter
 from contextlib import suppress
@@ -18,11 +17,11 @@ from loadgen.soak.chaos import Chaos, Fault, schedule
 from protos.admin_pb2 import ClusterStatus, WorkerStatus
 
 
-class Posers:
-    """Two workers, each a sleeping child of this process. `mend` is called with one that was struck."""
+class FakeCluster:
+    """Two workers, each a sleeping child of this process. `recover` is called with one that failed."""
 
     def __init__(self):
-        self.started, self.listed, self.mend = [], {}, self.replace
+        self.started, self.listed, self.recover = [], {}, self.replace
         self.add()
         self.add()
 
@@ -38,7 +37,7 @@ class Posers:
     async def status(self):
         for name, process in list(self.listed.items()):
             if process.poll() is not None or process.status() == psutil.STATUS_STOPPED:
-                self.mend(name)
+                self.recover(name)
         state = {"role": "decode", "state": "ready", "tp": 1, "running": 1}
         return ClusterStatus(
             workers=[WorkerStatus(id=n, pids=[p.pid], **state) for n, p in self.listed.items()]
@@ -46,20 +45,20 @@ class Posers:
 
 
 @pytest.fixture
-def posers(monkeypatch):
+def cluster(monkeypatch):
     monkeypatch.setattr("loadgen.soak.chaos.POLL_S", 0.01)
-    posers = Posers()
-    yield posers
-    for process in posers.started:
+    cluster = FakeCluster()
+    yield cluster
+    for process in cluster.started:
         if process.poll() is None:
             process.kill()
             process.wait()
 
 
-async def wreak(posers, root=None):
+async def inject_faults(cluster, root=None):
     """One kill and one freeze."""
     chaos = Chaos(root or os.getpid(), seed=0, count=2, duration_s=0.01)
-    task = asyncio.create_task(chaos.run(posers, perf_counter()))
+    task = asyncio.create_task(chaos.run(cluster, perf_counter()))
     while not chaos.done:
         if (await asyncio.wait([task], timeout=0.01))[0]:
             task.result()
@@ -72,39 +71,39 @@ def test_the_schedule_follows_the_seed_and_is_even():
         return list(schedule(seed, 20, 1200, ["decode", "prefill"]))
 
     assert plan(1) == plan(1) != plan(2)
-    assert list(Counter((blow.kind, blow.role) for blow in plan(1)).values()) == [5] * 4
-    assert [int(blow.due_s // 60) for blow in plan(1)] == list(range(20))
+    assert list(Counter((fault.kind, fault.role) for fault in plan(1)).values()) == [5] * 4
+    assert [int(fault.due_s // 60) for fault in plan(1)] == list(range(20))
 
 
-async def test_a_cluster_that_mends_itself_has_no_problem(posers):
-    chaos = await wreak(posers)
+async def test_a_cluster_that_recovers_has_no_problem(cluster):
+    chaos = await inject_faults(cluster)
     assert sorted(fault.kind for fault in chaos.faults) == ["freeze", "kill"]
-    assert not chaos.problems and len(posers.started) == 4
+    assert not chaos.problems and len(cluster.started) == 4
 
 
-async def test_a_process_outside_the_cluster_is_never_signalled(posers):
+async def test_a_process_outside_the_cluster_is_never_signalled(cluster):
     with pytest.raises(LoadError, match="not a process that this soak started"):
-        await wreak(posers, root=posers.started[0].pid)
-    assert not any(p.poll() is not None or p.status() == psutil.STATUS_STOPPED for p in posers.started)
+        await inject_faults(cluster, root=cluster.started[0].pid)
+    assert not any(p.poll() is not None or p.status() == psutil.STATUS_STOPPED for p in cluster.started)
 
 
 @pytest.mark.parametrize(
-    ("mend", "check", "cause"),
+    ("recover", "check", "cause"),
     [
-        (lambda posers, name: posers.listed.pop(name), "recovery", "was not replaced"),
+        (lambda cluster, name: cluster.listed.pop(name), "recovery", "was not replaced"),
         (
-            lambda posers, name: [posers.replace(n) for n in list(posers.listed)],
+            lambda cluster, name: [cluster.replace(n) for n in list(cluster.listed)],
             "recovery",
             "no fault was aimed",
         ),
-        (lambda posers, name: (posers.listed.pop(name), posers.add()), "processes", "outlived decode-"),
+        (lambda cluster, name: (cluster.listed.pop(name), cluster.add()), "processes", "outlived decode-"),
     ],
 )
-async def test_each_planted_fault_is_named(posers, monkeypatch, mend, check, cause):
+async def test_each_planted_fault_is_named(cluster, monkeypatch, recover, check, cause):
     monkeypatch.setattr("loadgen.soak.chaos.EXIT_LIMIT_S", 0.3)
-    monkeypatch.setattr("loadgen.soak.chaos.RECOVERY_LIMIT_S", 1 if "replaced" in cause else 60)
-    posers.mend = lambda name: name in posers.listed and mend(posers, name)
-    assert cause in (await wreak(posers)).problems[check]
+    monkeypatch.setattr("loadgen.soak.chaos.RECOVERY_LIMIT_S", 0.3 if "replaced" in cause else 60)
+    cluster.recover = lambda name: name in cluster.listed and recover(cluster, name)
+    assert cause in (await inject_faults(cluster)).problems[check]
 
 
 async def test_a_process_that_outlives_the_cluster_is_named_and_ended(monkeypatch):
@@ -120,24 +119,9 @@ async def test_a_process_that_outlives_the_cluster_is_named_and_ended(monkeypatc
     assert chaos.problems == {"processes": f"process {orphan} outlived the cluster"}
 
 
-def test_only_waits_that_overlap_a_fault_are_put_down_to_it():
+def test_only_waits_that_overlap_a_fault_are_attributed_to_it():
     chaos = Chaos(os.getpid(), 0, 1, 1)
     chaos.faults.append(fault := Fault(100, "freeze", "decode-1", [0], 1, True, noticed_s=4))
     chaos.observe(Record(0, sent=50, chunks=array("d", [70, 99, 100.25, 105.25, 106, 140])), canary=True)
     chaos.observe(Record(0, sent=101, chunks=array("d", [107, 108])), canary=True)
     assert (fault.longest_pause_s, fault.longest_first_token_s, fault.canaries) == (5, 6, 1)
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--chaos", "--url", "http://127.0.0.1:8000"], "takes no --url"),
-        (["--chaos", "--serve", "--ray-address=auto"], "cannot have --ray-address"),
-        (["--faults", "3"], "--faults needs --chaos"),
-    ],
-)
-def test_chaos_is_refused_for_a_cluster_that_it_did_not_start(flags, cause):
-    result = subprocess.run(
-        [sys.executable, "-m", "deploy.cli.main", "soak", *flags], capture_output=True, text=True
-    )
-    assert result.returncode == 1 and cause in result.stderr

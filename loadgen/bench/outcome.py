@@ -1,6 +1,6 @@
-"""What a benchmark has found so far. It is handed over after every pair, so an interrupted run keeps it."""
+"""What a benchmark has found so far. Most save it after every round, so an interrupted run keeps it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -12,8 +12,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Outcome:
-    figures: dict[str, object]
-    page: Page
+    figures: Mapping[str, object]  # the JSON file's content
+    page: Page | None = None
 
 
 Keep = Callable[[Outcome], None]
@@ -21,7 +21,7 @@ Keep = Callable[[Outcome], None]
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of the pairs' own ratios. Both sides of a pair met the same drift, which two medians would not."""
+    """The median and range of the ratios within pairs, in which the machine's drift cancels out."""
 
     median: float
     lowest: float
@@ -29,7 +29,7 @@ class Ratio:
 
     @classmethod
     def of(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Ratio | None":
-        """None unless every pair has a ratio."""
+        """Returns None if there is no pair, or if one would divide by zero."""
         if not ours or not all(theirs):
             return None
         ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
@@ -41,7 +41,7 @@ def shown(ratio: Ratio | None) -> str:
 
 
 def cache_notes(summaries: Iterable[Summary]) -> list[str]:
-    """For runs whose prompts should all have been new."""
+    """Warns of prefix cache hits in runs whose prompts should all have been new."""
     share = max(map(cached_share, summaries))
     if share <= NOTABLE_CACHED_SHARE:
         return []

@@ -1,6 +1,7 @@
 """What the clients ask of Baton's own router, and what they learn from it."""
 
-import json
+import asyncio
+import sys
 
 import pytest
 
@@ -25,13 +26,21 @@ async def test_a_seed_and_a_salt_are_sent_and_cache_hits_are_noted(scheme):
     assert any("prefix cache supplied" in note for note in summary["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
-async def test_load_goes_over_tls(baton, tls, tmp_path, monkeypatch, scheme):  # noqa: F811
+async def test_load_goes_over_tls(tls, tmp_path, summary, monkeypatch, scheme):  # noqa: F811
+    """This needs a process of its own, because both client libraries read their trusted roots only once."""
     for variable in ("SSL_CERT_FILE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
         monkeypatch.setenv(variable, str(tmp_path / "ca.pem"))
     async with serving(tls=tls) as server:
         server.backend.play([70, 71])
         url = f"{scheme}s://127.0.0.1:{getattr(server.listeners, f'{scheme}_port')}"
-        load = await baton("load", "--url", url, "--requests", 1, "--prompt-tokens", 2, "--output-tokens", 2)
+        flags = f"--url {url} --requests 1 --prompt-tokens 2 --output-tokens 2 --tokenizer none --out out"
+        load = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "deploy.cli.main", "load", *flags.split()),
+            cwd=tmp_path,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
         assert (await load.communicate())[1] == b""
-    assert json.loads((tmp_path / "out" / "summary.json").read_text())["output_tokens"] == 2
+    assert summary()["output_tokens"] == 2

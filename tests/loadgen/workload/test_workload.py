@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from loadgen.errors import LoadError
-from loadgen.load.config import LoadConfig, load_config
+from loadgen.load.config import LoadConfig
 from loadgen.load.experiment import outline, plan, workload_notes
 from loadgen.workload.arrivals import PATTERNS, arrival_times
 from loadgen.workload.files import read_trace
@@ -73,13 +73,13 @@ def test_a_missing_tokenizer_is_an_error_only_if_it_was_asked_for(tmp_path):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_arrivals_have_their_rate_and_character(pattern):
     times = arrival_times(pattern, 50, 5001, seed=0)
-    gaps = [later - earlier for earlier, later in pairwise(times)]
+    intervals = [later - earlier for earlier, later in pairwise(times)]
     assert (times[0], times[-1]) == pytest.approx((0, 100))
     if pattern == "ramp":
         assert sum(time < 50 for time in times) == pytest.approx(1250, abs=1)
     else:
         variation = {"constant": 0, "poisson": 1, "bursty": 3}[pattern]
-        assert statistics.pstdev(gaps) * 50 == pytest.approx(variation, rel=0.1, abs=1e-6)
+        assert statistics.pstdev(intervals) * 50 == pytest.approx(variation, rel=0.1, abs=1e-6)
 
 
 def test_an_azure_trace_is_scaled_in_time_and_length(tmp_path, words):
@@ -165,30 +165,3 @@ def test_the_users_prompts_are_sent_as_they_are_or_left_out(tmp_path, words):
 def test_a_bad_file_is_explained(tmp_path, words, option, content, message):
     with pytest.raises(LoadError, match=message):
         plan(LoadConfig(**{option: write(tmp_path, content)}), words, None)
-
-
-def test_flags_override_the_config_file(tmp_path):
-    path = write(
-        tmp_path, "version: 1\nrate: 2\nlength-scale: 1e-1\ntrace: t.csv\nlabel: no\nchat: yes\nmodel:\n"
-    )
-    expected = LoadConfig(rate=5, length_scale=0.1, trace=tmp_path / "t.csv", label="no", chat=True)
-    assert load_config(path, {"rate": 5}) == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("rate: 2", "needs the line `version: 1`"),
-        ("version: 2", "reads version 1"),
-        ("version: 1\nrtae: 2", "line 2: unknown setting 'rtae': did you mean rate"),
-        ("version: 1\nrate: 2\nrate: 3", "line 3: rate is set twice"),
-        ("version: 1\nrate: 1,5", "line 2: rate is '1,5': it must be a number"),
-        ("version: 1\nrate: nan", "line 2: --rate must be above 0"),
-        ("version: 1\nprompt_tokens: uniform:9,3", "is not a length"),
-        ("version: 1\ntrace: t.csv\nturns: 2", "--trace cannot be combined with --turns"),
-        ("version: 1\narrivals: ramp", "--arrivals needs --rate"),
-    ],
-)
-def test_a_bad_config_is_explained(tmp_path, content, message):
-    with pytest.raises(LoadError, match=message):
-        load_config(write(tmp_path, content), {})

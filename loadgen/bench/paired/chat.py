@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
+from loadgen.bench.outcome import Outcome
 from loadgen.bench.servers import ServersUnderTest
 from loadgen.load.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import load_tokenizer
 from workers.kernels.select import resolve_dtype
 from workers.process.ranks import usable_cores
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def compare(
     requests: int,
     streams: int,
     say: Callable[[str], None],
-) -> dict[str, object]:
+) -> Outcome:
     """Each pair has prompts of its own, and Baton is paused while transformers runs."""
     folder = fetch_model(model, weights=True)
     counter, baseline = load_tokenizer(str(folder)), _StaticGenerate(folder, dtype)
@@ -53,16 +52,15 @@ def compare(
                     warm_up(url, counter)
                 run = measure(url, workload, streams)
             results.append(pair := Pair(summarise(run), baseline.tokens_per_s(workload, streams)))
-            gaps = pair.baton["itl_ms"]
+            itl = pair.baton["itl_ms"]
             say(
                 f"pair {seed + 1}: Baton {pair.baton['output_tokens_per_s']:.1f} tokens/s "
-                f"(gap p50 {gaps['p50'] or 0:.0f} ms, p99 {gaps['p99'] or 0:.0f} ms), "
+                f"(ITL p50 {itl['p50'] or 0:.0f} ms, p99 {itl['p99'] or 0:.0f} ms), "
                 f"transformers {pair.transformers_tokens_per_s:.1f}: {pair.ratio:.2f} times"
             )
     ratios = [pair.ratio for pair in results]
     say(f"Median: {median(ratios):.2f} times transformers, from {min(ratios):.2f} to {max(ratios):.2f}")
-    return {
-        "format_version": FORMAT_VERSION,
+    figures = {
         "model": model,
         "dtype": str(baseline.dtype).removeprefix("torch."),
         "serve_flags": list(flags),
@@ -70,13 +68,14 @@ def compare(
         "median_ratio": median(ratios),
         "pairs": [asdict(pair) | {"ratio": pair.ratio} for pair in results],
     }
+    return Outcome(figures)
 
 
 class _StaticGenerate:
-    """Batches in order of arrival, on all cores. Only the tokens that were asked for count."""
+    """Runs static batches in order of arrival, on all cores. Tokens past a request's length do not count."""
 
     def __init__(self, folder: Path, dtype: str) -> None:
-        torch.set_num_threads(usable_cores())  # as Baton does, whatever OMP_NUM_THREADS says
+        torch.set_num_threads(usable_cores())  # Baton too ignores OMP_NUM_THREADS.
         self.dtype = resolve_dtype(dtype, torch.device("cpu"))
         self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
