@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from cluster.errors import BatonError
-from deploy.cli import admin, batch, client, fit, load, serve, soak
+from deploy.cli import admin, batch, client, fit, load, serve, simulate, soak
 from loadgen.errors import LoadError
 
 
@@ -44,6 +44,7 @@ app.command()(batch.batch)
 app.command()(load.load)
 app.command()(load.report)
 app.command()(soak.soak)
+app.command()(simulate.simulate)
 
 
 def _show_version(asked: bool) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -20,16 +20,15 @@ Out = Annotated[
     Path | None,
     typer.Option(help="The folder for results. Default: a new one in ./results.", rich_help_panel=OUTPUT),
 ]
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", help="A YAML file of these settings. Flags override it.")
-]
 
 
-def config_flags(*, file: bool = False) -> Callable[[Command], Command]:
+def config_flags(
+    *, file: bool = False, file_flag: str = "--config", without: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """Replaces each parameter that is annotated with a config class by a flag for each of its settings.
 
-    The command receives checked configs. With `file`, it also takes `--config`, and must have only one
-    config. Its other parameters stay ordinary Typer parameters.
+    The command receives checked configs. With `file`, it also takes `file_flag`, and must have only one
+    config. The settings in `without` get no flag. Its other parameters stay ordinary Typer parameters.
     """
 
     def decorate(command: Command) -> Command:
@@ -41,11 +40,14 @@ def config_flags(*, file: bool = False) -> Callable[[Command], Command]:
         for config_class in classes.values():
             hints = get_type_hints(config_class)
             for name, declared in declarations(config_class).items():
+                if name in without:
+                    continue
                 option = typer.Option(help=declared.help, rich_help_panel=declared.panel)
                 annotation = Annotated[str if declared.parse else hints[name], option]  # type: ignore[valid-type]
                 parameters[name] = _parameter(name, annotation, declared.default)
         if file:
-            parameters["config_file"] = _parameter("config_file", ConfigFile, None)
+            option = typer.Option(file_flag, help="A YAML file of these settings. Flags override it.")
+            parameters["config_file"] = _parameter("config_file", Annotated[Path | None, option], None)
         plain = [name for name in own if name not in classes]
         parameters |= {name: own[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in plain}
 
@@ -56,8 +58,8 @@ def config_flags(*, file: bool = False) -> Callable[[Command], Command]:
             )
 
             def build(config_class: Any) -> object:  # noqa: ANN401
-                names = [name for name in declarations(config_class) if was_given(arguments["context"], name)]
-                flags = {name: arguments[name] for name in names}
+                names = [name for name in declarations(config_class) if name not in without]
+                flags = {name: arguments[name] for name in names if was_given(arguments["context"], name)}
                 return parse_config(config_class, flags, arguments.get("config_file"))
 
             configs = {name: build(config_class) for name, config_class in classes.items()}

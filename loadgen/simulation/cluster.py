@@ -16,6 +16,7 @@ from cluster.control.routers import RouterRegistry
 from cluster.requests import Sampling, TokenRequest
 from cluster.timeouts import BUSY_REPORT_S, SWEEP_S, TICK_S
 from loadgen.simulation.clock import VirtualClock
+from loadgen.simulation.config import SimulationConfig
 from loadgen.simulation.cost.model import CostModel
 from loadgen.simulation.pools import Pools
 from loadgen.simulation.request import SimulatedRequest
@@ -25,12 +26,11 @@ from protos.control_pb2 import Member, Membership
 from protos.routers_pb2 import RouterReport, RouterState
 from protos.worker_pb2 import Report
 from router.dispatch.dispatcher import Dispatcher
+from router.inputs.validation import LengthLimit
 from router.metrics.requests import RequestMetrics
 
-# These are assumptions: one gRPC message between two Python processes, and loading a large model.
+# This is an assumption, for one gRPC message between two Python processes.
 MESSAGE_LATENCY_S = 0.0005
-STARTUP_S = 60.0
-TIMEOUT_S = 600.0
 
 
 class SimulatedCluster:
@@ -41,8 +41,8 @@ class SimulatedCluster:
         settings: Settings,
         cost: CostModel,
         *,
-        startup_s: float = STARTUP_S,
-        timeout_s: float = TIMEOUT_S,
+        startup_s: float = SimulationConfig.worker_startup,
+        timeout_s: float = SimulationConfig.timeout,
         latency_s: float = MESSAGE_LATENCY_S,
     ) -> None:
         self.clock = clock = VirtualClock()
@@ -71,6 +71,10 @@ class SimulatedCluster:
     def workers(self) -> list[SimulatedWorker]:
         """The workers that have loaded the model and have not left."""
         return self.pools.present
+
+    @property
+    def length_limit(self) -> LengthLimit:
+        return LengthLimit.tighter_of(self.max_model_len, self.dispatchers[0].kv_token_limit)
 
     def passage(self, tokens: int, key: object = None) -> list[int]:
         """Token ids for a prompt, or a part of one. Passages match only if they were given the same key."""
@@ -105,7 +109,7 @@ class SimulatedCluster:
         def send() -> None:
             self.in_flight[request] = None
             dispatcher = next(self._next_router) if router is None else self.dispatchers[router]
-            request.send(dispatcher, self.max_model_len)
+            request.send(dispatcher, self.length_limit)
 
         def end(request: SimulatedRequest) -> None:
             del self.in_flight[request]
@@ -159,7 +163,7 @@ class SimulatedCluster:
 
 
 class _Unobserved:
-    """Replaces a histogram that would be observed for every token, which slows a simulation by a fifth."""
+    """Replaces a histogram that would be observed for every token, to save time."""
 
     def observe(self, seconds: float) -> None:
         pass

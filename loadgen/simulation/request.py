@@ -41,13 +41,12 @@ class SimulatedRequest:
     def worst_itl(self) -> float:
         return max((later - earlier for earlier, later in pairwise(self.record.chunks)), default=0.0)
 
-    def send(self, dispatcher: Dispatcher, max_model_len: int) -> None:
+    def send(self, dispatcher: Dispatcher, limit: LengthLimit) -> None:
         """Makes the checks that the router's service makes, in the same order."""
         spec, tokens = self.spec, len(self.spec.prompt_ids)
         self.record.sent = self._clock.now
         try:
             dispatcher.check_room(spec.background)
-            limit = LengthLimit.tighter_of(max_model_len, dispatcher.kv_token_limit)
             validation.check_prompt_length("prompt", tokens, limit)
             validation.answer_length(
                 GenerationRequest(prompts=[spec.prompt_ids], max_tokens=spec.max_tokens), tokens, limit

@@ -9,13 +9,14 @@ import numpy as np
 from cluster.autoscaling.autoscaler import describe
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.control.counters import Counters
-from loadgen.load.config import LoadConfig
+from loadgen.load.config import WorkloadConfig
 from loadgen.load.driver import SAMPLE_INTERVAL_S, Run
 from loadgen.load.experiment import Step, outline, workload_notes
 from loadgen.load.summary import Targets, summarise
 from loadgen.load.watch import cluster_gauges
 from loadgen.records import Record
-from loadgen.simulation.cluster import STARTUP_S, TIMEOUT_S, SimulatedCluster
+from loadgen.simulation.cluster import SimulatedCluster
+from loadgen.simulation.config import SimulationConfig
 from loadgen.simulation.cost.model import CostModel
 from loadgen.simulation.traffic import Traffic
 from loadgen.simulation.worker import SimulatedWorker
@@ -55,15 +56,17 @@ class SimulatedStep(Step):
 def simulate(
     settings: Settings,
     cost: CostModel,
-    config: LoadConfig,
+    config: WorkloadConfig,
     workload: Workload,
     *,
-    startup_s: float = STARTUP_S,
-    timeout_s: float = TIMEOUT_S,
+    context: int | None = None,
+    startup_s: float = SimulationConfig.worker_startup,
+    timeout_s: float = SimulationConfig.timeout,
     stop: Callable[[Run], object] = lambda _: False,
 ) -> SimulatedStep:
     """Runs a workload that `experiment.plan` made from `config`. Its seed is the only source of chance.
 
+    `context` is the limit that it was planned for, which only the outline and the notes use.
     `stop` sees the run twice a simulated second, and can end it early, which leaves the step incomplete.
     Raises `SetupError` if a worker does not fit.
     """
@@ -101,12 +104,12 @@ def simulate(
 
     targets = Targets(config.slo_ttft_ms or None, config.slo_tpot_ms or None, config.slo_e2e_ms or None)
     summary = summarise(run, targets)
-    summary["notes"] += workload_notes(config, workload, cluster.max_model_len) + _stall_notes(run.records)
+    summary["notes"] += workload_notes(config, workload, context) + _stall_notes(run.records)
     workers = [
         _usage(worker, settings, loads[name], run.duration_s)
         for name, worker in cluster.pools.workers.items()
     ]
-    return SimulatedStep(outline(config, workload, cluster.max_model_len), run, summary, workers, scaling)
+    return SimulatedStep(outline(config, workload, context), run, summary, workers, scaling)
 
 
 def _usage(worker: SimulatedWorker, settings: Settings, loads: list[Load], ended_at: float) -> WorkerUsage:

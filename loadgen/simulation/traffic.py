@@ -3,7 +3,7 @@
 from collections import deque
 from functools import partial
 
-from loadgen.load.config import LoadConfig
+from loadgen.load.config import WorkloadConfig
 from loadgen.load.driver import Run
 from loadgen.simulation.cluster import SimulatedCluster
 from loadgen.simulation.request import SimulatedRequest
@@ -13,7 +13,7 @@ from loadgen.workload.plan import Conversation, Turn, Workload
 class Traffic:
     """Fills `run` as the cluster's clock advances. A prompt is made only when it is sent."""
 
-    def __init__(self, cluster: SimulatedCluster, config: LoadConfig, workload: Workload) -> None:
+    def __init__(self, cluster: SimulatedCluster, config: WorkloadConfig, workload: Workload) -> None:
         self.run = Run(planned=len(workload.turns))
         self._cluster, self._workload, self._think_s = cluster, workload, config.think_time
         self._closed_loop = bool(config.streams)

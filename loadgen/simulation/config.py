@@ -1,0 +1,34 @@
+"""The settings of `baton simulate` that are not the cluster's: those of `baton load`, and the hardware."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from loadgen.errors import LoadError
+from loadgen.load.config import LoadConfig
+from loadgen.load.declaration import WHEN, same_as, setting
+
+HARDWARE, MODEL = "Hardware", "Model"
+# A load config may hold these, so that one file serves both commands. They have no flags here.
+WITHOUT_EFFECT = ("url", "model", "tokenizer", "warmup")
+
+
+@dataclass(frozen=True)
+class SimulationConfig(LoadConfig):
+    timeout: float = same_as(LoadConfig, "timeout", panel=WHEN)
+
+    gpu: str | None = setting(None, HARDWARE, "A card that `baton fit --help` lists. Default: h100.")
+    gpus_per_node: int = setting(8, HARDWARE, "A worker never spans nodes.")
+    calibrate: Path | None = setting(None, HARDWARE, "Timings from `baton bench engine`.")  # noqa: RUF009
+    worker_startup: float = setting(
+        60, HARDWARE, "Seconds until a worker that the autoscaler adds is ready.", sign="0 or more"
+    )
+
+    quantization: str | None = setting(None, MODEL, "Simulate weights in fp8, int8 or int4.")
+    kv_cache_dtype: str = setting("auto", MODEL, "auto or fp8.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.ignore_eos:
+            raise LoadError(
+                "--no-ignore-eos needs a real model: set the answers' lengths with --output-tokens"
+            )
