@@ -20,16 +20,9 @@ class _Commands(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:  # noqa: ANN401
         if cmd_name != "bench":
             return super().get_command(ctx, cmd_name)
-        from loadgen.bench.cli import engine, paired, scale, serving
+        from loadgen.bench import cli
 
-        bench = typer.Typer(help="Run a benchmark.", no_args_is_help=True)
-        for command in (paired.peers, paired.prefix, paired.goodput, scale.scale):
-            bench.command()(command)
-        for command in (serving.chat, serving.batching, engine.engine):
-            bench.command()(command)
-        group = typer.main.get_group(bench)
-        group.name = cmd_name
-        return group
+        return typer.main.get_command(cli.app)
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
