@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Sequence
 
-from cluster.config.parsing import parse_settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_model, read_json_object
 from loadgen.bench.engine.shapes import SHAPES
@@ -27,6 +26,9 @@ def timing_parts(shapes: Collection[str] = SHAPES) -> list[Part]:
 
 def calibration_part(model: str | None, dtype: str, tp: int, thread_counts: Sequence[int]) -> Part:
     """Checks the flags and fetches the model's config here, because a part runs offline."""
+    # `make gpu-check` imports this module in an image that has no pydantic.
+    from cluster.config.parsing import parse_settings
+
     for threads in (None, *thread_counts):
         parse_settings({"dtype": dtype, "tp": tp, "threads": threads})
     config = None
