@@ -18,6 +18,7 @@ from protos.control_pb2 import Member, Membership
 from protos.rank_pb2 import Send
 from protos.routers_pb2 import PendingRequests
 from workers.engine.capacity import build_scheduler, capacity_profile, scheduler_limits
+from workers.process.supervisor import IDLE_READINGS_TO_LEAVE
 from workers.scheduling.scheduler import SchedulerLimits
 
 
@@ -41,6 +42,7 @@ class Pools:
         self.autoscaler = Autoscaler(settings, on_gpu=self._on_gpu, clock=clock)
         self._members: list[Member] = []  # Oldest first, whatever their state.
         self._draining_since: dict[str, float] = {}
+        self._idle_readings: Counter[str] = Counter()
         self._numbers = {role: itertools.count(1) for role in settings.bounds}
 
     def start(self) -> None:
@@ -65,7 +67,8 @@ class Pools:
         for member_id, since in list(self._draining_since.items()):
             load = loads[member_id].load
             busy = load.waiting or load.running or load.open_transfers
-            if not busy or self._clock.now - since >= LEAVING_GRACE_S:
+            readings = self._idle_readings[member_id] = 0 if busy else self._idle_readings[member_id] + 1
+            if readings >= IDLE_READINGS_TO_LEAVE or self._clock.now - since >= LEAVING_GRACE_S:
                 self._remove(self.workers[member_id])
         for role, pool in zip(self._settings.bounds, self.autoscaler.pools(), strict=True):
             staying = [each for each in self._members if each.role == role and each.state != "draining"]

@@ -66,11 +66,12 @@ def simulate(
 ) -> SimulatedStep:
     """Runs a workload that `experiment.plan` made from `config`. Its seed is the only source of chance.
 
-    `context` is the limit that it was planned for, which only the outline and the notes use.
+    `context` is the limit that it was planned for, if not the cluster's. Only the notes and outline use it.
     `stop` sees the run twice a simulated second, and can end it early, which leaves the step incomplete.
     Raises `SetupError` if a worker does not fit.
     """
     cluster = SimulatedCluster(settings, cost, startup_s=startup_s, timeout_s=timeout_s)
+    context = context or cluster.length_limit.tokens
     clock, run = cluster.clock, Traffic(cluster, config, workload).run
     loads: dict[str, list[Load]] = defaultdict(list)
     scaling: list[tuple[float, str]] = []

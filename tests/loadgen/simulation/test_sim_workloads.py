@@ -88,6 +88,12 @@ def test_a_run_in_which_every_request_is_refused_has_a_summary():
     assert (step.summary["errors"]["http_400"]["count"], step.summary["goodput_per_s"]) == (2, 0)
 
 
+def test_a_workload_that_was_shortened_gets_a_note():
+    config = WorkloadConfig(requests=1, prompt_tokens="100", output_tokens="2")
+    step = simulate(Settings(colocated=1, kv_tokens=64), FlatCost(), config, plan(config, COUNTER, 64))
+    assert step.summary["notes"] == ["Shortened to fit the context of 64 tokens: 1 of the requests."]
+
+
 def test_a_caller_can_stop_a_run_early():
     step = run(options={"stop": lambda run: run.duration_s >= 1}, concurrency=1, requests=100)
     assert (step.complete, len(step.run.records)) == (False, 3)
