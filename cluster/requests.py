@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# A worker's backlog counts at most this many output tokens of a request, since later ones delay nobody soon.
+MAX_COUNTED_OUTPUT_TOKENS = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:

@@ -6,16 +6,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commands(_message.Message):
-    __slots__ = ("submits", "cancels", "renewals", "local_prefills")
+    __slots__ = ("submits", "cancels", "renewals", "local_prefills", "recalls", "serial")
     SUBMITS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     RENEWALS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PREFILLS_FIELD_NUMBER: _ClassVar[int]
+    RECALLS_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
     submits: _containers.RepeatedCompositeFieldContainer[Submit]
     cancels: _containers.RepeatedScalarFieldContainer[int]
     renewals: _containers.RepeatedScalarFieldContainer[int]
     local_prefills: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., local_prefills: _Optional[_Iterable[int]] = ...) -> None: ...
+    recalls: _containers.RepeatedScalarFieldContainer[int]
+    serial: int
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., local_prefills: _Optional[_Iterable[int]] = ..., recalls: _Optional[_Iterable[int]] = ..., serial: _Optional[int] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("attempt_id", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "logits_processing", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "local_prefill_up_to")
@@ -97,7 +101,7 @@ class Destination(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received")
+    __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received", "returned", "capacity")
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +117,8 @@ class Report(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
     admitted: _containers.RepeatedScalarFieldContainer[int]
     attempt_ids: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
@@ -121,7 +127,33 @@ class Report(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     cached_tokens: _containers.ScalarMap[int, int]
     kv_received: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., attempt_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., kv_received: _Optional[_Iterable[int]] = ...) -> None: ...
+    returned: _containers.RepeatedScalarFieldContainer[int]
+    capacity: Capacity
+    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., attempt_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., kv_received: _Optional[_Iterable[int]] = ..., returned: _Optional[_Iterable[int]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ...) -> None: ...
+
+class Capacity(_message.Message):
+    __slots__ = ("serial", "classes", "expected_answer_tokens")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_ANSWER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    classes: _containers.RepeatedCompositeFieldContainer[ClassCapacity]
+    expected_answer_tokens: int
+    def __init__(self, serial: _Optional[int] = ..., classes: _Optional[_Iterable[_Union[ClassCapacity, _Mapping]]] = ..., expected_answer_tokens: _Optional[int] = ...) -> None: ...
+
+class ClassCapacity(_message.Message):
+    __slots__ = ("prompt_tokens", "output_tokens", "free_kv_tokens", "free_batch_slots", "waiting")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_BATCH_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    output_tokens: int
+    free_kv_tokens: int
+    free_batch_slots: int
+    waiting: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., free_batch_slots: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("attempt_id", "position", "logprob", "top_ids", "top_logprobs")
@@ -152,7 +184,7 @@ class InspectRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files", "kv_pages_cached", "reserved", "kv_pages_reserved", "reserving", "reserving_tokens", "queued_prompt_tokens", "generating", "turns")
+    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files", "kv_pages_cached", "reserved", "kv_pages_reserved", "reserving", "reserving_tokens", "queued_prompt_tokens", "generating", "turns", "kv_pages_lacking")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +207,7 @@ class Load(_message.Message):
     QUEUED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GENERATING_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
+    KV_PAGES_LACKING_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     kv_pages_held: int
@@ -190,7 +223,8 @@ class Load(_message.Message):
     queued_prompt_tokens: int
     generating: int
     turns: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ...) -> None: ...
+    kv_pages_lacking: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ..., kv_pages_lacking: _Optional[int] = ...) -> None: ...
 
 class ChannelRequest(_message.Message):
     __slots__ = ("offer", "chunk")

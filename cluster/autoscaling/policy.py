@@ -87,7 +87,7 @@ def _decode_demands(observed: Observation) -> list[Demand]:
         pages = _generating_pages(worker.load)
         if _is_bottleneck(worker, observed):
             waiting += worker.load.waiting + _local_prefills(worker.load)
-            pages += worker.load.reserving_tokens / PAGE_SIZE
+            pages = max(pages + worker.load.reserving_tokens / PAGE_SIZE, _expected_pages(worker))
         kv += pages / worker.profile.kv_pages_total
     return _answer_demands(observed, sum(worker.load.generating for worker in pool), waiting, kv)
 
@@ -99,7 +99,10 @@ def _colocated_demands(observed: Observation) -> list[Demand]:
     tokens = pending.prompt_tokens + sum(worker.load.queued_prompt_tokens for worker in pool)
     running = sum(worker.load.running for worker in pool)
     waiting = pending.requests + sum(worker.load.waiting for worker in pool)
-    kv = sum(worker.load.kv_pages_held / worker.profile.kv_pages_total for worker in pool)
+    kv = sum(
+        max(worker.load.kv_pages_held, _expected_pages(worker)) / worker.profile.kv_pages_total
+        for worker in pool
+    )
     return [
         *_answer_demands(observed, running, waiting, kv),
         *_prompt_demands(observed, tokens, observed.prompt_throughput.get("colocated", 0)),
@@ -141,8 +144,14 @@ def _is_bottleneck(decode_worker: WorkerLoad, observed: Observation) -> bool:
     in_prompt = load.running - load.generating
     if load.generating <= in_prompt:
         return False
-    batch_is_full = load.generating >= profile.max_batch_size
+    batch_is_full = load.running >= profile.max_batch_size
     return batch_is_full or not in_prompt or _generating_pages(load) > profile.kv_pages_total / 2
+
+
+def _expected_pages(worker: WorkerLoad) -> int:
+    """Requests may wait for pages that are free now, but that running answers will grow into."""
+    lacking = worker.load.kv_pages_lacking
+    return worker.profile.kv_pages_total + lacking if lacking and worker.load.waiting else 0
 
 
 def _local_prefills(load: Load) -> int:

@@ -30,6 +30,8 @@ class Registry:
             if member.HasField("profile") and entry.member.HasField("profile"):
                 _check_compatible(member, entry.member)
         entry = self._entries.setdefault(member.id, _Entry(member, now))
+        if (entry.member.node, entry.member.pids) != (member.node, member.pids):
+            raise SetupError(f"{member.id} cannot join: a worker on {entry.member.node} has the same id")
         if entry.member.state == "draining":
             member.state = "draining"
         entry.member, entry.heard_at = member, now

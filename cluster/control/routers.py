@@ -19,7 +19,7 @@ SCALING_DECISIONS = "baton_scaling_decisions_total"
 
 class RouterRegistry(RoutersServicer):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._id = f"control-{secrets.token_hex(4)}"
+        self._id = f"control-{secrets.token_hex(6)}"
         self._clock = clock
         self._settled_at = time.monotonic() + SETTLING_S
         self._routers: dict[str, RouterState] = {}

@@ -19,7 +19,7 @@ from protos.rank_pb2 import Send
 from protos.routers_pb2 import PendingRequests
 from workers.engine.capacity import build_scheduler, capacity_profile, scheduler_limits
 from workers.process.supervisor import IDLE_READINGS_TO_LEAVE
-from workers.scheduling.scheduler import SchedulerLimits
+from workers.scheduling.limits import SchedulerLimits
 
 
 class Pools:

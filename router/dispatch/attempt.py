@@ -4,17 +4,15 @@ A request has one live attempt at a time. A retry withdraws it and makes another
 message about the old one matches nothing.
 """
 
+import math
 import secrets
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from enum import Enum, auto
 
 from protos.worker_pb2 import Logprobs, SamplingSpec, Submit
 from router.dispatch.fleet import LoadEstimate, Worker
 from router.dispatch.request import RoutedRequest
-
-# A generous max_tokens says little about an answer's length, so a load estimate counts at most this many.
-MAX_ESTIMATED_OUTPUT_TOKENS = 256
 
 
 class AttemptState(Enum):
@@ -34,6 +32,7 @@ class AttemptEvent(Enum):
     PLACED_LOCALLY = auto()
     PLACED_REMOTELY = auto()
     PREFILL_TOKEN = auto()
+    PREFILL_RETURNED = auto()
     KV_RECEIVED = auto()
     DECODE_TOKEN = auto()
     WITHDRAW = auto()
@@ -47,6 +46,7 @@ _TRANSITIONS = {
     (AttemptState.RESERVED, AttemptEvent.PLACED_LOCALLY): AttemptState.LOCAL_PREFILL,
     (AttemptState.RESERVED, AttemptEvent.PLACED_REMOTELY): AttemptState.REMOTE_PREFILL,
     (AttemptState.LOCAL_PREFILL, AttemptEvent.DECODE_TOKEN): AttemptState.DECODING,
+    (AttemptState.REMOTE_PREFILL, AttemptEvent.PREFILL_RETURNED): AttemptState.RESERVED,
     (AttemptState.REMOTE_PREFILL, AttemptEvent.PREFILL_TOKEN): AttemptState.AWAITING_KV,
     (AttemptState.REMOTE_PREFILL, AttemptEvent.KV_RECEIVED): AttemptState.AWAITING_TOKEN,
     (AttemptState.REMOTE_PREFILL, AttemptEvent.DECODE_TOKEN): AttemptState.AWAITING_TOKEN,
@@ -54,6 +54,15 @@ _TRANSITIONS = {
     (AttemptState.AWAITING_KV, AttemptEvent.DECODE_TOKEN): AttemptState.DECODING,
     (AttemptState.AWAITING_TOKEN, AttemptEvent.PREFILL_TOKEN): AttemptState.DECODING,
 } | {(state, AttemptEvent.WITHDRAW): AttemptState.WITHDRAWN for state in AttemptState}
+
+
+@dataclass(slots=True)
+class Queued:
+    """Where an attempt waits to start."""
+
+    worker: Worker
+    serial: int  # of the commands that carried its submit
+    recalled: bool = False
 
 
 class Attempt:
@@ -73,6 +82,8 @@ class Attempt:
         self.held_tokens = 0  # The leading tokens that the decode worker had cached when it reserved.
         self.early_tokens: list[tuple[int, int]] = []  # The decode worker's (position, id) before DECODING.
         self.logprobs: dict[int, Logprobs] = {}  # By position, until their tokens are delivered.
+        self.queued: Queued | None = None  # Set from a submit until that worker admits the attempt.
+        self.hand_off_deadline = math.inf
         if decode_worker is None:
             self.state = AttemptState.PREFILL_ONLY
         elif decode_worker.role == "colocated":
@@ -102,44 +113,56 @@ class Attempt:
         assert worker
         if worker.role == "decode":
             submit.awaits_kv, submit.local_prefill_up_to = True, self.local_prefill_up_to
-        uncached = self.request.uncached_tokens(worker)
-        self._estimate_decode_load(uncached if uncached <= self.local_prefill_up_to else 0)
-        worker.submit(submit, self.request.page_keys)
+        estimate = self.request.load_on(worker)
+        is_local = estimate.prompt_tokens <= self.local_prefill_up_to
+        self._send(worker, submit, estimate if is_local else estimate._replace(prompt_tokens=0))
 
     def submit_to_prefill(self, worker: Worker) -> None:
-        request, submit = self.request, self._submit()
+        submit = self._submit()
         if self.decode_worker:
             self.transition(AttemptEvent.PLACED_REMOTELY)
             submit.destination.worker_id = self.decode_worker.member.id
             submit.destination.rank_addresses.extend(self.decode_worker.member.rank_addresses)
             submit.destination.held_tokens = self.held_tokens
-            self._estimate_decode_load(0)
         self.prefill_worker = worker
-        worker.set_estimate(
-            self.id, LoadEstimate(request.uncached_tokens(worker), 0, request.spec.background)
-        )
-        worker.submit(submit, request.page_keys)
+        self._send(worker, submit, self.request.load_on(worker))
+
+    def recall(self) -> None:
+        """Asks the worker to return the attempt. It does not if it has started it meanwhile."""
+        assert self.queued
+        self.queued.recalled = True
+        self.queued.worker.transport.commands().recalls.append(self.id)
+
+    def take_back_prompt(self) -> bool:
+        """Forgets a prefill worker that has returned the prompt. The reservation stays."""
+        if not (self.prefill_worker and self.transition(AttemptEvent.PREFILL_RETURNED)):
+            return False
+        # No cancel is sent, because it could reach the worker together with a new submit of this attempt.
+        del self.prefill_worker.attempt_ids[self.id]
+        self.prefill_worker = self.queued = None
+        return True
 
     def prefill_locally(self) -> None:
         assert self.decode_worker
         self.transition(AttemptEvent.PLACED_LOCALLY)
         if self.missing_tokens > self.local_prefill_up_to:  # Otherwise the worker has already started.
-            self.decode_worker.transport.commands().local_prefills.append(self.id)
-        self._estimate_decode_load(self.missing_tokens)
+            estimate = LoadEstimate(self.missing_tokens, background=self.request.spec.background)
+            self.decode_worker.command(estimate).local_prefills.append(self.id)
         self.record_cache_hit(self.decode_worker, self.held_tokens)
 
     def finish_prefill(self, now: float) -> None:
         """Releases the prefill worker, whose loss would no longer matter."""
+        self.hand_off_deadline = math.inf
         if self.prefill_worker:
             self.prefill_worker.withdraw(self.id)
             self.prefill_worker = None
             if self.submitted_length == len(self.request.spec.prompt_ids):
                 self.request.handed_off_at = now
-        self._estimate_decode_load(0)
 
     def withdraw(self) -> None:
         """Cancels the attempt on its workers. Idempotent."""
         self.transition(AttemptEvent.WITHDRAW)
+        self.queued = None
         for worker in (self.prefill_worker, self.decode_worker):
             if worker:
                 worker.withdraw(self.id)
@@ -160,11 +183,9 @@ class Attempt:
         elif logprobs.position == len(request.prompt_logprobs) + 1 < len(request.spec.prompt_ids):
             request.prompt_logprobs.append(copy(logprobs))
 
-    def _estimate_decode_load(self, prompt_tokens: int) -> None:
-        assert self.decode_worker
-        output_tokens = min(self.request.tokens_left, MAX_ESTIMATED_OUTPUT_TOKENS)
-        estimate = LoadEstimate(prompt_tokens, output_tokens, self.request.spec.background)
-        self.decode_worker.set_estimate(self.id, estimate)
+    def _send(self, worker: Worker, submit: Submit, estimate: LoadEstimate) -> None:
+        worker.submit(submit, self.request.page_keys, estimate)
+        self.queued = Queued(worker, worker.sent_serial)
 
     def _submit(self) -> Submit:
         """Tokens that earlier attempts delivered are submitted as part of the prompt."""

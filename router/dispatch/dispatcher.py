@@ -6,19 +6,20 @@ The dispatcher does no I/O and never awaits, so each event is handled whole on t
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from cluster.config.settings import Role, Settings, queue_places
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
 from cluster.requests import TokenRequest
-from cluster.timeouts import LEASE_S, MOVE_AFTER_S, TICK_S
+from cluster.timeouts import LEASE_S, MOVE_AFTER_S, TICK_S, TRANSFER_TIMEOUT_S
 from protos.control_pb2 import Member, Membership
 from protos.routers_pb2 import PendingRequests
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
 from router.dispatch.attempt import Attempt, AttemptEvent, AttemptState
-from router.dispatch.fleet import Fleet, Worker
+from router.dispatch.fleet import Fleet, LoadEstimate, Worker
 from router.dispatch.placement import PlacementDecision, Placer
+from router.dispatch.rebalancing import attempts_to_recall
 from router.dispatch.request import RoutedRequest
 from router.dispatch.session import Connect
 from router.metrics.request_log import Outcome, record_request
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 4
 RENEW_EVERY_S = LEASE_S / 6
+# The first token and the KV may be this far apart, and a second more for each thousand tokens to be sent.
+HAND_OFF_TIMEOUT_S = 1.5 * TRANSFER_TIMEOUT_S
+SLOWEST_TRANSFER_TOKENS_PER_S = 1000
 
 
 class Dispatcher:
@@ -41,9 +45,7 @@ class Dispatcher:
     ) -> None:
         self.fleet = Fleet()
         self.kv_token_limit: int | None = None
-        self.pending: dict[
-            RoutedRequest, float
-        ] = {}  # Requests that no worker can take, and their deadlines.
+        self.pending: dict[RoutedRequest, float] = {}  # No worker can take them. The value is a deadline.
         self.unstarted_elsewhere = 0  # The other routers' share of the queue.
         self._connect = connect
         self._metrics = metrics
@@ -51,7 +53,10 @@ class Dispatcher:
         self._clock = clock
         self._on_pending = on_pending
         self._placer = Placer(self.fleet, settings)
-        self._workers_cache = settings.prefix_cache and settings.batching == "continuous"
+        self._workers_cache = settings.caches_prefixes
+        self._rebalances = (
+            settings.batching == "continuous"
+        )  # A padded batch is meant to wait until it is full.
         self._scale_to_zero: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
         self._attempts: dict[int, Attempt] = {}  # The live ones, by id.
@@ -124,20 +129,22 @@ class Dispatcher:
             self._on_lost(worker)
 
     def tick(self) -> None:
-        """Reconnects, times out pending requests, drains workers and renews leases. Call every `TICK_S`."""
+        """Reconnects, enforces timeouts, drains workers and renews leases. Call every `TICK_S`."""
         now = self._clock()
         self._connect_members()
         for request in [request for request, deadline in self.pending.items() if now > deadline]:
             limit = f"{self._settings.worker_wait:g} s" if request.spec.deadline_s is None else "the deadline"
             self._end(request, "failed", Unavailable(f"no worker became ready within {limit}"))
+        for attempt in [attempt for attempt in self._attempts.values() if now > attempt.hand_off_deadline]:
+            self._retry(attempt, "the hand-off from prefill to decode did not finish")
         for worker in self.fleet.workers.values():
             if worker.member.state == "draining":
                 self._drain(worker, now)
         if now - self._renewed_at >= RENEW_EVERY_S:
             self._renewed_at = now
             for worker in self.fleet.workers.values():
-                if worker.estimates:
-                    worker.transport.commands().renewals.extend(worker.estimates)
+                if worker.attempt_ids:
+                    worker.transport.commands().renewals.extend(worker.attempt_ids)
 
     def close(self) -> None:
         requests = {*self._latest_attempt, *self.pending, *self._unstarted}
@@ -164,27 +171,26 @@ class Dispatcher:
         worker.transport = self._connect(
             member, lambda report: self._on_report(worker, report), lambda: self._on_lost(worker)
         )
+        worker.command(LoadEstimate(0))  # Any serial makes the worker report its capacity from now on.
 
     def _on_connected(self, worker: Worker) -> None:
-        """Places the queue again, so that the new worker takes its share."""
         worker.connected = True
         self.fleet.refresh()
-        self._requeue(self._unstarted_attempts())
         self._place_pending()
 
     def _on_lost(self, worker: Worker) -> None:
         if self.fleet.workers.get(worker.member.id) is worker:
             del self.fleet.workers[worker.member.id]
             self.fleet.refresh()
-            for attempt_id in list(worker.estimates):
+            for attempt_id in list(worker.attempt_ids):
                 self._retry(self._attempts[attempt_id], f"{worker.member.id} was lost")
 
     def _drain(self, worker: Worker, now: float) -> None:
         """Moves unstarted requests away at once. Running ones first get `MOVE_AFTER_S` to finish."""
         worker.draining_since = worker.draining_since or now
-        self._requeue([attempt for attempt in self._unstarted_attempts() if attempt.id in worker.estimates])
+        self._requeue([attempt for attempt in self._unstarted_attempts() if attempt.id in worker.attempt_ids])
         if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing_roles():
-            for attempt_id in list(worker.estimates):
+            for attempt_id in list(worker.attempt_ids):
                 self._migrate(self._attempts[attempt_id])
 
     # Applying placement's decisions.
@@ -271,10 +277,31 @@ class Dispatcher:
             if attempt := attempts.get(attempt_id):
                 self._on_token(attempt, worker, position, token_id, now)
         for failure in report.failures:
-            if failure.attempt_id in worker.estimates:
+            if failure.attempt_id in worker.attempt_ids:
                 self._on_failure(attempts[failure.attempt_id], worker, failure)
+        if report.HasField("capacity"):
+            worker.take_capacity(report.capacity)
+        for attempt_id in report.returned:
+            if attempt_id in worker.attempt_ids:
+                self._on_returned(attempts[attempt_id], worker)
+        if report.HasField("capacity") and self._rebalances:
+            for attempt in attempts_to_recall(self.fleet.ready[worker.role], self._unstarted_attempts()):
+                attempt.recall()
+
+    def _on_returned(self, attempt: Attempt, worker: Worker) -> None:
+        """Places the request again. Nothing has failed, so the attempt does not count."""
+        request = attempt.request
+        if worker is attempt.prefill_worker and not (attempt.queued and attempt.queued.recalled):
+            return
+        request.excluded, request.was_returned = (worker,), True
+        if not (worker is attempt.prefill_worker and attempt.take_back_prompt()):
+            request.attempts -= request.started_at is None
+            self._withdraw(attempt)
+        self._place(request)
 
     def _on_admitted(self, attempt: Attempt, worker: Worker, now: float) -> None:
+        if attempt.queued and attempt.queued.worker is worker:
+            attempt.queued = None
         if worker.role != "decode":
             self._mark_started(attempt, now)
         elif attempt.transition(AttemptEvent.PAGES_RESERVED):
@@ -291,7 +318,12 @@ class Dispatcher:
 
     def _on_prefill_progress(self, attempt: Attempt, event: AttemptEvent, now: float) -> None:
         """If the event completes the prefill, delivers the decode worker's tokens that waited for that."""
-        if attempt.transition(event) and attempt.state is AttemptState.DECODING:
+        if not attempt.transition(event):
+            return
+        if attempt.state is not AttemptState.DECODING:
+            transfer_s = attempt.missing_tokens / SLOWEST_TRANSFER_TOKENS_PER_S
+            attempt.hand_off_deadline = now + HAND_OFF_TIMEOUT_S + transfer_s
+        else:
             attempt.finish_prefill(now)
             self._release_followers(attempt.request, attempt.decode_worker)
             for position, token_id in attempt.early_tokens:
@@ -329,8 +361,8 @@ class Dispatcher:
 
     # Ending an attempt.
 
-    def _unstarted_attempts(self) -> list[Attempt]:
-        return [attempt for request in self._unstarted if (attempt := self._latest_attempt.get(request))]
+    def _unstarted_attempts(self) -> Iterator[Attempt]:
+        return (attempt for request in self._unstarted if (attempt := self._latest_attempt.get(request)))
 
     def _requeue(self, attempts: list[Attempt]) -> None:
         """Places unstarted requests again, if they have somewhere to go. No work is lost, so the attempts

@@ -1,12 +1,13 @@
-"""The workers as one router sees them: what it has given each, and what each is likely to have cached."""
+"""The workers as one router sees them: the room that each reports, and what each is likely to have cached."""
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cluster.requests import MAX_COUNTED_OUTPUT_TOKENS
 from protos.control_pb2 import Member
-from protos.worker_pb2 import Submit
+from protos.worker_pb2 import Capacity, Commands, Submit
 from router.dispatch.session import Transport
 
 # This bounds the router's memory for one worker at about 10 MB.
@@ -14,29 +15,62 @@ MAX_REMEMBERED_PAGES = 65_536
 
 
 class LoadEstimate(NamedTuple):
-    """The tokens that one worker still has to compute for one attempt."""
+    """What one command adds to a worker's load."""
 
     prompt_tokens: int
-    output_tokens: int
-    background: bool
+    output_tokens: int = 0
+    kv_tokens: int = 0
+    batch_slots: int = 0
+    background: bool = False
+
+
+@dataclass(slots=True)
+class WorkerRoom:
+    """A worker's queues and room as one priority class sees them. The fields are `ClassCapacity`'s."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    free_kv_tokens: int = 0
+    free_batch_slots: int = 0
+    waiting: int = 0
+
+    @property
+    def backlog(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def holds(self, kv_tokens: int) -> bool:
+        return kv_tokens <= self.free_kv_tokens and self.free_batch_slots > 0
+
+    def add(self, estimate: LoadEstimate) -> None:
+        self.prompt_tokens += estimate.prompt_tokens
+        self.output_tokens += estimate.output_tokens
+        self.free_kv_tokens -= estimate.kv_tokens
+        self.free_batch_slots -= estimate.batch_slots
 
 
 @dataclass(eq=False)
 class Worker:
     member: Member
     transport: Transport = field(init=False)
-    # By attempt id, for every attempt that this router has on the worker.
-    estimates: dict[int, LoadEstimate] = field(default_factory=dict)
-    # The estimated tokens ahead of a new request, indexed by its priority class (its `background` flag).
-    # Only a background request waits for background work.
-    backlog: list[int] = field(default_factory=lambda: [0, 0])
-    prompt_backlog: list[int] = field(default_factory=lambda: [0, 0])
+    attempt_ids: dict[int, None] = field(default_factory=dict)  # Every attempt that this router has there.
+    # By priority class (a request's `background` flag): the worker's latest report, which counts the work of
+    # all routers, and on top of it the commands of this router that the report does not include.
+    room: list[WorkerRoom] = field(init=False)
+    expected_answer_tokens: int = MAX_COUNTED_OUTPUT_TOKENS
+    sent_serial: int = 0
+    reported_serial: int = 0
+    _unreported: deque[tuple[int, LoadEstimate]] = field(default_factory=deque)
     # Set by the worker's first report. Being listed is not enough, since a dead worker stays listed a while.
     connected: bool = False
     draining_since: float | None = None
     # The page keys of the prompts sent there, least recent first. They only predict what the worker has
     # cached. A wrong prediction just costs time, because the worker alone decides what it reuses.
     page_keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        profile = self.member.profile
+        kv_tokens = profile.kv_pages_total * profile.compatibility.page_size
+        self.room = [WorkerRoom(0, 0, kv_tokens, profile.max_batch_size) for _ in range(2)]
 
     @property
     def role(self) -> str:
@@ -46,25 +80,40 @@ class Worker:
     def ready(self) -> bool:
         return self.connected and self.member.state == "ready"
 
-    def submit(self, submit: Submit, page_keys: list[bytes]) -> None:
+    def submit(self, submit: Submit, page_keys: list[bytes], estimate: LoadEstimate) -> None:
         """Sends an attempt to the worker, and remembers that its prompt will be cached there."""
-        self.transport.commands().submits.append(submit)
+        self.attempt_ids[submit.attempt_id] = None
+        self.command(estimate).submits.append(submit)
         for key in reversed(page_keys):  # A prompt's last page is forgotten first, as the worker evicts it.
             self.page_keys[key] = None
             self.page_keys.move_to_end(key)
         for _ in range(len(self.page_keys) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
             self.page_keys.popitem(last=False)
 
-    def set_estimate(self, attempt_id: int, estimate: LoadEstimate) -> None:
-        if previous := self.estimates.get(attempt_id):
-            self._add_to_backlog(previous, -1)
-        self._add_to_backlog(estimate, 1)
-        self.estimates[attempt_id] = estimate
+    def command(self, estimate: LoadEstimate) -> Commands:
+        """Returns the next message, for a command whose load counts until the worker has reported it."""
+        self.sent_serial += 1
+        self._unreported.append((self.sent_serial, estimate))
+        self._count(estimate)
+        commands = self.transport.commands()
+        commands.serial = self.sent_serial
+        return commands
+
+    def take_capacity(self, capacity: Capacity) -> None:
+        self.reported_serial, self.expected_answer_tokens = capacity.serial, capacity.expected_answer_tokens
+        self.room = [
+            WorkerRoom(c.prompt_tokens, c.output_tokens, c.free_kv_tokens, c.free_batch_slots, c.waiting)
+            for c in capacity.classes
+        ]
+        while self._unreported and self._unreported[0][0] <= capacity.serial:
+            self._unreported.popleft()
+        for _, estimate in self._unreported:
+            self._count(estimate)
 
     def withdraw(self, attempt_id: int) -> None:
         """Idempotent. A finished attempt is withdrawn too, because the worker keeps its id until then."""
-        if attempt_id in self.estimates:
-            self._add_to_backlog(self.estimates.pop(attempt_id), -1)
+        if attempt_id in self.attempt_ids:
+            del self.attempt_ids[attempt_id]
             self.transport.commands().cancels.append(attempt_id)
 
     def cached_prefix_pages(self, page_keys: list[bytes]) -> int:
@@ -73,10 +122,10 @@ class Worker:
             return 0
         return bisect_left(page_keys, True, key=lambda key: key not in self.page_keys)
 
-    def _add_to_backlog(self, estimate: LoadEstimate, sign: int) -> None:
-        for priority_class in range(estimate.background, 2):
-            self.backlog[priority_class] += sign * (estimate.prompt_tokens + estimate.output_tokens)
-            self.prompt_backlog[priority_class] += sign * estimate.prompt_tokens
+    def _count(self, estimate: LoadEstimate) -> None:
+        """Only a background request waits for background work."""
+        for room in self.room[estimate.background :]:
+            room.add(estimate)
 
 
 class Fleet:

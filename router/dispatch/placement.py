@@ -97,7 +97,8 @@ class Placer:
 
 
 def _least_loaded(pool: list[Worker], request: RoutedRequest, reserved: Attempt | None = None) -> Worker:
-    """Returns the first worker with the least backlog, counting the tokens that it lacks of this request.
+    """Returns the first of the workers with room for the request that has the least backlog, counting the
+    tokens that it lacks of this request. If none has room, returns the one that is the least short of KV.
 
     A cached prefix therefore attracts requests only until its worker is behind by more than the prefix saves.
     With `reserved`, a worker also pays for sending the KV if the reservation is on another node.
@@ -105,15 +106,17 @@ def _least_loaded(pool: list[Worker], request: RoutedRequest, reserved: Attempt 
     priority_class = request.spec.background
     destination = reserved.decode_worker if reserved else None
     transfer_cost = math.ceil(CROSS_NODE_COST * reserved.missing_tokens) if reserved else 0
-    best, least = pool[0], math.inf
-    for worker in [worker for worker in pool if worker not in request.excluded] or pool:
-        if (cost := worker.backlog[priority_class]) < least:  # Skips the prefix lookup where it cannot win.
-            cost += request.uncached_tokens(worker)
-            if cost < least and destination and worker.member.node != destination.member.node:
-                cost += transfer_cost
-            if cost < least:
-                best, least = worker, cost
-    return best
+
+    def rank(worker: Worker) -> tuple[bool, int, int]:
+        room, load = worker.room[priority_class], request.load_on(worker)
+        cost = room.backlog + load.prompt_tokens
+        if destination and worker.member.node != destination.member.node:
+            cost += transfer_cost
+        if worker.role == "prefill":  # Its pages come free as its backlog is computed.
+            return False, 0, cost
+        return not room.holds(load.kv_tokens), max(0, load.kv_tokens - room.free_kv_tokens), cost
+
+    return min([worker for worker in pool if worker not in request.excluded] or pool, key=rank)
 
 
 def _local_is_quicker(
@@ -121,11 +124,11 @@ def _local_is_quicker(
 ) -> bool:
     """Whether `decode_worker`, which lacks `uncached` tokens, would beat `prefill_worker` to them."""
     priority_class = request.spec.background
-    local_queue = decode_worker.prompt_backlog[priority_class]
+    local_queue = decode_worker.room[priority_class].prompt_tokens
     if local_queue > MAX_LOCAL_PREFILL_STEPS * decode_worker.member.profile.local_prefill_tokens:
         return False
     # The prefill worker's first step of backlog is already running, so it does not count as a queue.
     step_tokens = prefill_worker.member.profile.max_step_tokens
-    remote_queue = max(0, prefill_worker.prompt_backlog[priority_class] - step_tokens)
+    remote_queue = max(0, prefill_worker.room[priority_class].prompt_tokens - step_tokens)
     remote_cost = remote_queue + request.uncached_tokens(prefill_worker)
     return remote_cost > LOCAL_PREFILL_SLOWDOWN * (local_queue + uncached)

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable
 
 from cluster.errors import BatonError
 from cluster.prefixes import extend_keys
-from cluster.requests import TokenRequest
+from cluster.requests import MAX_COUNTED_OUTPUT_TOKENS, TokenRequest
 from protos.inference_pb2 import StageTimings
 from protos.worker_pb2 import Logprobs
-from router.dispatch.fleet import Worker
+from router.dispatch.fleet import LoadEstimate, Worker
 from router.metrics.request_log import Outcome, RequestSummary
 
 
@@ -32,9 +32,9 @@ class RoutedRequest:
         self._page_size = 0
         self.followers: list[RoutedRequest] = []  # They share this prompt, and wait until it is cached.
         self.affinity: Worker | None = None  # For a follower: the worker that has cached its prompt.
-        self.excluded: tuple[
-            Worker | None, ...
-        ] = ()  # The last failed attempt's workers, which may be dying.
+        # The workers of its last failed attempt, which may be dying, or the worker that returned it.
+        self.excluded: tuple[Worker | None, ...] = ()
+        self.was_returned = False
         self.attempts = 0
         self.failures = 0
 
@@ -65,6 +65,19 @@ class RoutedRequest:
     def uncached_tokens(self, worker: Worker) -> int:
         """Estimates how many of the request's tokens are missing from `worker`'s prefix cache."""
         return self.length - worker.cached_prefix_pages(self.page_keys) * self._page_size
+
+    def load_on(self, worker: Worker, *, cautious: bool = False) -> LoadEstimate:
+        """What the request would add to a worker that computed its prompt."""
+        output = 1 if worker.role == "prefill" else self.tokens_left
+        if self.spec.stop_ids:
+            output = min(output, worker.expected_answer_tokens)
+        uncached = self.uncached_tokens(worker)
+        # A cached prefix takes no more room if a running request holds it, and the router cannot tell whether
+        # one does. It assumes so, unless it is `cautious` or a worker has already returned the request.
+        kv_tokens = output + (self.length if cautious or self.was_returned else uncached)
+        return LoadEstimate(
+            uncached, min(output, MAX_COUNTED_OUTPUT_TOKENS), kv_tokens, 1, self.spec.background
+        )
 
     def append(self, token_id: int, now: float) -> bool:
         """Returns whether the token is the answer's last."""

@@ -31,7 +31,7 @@ class RouterReporter:
         queue_state: Callable[[], RouterState],
         on_elsewhere: Callable[[int], None],
     ) -> None:
-        self.id = f"router-{secrets.token_hex(4)}"
+        self.id = f"router-{secrets.token_hex(6)}"
         self.aggregator = CounterAggregator()
         self.in_sync = False  # True while connected to a control plane that has heard from everyone.
         self._exchange = exchange

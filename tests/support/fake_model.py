@@ -15,8 +15,9 @@ from protos.worker_pb2 import Commands, KvChunk, Logprobs, Submit
 from workers.engine.loop import Engine, Inbox, SessionMessage
 from workers.engine.reports import RouterSession
 from workers.runner.batch import StepOutput
+from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.padded import PaddedScheduler
-from workers.scheduling.scheduler import Scheduler, SchedulerLimits
+from workers.scheduling.scheduler import Scheduler
 
 VOCAB = 97
 UNWRITTEN = -7
@@ -78,6 +79,7 @@ class FakeWorker:
         self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, FakeProcessor, self.clock)
         self.session = RouterSession()
         self.outbox, self.batches, self.kv_received, self.logprobs = [], [], [], {}
+        self.returned, self.capacity = [], None
         self.tokens, self.admitted, self.failures, self.cached = {}, [], {}, {}
         self._cache = np.full((self.limits.page_count, self.limits.page_size), UNWRITTEN)
         self._buffers, self._buffer_count, self._sampled = {}, 0, []
@@ -168,6 +170,8 @@ class FakeWorker:
             self.admitted += report.admitted
             self.kv_received += report.kv_received
             self.logprobs |= {(each.attempt_id, each.position): each.logprob for each in report.logprobs}
+            self.returned += report.returned
+            self.capacity = report.capacity if report.HasField("capacity") else self.capacity
             self.cached |= report.cached_tokens
             self.failures |= {failure.attempt_id: failure.reason for failure in report.failures}
             for attempt_id, token in zip(report.attempt_ids, report.token_ids, strict=True):

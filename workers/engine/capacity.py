@@ -3,8 +3,9 @@
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.model.memory import Limits
 from protos.control_pb2 import Compatibility, Profile
+from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.padded import PaddedScheduler
-from workers.scheduling.scheduler import Scheduler, SchedulerLimits
+from workers.scheduling.scheduler import Scheduler
 
 
 def scheduler_limits(

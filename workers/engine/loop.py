@@ -22,10 +22,13 @@ from workers.runner.batch import ForwardBatch, StepOutput
 from workers.sampling.draw import Draw
 from workers.sampling.processors import LogitsProcessor
 from workers.scheduling import sequence as scheduling
+from workers.scheduling.load import capacity_of, load_of
 from workers.scheduling.plan import StepPlan
 from workers.scheduling.scheduler import Scheduler
 
 GRAMMAR_THREADS = 2
+# While streams only grow, routers hear of the capacity this often. Any other change reaches them at once.
+CAPACITY_EVERY_STEPS = 16
 
 
 class Step(Protocol):
@@ -84,6 +87,8 @@ class Engine:
         self._in_flight: list[tuple[StepPlan, Step]] = []
         self._next_sweep = 0.0
         self._turns = 0
+        self._reported_state: tuple[int, float] | None = None
+        self._pages_lacking = 0
 
     def run(self) -> None:
         while True:
@@ -103,6 +108,9 @@ class Engine:
             self._reports.about(attempt_id).cached_tokens[attempt_id] = tokens
         for attempt_id in plan.admitted:
             self._reports.about(attempt_id).admitted.append(attempt_id)
+        for attempt_id in plan.returned:
+            self._reports.give_back(attempt_id)
+        self._report_capacity()
         self._reports.flush()
 
         stores, self._stores = self._stores, []
@@ -118,12 +126,21 @@ class Engine:
 
     def load(self) -> Load:
         """Any thread may call this."""
-        load = self._scheduler.load()
+        load = load_of(self._scheduler)
         load.waiting += len(self._compiling)
         load.open_transfers += len(self._stores)
+        load.kv_pages_lacking = self._pages_lacking
         load.turns = self._turns
         load.counters.update(asdict(self._scheduler.counters))
         return load
+
+    def _report_capacity(self) -> None:
+        scheduler = self._scheduler
+        state = scheduler.version, scheduler.counters.steps // CAPACITY_EVERY_STEPS
+        if state != self._reported_state:
+            self._reported_state, capacity = state, capacity_of(scheduler)
+            self._pages_lacking = max(0, -capacity.classes[-1].free_kv_tokens // scheduler.pool.page_size)
+            self._reports.add_capacity(capacity)
 
     def _commit(self, plan: StepPlan, step: Step) -> None:
         output = step.result()
@@ -159,11 +176,16 @@ class Engine:
         elif message.commands is None:
             for attempt_id in [t for t, owner in self._reports.owners.items() if owner is message.session]:
                 self._drop(attempt_id)
+            self._reports.serials.pop(message.session, None)
         else:
+            if message.commands.serial:
+                self._reports.serials[message.session], self._reported_state = message.commands.serial, None
             for submit in message.commands.submits:
                 self._submit(message.session, submit, now)
             for attempt_id in message.commands.local_prefills:
                 self._scheduler.prefill_locally(attempt_id)
+            for attempt_id in message.commands.recalls:
+                self._scheduler.recall(attempt_id)
             for attempt_id in message.commands.cancels:
                 self._drop(attempt_id)
             for attempt_id in message.commands.renewals:

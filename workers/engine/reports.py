@@ -3,7 +3,7 @@
 import queue
 from dataclasses import dataclass, field
 
-from protos.worker_pb2 import Logprobs, Report
+from protos.worker_pb2 import Capacity, Logprobs, Report
 from workers.scheduling.plan import Token
 
 
@@ -18,10 +18,13 @@ class Reports:
     def __init__(self) -> None:
         # By attempt id. A finished attempt stays until its router cancels it.
         self.owners: dict[int, RouterSession] = {}
+        self.serials: dict[RouterSession, int] = {}  # of each router's latest commands
         self._unsent: dict[RouterSession, Report] = {}
 
     def about(self, attempt_id: int) -> Report:
-        session = self.owners[attempt_id]
+        return self._for(self.owners[attempt_id])
+
+    def _for(self, session: RouterSession) -> Report:
         if session not in self._unsent:
             self._unsent[session] = Report()
         return self._unsent[session]
@@ -37,6 +40,15 @@ class Reports:
         for position, logprobs in enumerate(run, first_position):
             logprobs.attempt_id, logprobs.position = attempt_id, position
         self.about(attempt_id).logprobs.extend(run)
+
+    def give_back(self, attempt_id: int) -> None:
+        if session := self.owners.pop(attempt_id, None):  # Its router may have cancelled it meanwhile.
+            self._for(session).returned.append(attempt_id)
+
+    def add_capacity(self, capacity: Capacity) -> None:
+        for session, serial in self.serials.items():
+            capacity.serial = serial
+            self._for(session).capacity.CopyFrom(capacity)
 
     def flush(self) -> None:
         for session, report in self._unsent.items():

@@ -1,6 +1,7 @@
 """The pool of KV pages, which is also the prefix cache."""
 
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from typing import Protocol
 
@@ -66,6 +67,13 @@ class PagePool:
     def cost(self, sequence: PageHolder, tokens: int) -> int:
         """The free pages that `reuse` and `grow` would take, for a sequence with no pages."""
         return self.pages_for(tokens) - sum(page not in self._idle for page in self._hits(sequence))
+
+    def unshared(self, sequence: PageHolder) -> int:
+        """The pages that `release` would free. Those that others hold too come first in a sequence."""
+        pages, holders = sequence.pages, self._holders
+        if not pages or holders[pages[0]] == 1:
+            return len(pages)
+        return len(pages) - bisect_left(pages, True, key=lambda page: holders[page] == 1)
 
     def reuse(self, sequence: PageHolder) -> int:
         """Gives the sequence the cached pages that follow its computed tokens. Returns the tokens saved."""

@@ -43,7 +43,7 @@ class RankProcesses:
     """`settings.model` must be a folder."""
 
     def __init__(self, role: str, settings: Settings, placement: Placement) -> None:
-        self.worker_id = f"{role}-{secrets.token_hex(2)}"
+        self.worker_id = f"{role}-{secrets.token_hex(6)}"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[Connection] = []
         pairs = [socket.socketpair() for _ in placement.devices[1:]]

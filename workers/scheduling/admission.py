@@ -10,6 +10,8 @@ from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.sequence import Sequence
 
 AGEING_S = 2.0
+# A prompt overtakes one that has at least this many times as many tokens left.
+OVERTAKE_RATIO = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +21,7 @@ class Room:
     batch_slots: int
     pages: int
     tokens: int
-    backlog: int  # tokens of prompts that are already under way
+    under_way: list[int]  # the tokens left of each prompt that has started, oldest first
     claim: Callable[[Sequence], bool]  # gives a prompt its pages, if there are enough
 
 
@@ -46,10 +48,10 @@ def length_bucket(tokens: int) -> int:
 
 
 class ContinuousAdmission:
-    """Admits at every step, from one length bucket, so that a short prompt does not wait for a long one.
+    """Fills each step from the length buckets, shortest first, so no short prompt waits for a long one.
 
-    The shortest bucket goes first, unless a prompt has waited `AGEING_S`: from then on only older prompts,
-    and those that share a step with them, start before it.
+    Once a prompt has waited `AGEING_S`, its bucket goes first. A prompt is admitted only when the step has
+    tokens for it, so that until then it holds no pages and its router may still move it.
     """
 
     def __init__(self, pool: PagePool) -> None:
@@ -61,12 +63,11 @@ class ContinuousAdmission:
         return self._count
 
     def add(self, sequence: Sequence) -> None:
-        sequence.bucket = length_bucket(self._pool.uncached(sequence))
-        self._buckets.setdefault(sequence.bucket, OrderedDict())[sequence] = None
+        self._buckets.setdefault(length_bucket(sequence.uncached_on_arrival), OrderedDict())[sequence] = None
         self._count += 1
 
     def discard(self, sequence: Sequence) -> None:
-        key = sequence.bucket
+        key = length_bucket(sequence.uncached_on_arrival)
         if sequence in self._buckets.get(key, ()):
             del self._buckets[key][sequence]
             self._count -= 1
@@ -77,34 +78,37 @@ class ContinuousAdmission:
         if not self._buckets:
             return []
         oldest = min((next(iter(bucket)) for bucket in self._buckets.values()), key=lambda s: s.arrived_at)
-        overdue = now - oldest.arrived_at >= AGEING_S
+        first = length_bucket(oldest.uncached_on_arrival) if now - oldest.arrived_at >= AGEING_S else None
         admitted: list[Sequence] = []
-        tokens = 0
-        for sequence in self._buckets[oldest.bucket if overdue else min(self._buckets)]:
-            step_is_full = room.backlog + tokens >= room.tokens
-            can_overtake = tokens + self._pool.uncached(sequence) <= room.tokens // 2
-            if (
-                len(admitted) >= room.batch_slots
-                or (step_is_full and not can_overtake)
-                or not room.claim(sequence)
-            ):
-                break
-            tokens += sequence.uncomputed
-            admitted.append(sequence)
+        under_way = list(room.under_way)
+        for bucket in sorted(self._buckets, key=lambda bucket: (bucket != first, bucket)):
+            for sequence in self._buckets[bucket]:
+                has_share = _has_share(self._pool.uncached(sequence), under_way, room.tokens)
+                if len(admitted) >= room.batch_slots or not has_share or not room.claim(sequence):
+                    break
+                under_way.append(sequence.uncomputed)
+                admitted.append(sequence)
         for sequence in admitted:
             self.discard(sequence)
         return admitted
 
     def share(self, prompts: list[Sequence], budget: int, batch_slots: int) -> dict[Sequence, int]:
-        """The oldest prompt gets half of the budget, and the prompts nearest their end get the rest."""
-        prompts = prompts[:batch_slots]
-        shares = {prompts[0]: min(prompts[0].uncomputed, -(-budget // 2))}
-        budget -= shares[prompts[0]]
-        for prompt in sorted(prompts, key=lambda prompt: prompt.uncomputed):
-            if extra := min(prompt.uncomputed - shares.get(prompt, 0), budget):
-                shares[prompt] = shares.get(prompt, 0) + extra
-                budget -= extra
+        """Half of the budget goes to the prompts in their order, and the rest to those nearest their end."""
+        prompts, shares = prompts[:batch_slots], dict[Sequence, int]()
+        shortest_first = sorted(prompts, key=lambda prompt: prompt.uncomputed)
+        for order, left in ((prompts, budget - budget // 2), (shortest_first, budget // 2)):
+            for prompt in order:
+                if count := min(prompt.uncomputed - shares.get(prompt, 0), left):
+                    shares[prompt] = shares.get(prompt, 0) + count
+                    left -= count
         return shares
 
     def wake_at(self) -> float:
         return math.inf
+
+
+def _has_share(tokens: int, under_way: list[int], budget: int) -> bool:
+    """Whether the step has tokens left for a new prompt, after the prompts that it does not overtake."""
+    ahead = sum(left for left in under_way if left < OVERTAKE_RATIO * tokens)
+    overtaken = sum(under_way) - ahead
+    return ahead + min(overtaken, budget - budget // 2) < budget  # Those overtaken keep half of the step.

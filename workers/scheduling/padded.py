@@ -6,8 +6,9 @@ from collections import OrderedDict
 from cluster.config.settings import Batching
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.admission import AdmissionPolicy, Room, length_bucket
+from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.plan import Run
-from workers.scheduling.scheduler import PriorityClass, Scheduler, SchedulerLimits
+from workers.scheduling.scheduler import PriorityClass, Scheduler
 from workers.scheduling.sequence import Sequence
 
 DEFAULT_BATCH_WAIT_S = {"static": 1.0, "bucketed": 1.0, "dynamic": 0.05}

@@ -23,13 +23,15 @@ class Token(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     admitted: list[int]  # the attempts that got pages for the first time
+    returned: list[int]  # the attempts that go back to their routers
     cached: dict[int, int]  # by attempt: the tokens taken from the prefix cache so far, if that rose
     sends: list[Send]  # These are copied out before the batch runs, since it may reuse their pages.
     batch: ForwardBatch | None = None
     draws: list[Draw] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # each draw's sequence
     logprob_owners: list[tuple[Sequence, int]] = field(default_factory=list)  # of each row, with its position
-    # A logits processor needs this step's tokens, so the next step cannot be planned before it ends.
+    # Whether the next step must wait to be planned until this one ends. A logits processor needs this
+    # step's tokens. So does a hand-off, and its copy of the KV would queue behind a step launched early.
     blocks_next: bool = False
 
 
@@ -50,6 +52,7 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
             sequence.logprobs_owed = sequence.logprobs_owed[len(owed) :]
             logprob_rows += [len(token_ids) + position - 1 - start for position in owed]
             plan.logprob_owners.extend((sequence, position) for position in owed)
+        blocks_next |= sequence.destination is not None
         token_ids += tokens[start:stop]
         if stop > len(tokens):
             token_ids.append(-1 - sequence.pending_row)

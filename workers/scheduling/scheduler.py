@@ -1,8 +1,9 @@
 """The continuous-batching scheduler, which serves every role. It does no I/O and is given the time.
 
-A sequence waits, gets pages, and runs. On a decode worker it first holds its pages as a reservation, until
-the prompt's KV arrives. When pages run out, the sequences that started last are preempted: they lose their
-pages and are recomputed later. Nothing new gets pages meanwhile, and no request is larger than the pool, so
+A sequence waits until it is expected to fit for its whole life, gets pages, and runs. On a decode worker it
+first holds its pages as a reservation, until the prompt's KV arrives. If answers outgrow the forecast and
+pages run out, reservations go back to their routers. After that, the sequences that started last are
+preempted and later recomputed. Nothing new gets pages meanwhile, and no request is larger than the pool, so
 the oldest sequence always finishes. Background sequences count as having started after all the others.
 
 `plan` may be called once more before the last plan's `commit`, which lets a GPU work while Python plans.
@@ -11,6 +12,7 @@ the oldest sequence always finishes. Background sequences count as having starte
 from bisect import bisect_right, insort
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 
@@ -18,32 +20,19 @@ from cluster.control.counters import Counters
 from cluster.errors import InvalidRequest
 from cluster.timeouts import LEASE_S
 from protos.rank_pb2 import ChunkReceived, Send
-from protos.worker_pb2 import Load
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, Room
+from workers.scheduling.answer_lengths import AnswerLengths
+from workers.scheduling.limits import SchedulerLimits
+from workers.scheduling.page_budget import PageBudget
 from workers.scheduling.plan import Run, StepPlan, Token, with_batch
 from workers.scheduling.send_window import SendWindow
 from workers.scheduling.sequence import Sequence
 
-# A reservation cannot be preempted, and a background one may wait a long time for its KV. So background
-# reservations after the first may together hold only this share of the pool.
-BACKGROUND_RESERVED_SHARE = 0.25
+# A reservation may count on the batch slot of a stream that ends within this many steps.
+SLOT_LOOKAHEAD_STEPS = 8
 
 _priority = attrgetter("background")
-
-
-@dataclass(frozen=True)
-class SchedulerLimits:
-    page_count: int
-    page_size: int
-    max_model_len: int
-    max_batch_size: int
-    max_step_tokens: int
-    staging_tokens: int  # at least max_step_tokens
-    ranks: int = 1
-    stored_heads: int = 1  # KV heads summed over the ranks, so that replicas count
-    cache_pages: int = 0  # the most idle pages that the prefix cache keeps
-    local_prefill_tokens: int = 0  # If set, it caps a step's prompt tokens while streams are running.
 
 
 @dataclass(eq=False)
@@ -54,7 +43,7 @@ class PriorityClass:
     policy: AdmissionPolicy
     reserving: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
     preempted: deque[Sequence] = field(default_factory=deque)
-    reserved: set[Sequence] = field(default_factory=set)  # these hold pages, and wait for KV
+    reserved: dict[Sequence, None] = field(default_factory=dict)  # They hold pages, and wait for KV.
 
     @property
     def waiting(self) -> int:
@@ -68,44 +57,28 @@ class Scheduler:
         self.counters = Counters()
         self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, limits.ranks, self.counters)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
-        self._priorities = [
+        self.priorities = [
             PriorityClass(background, self._admission_policy()) for background in (False, True)
         ]
         self._running: list[Sequence] = []  # Oldest first. Those past max_batch_size wait for a batch slot.
-        self._pages_wanted = (
-            0  # what the first waiting sequence needs, which background sequences must give up
-        )
+        self.answer_lengths = AnswerLengths(limits.assumed_answer_tokens)
+        self.step_prompt_tokens = [0, 0]  # in the latest plan, by priority class
+        self.version = 0  # It rises whenever a sequence comes, goes, starts or has prompt tokens computed.
+        self._pages_wanted = 0  # Background sequences must free this many for the first waiting sequence.
+        self._returned: list[int] = []
         self._cached: dict[int, int] = {}
 
     def _admission_policy(self) -> AdmissionPolicy:
         return ContinuousAdmission(self.pool)
 
-    def load(self) -> Load:
-        """Any thread may call this, because it reads only numbers and atomic copies."""
-        sequences = list(self.sequences.values())
-        waiting = sum(priority.waiting for priority in self._priorities)
-        reserved = [sequence for sequence in sequences if sequence.awaits_kv and sequence.pages]
-        reserving = [sequence for sequence in sequences if sequence.awaits_kv and not sequence.pages]
-        own = [sequence for sequence in sequences if not sequence.awaits_kv]
-        return Load(
-            waiting=waiting,
-            running=max(0, len(sequences) - waiting),
-            generating=sum(s.computed >= s.prompt_len and not s.destination for s in own),
-            reserved=len(reserved),
-            reserving=len(reserving),
-            reserving_tokens=sum(sequence.prompt_len for sequence in reserving),
-            queued_prompt_tokens=sum(
-                max(0, s.prompt_len - s.computed) for s in own if len(s.tokens) == s.prompt_len
-            ),
-            kv_pages_held=self.pool.held,
-            kv_pages_cached=self.pool.cached,
-            kv_pages_reserved=sum(len(s.pages) - s.cached // self.pool.page_size for s in reserved),
-            open_transfers=len(self.window),
-        )
+    def page_budget(self, background: bool) -> PageBudget:
+        holders = [*self._running, *self.priorities[0].reserved, *self.priorities[1].reserved]
+        step = int(self.counters.steps)
+        return PageBudget(self.pool, self.limits, self.answer_lengths, holders, background, step)
 
     def wake_at(self) -> float:
         """The time at which an empty plan may get work, even if no message arrives."""
-        foreground, background = self._priorities
+        foreground, background = self.priorities
         return (background if background.waiting and not foreground.waiting else foreground).policy.wake_at()
 
     def add(self, sequence: Sequence, now: float) -> None:
@@ -116,11 +89,13 @@ class Scheduler:
             raise InvalidRequest(f"the request needs {sequence.last_step_len} tokens; the limit is {limit}")
         sequence.arrived_at, sequence.arrived_at_step = now, self.counters.steps
         sequence.lease_ends_at = now + LEASE_S
+        sequence.uncached_on_arrival = self.pool.uncached(sequence)
         self.sequences[sequence.attempt_id] = sequence
+        self.version += 1
         if sequence.awaits_kv:
-            self._priorities[sequence.background].reserving[sequence] = None
+            self.priorities[sequence.background].reserving[sequence] = None
         else:
-            self._priorities[sequence.background].policy.add(sequence)
+            self.priorities[sequence.background].policy.add(sequence)
 
     def prefill_locally(self, attempt_id: int) -> None:
         """Makes this worker compute the prompt of a reservation itself."""
@@ -130,6 +105,12 @@ class Scheduler:
     def cancel(self, attempt_id: int) -> None:
         if sequence := self.sequences.get(attempt_id):
             self._finish(sequence)
+
+    def recall(self, attempt_id: int) -> None:
+        """Gives a sequence back to its router, unless it has started."""
+        sequence = self.sequences.get(attempt_id)
+        if sequence and not sequence.admitted:
+            self._return(sequence)
 
     def renew(self, attempt_id: int, now: float) -> None:
         if sequence := self.sequences.get(attempt_id):
@@ -179,29 +160,31 @@ class Scheduler:
         self._take_pages_from_background()
         runs, prompts = self._plan_decodes()
         budget = self.limits.max_step_tokens - len(runs)
-        if self.limits.local_prefill_tokens and (runs or self._priorities[0].reserved):
+        if self.limits.local_prefill_tokens and (runs or self.priorities[0].reserved):
             budget = min(budget, self.limits.local_prefill_tokens)
 
         admitted: list[Sequence] = []
-        admitting = True
-        for priority in self._priorities:
+        admitting, had_prompts = True, any(self.step_prompt_tokens)
+        for priority in self.priorities:
             own = [prompt for prompt in prompts if prompt.background == priority.background]
             if admitting and priority.waiting:
                 own += self._resume(priority)
-                new = []
-                if not priority.preempted:
-                    new = self._reserve(priority) + self._admit(priority, now, budget, own)
+                new = [] if priority.preempted else self._admit(priority, now, budget, own)
                 own += [sequence for sequence in new if not sequence.awaits_kv]
                 admitted += [sequence for sequence in new if not sequence.finished]
                 admitting = not priority.waiting
-            budget -= self._plan_prompts(priority, runs, own, budget)
+            self.step_prompt_tokens[priority.background] = self._plan_prompts(priority, runs, own, budget)
+            budget -= self.step_prompt_tokens[priority.background]
 
-        self.counters.queued_steps += sum(self.counters.steps - new.arrived_at_step for new in admitted)
+        for sequence in admitted:
+            sequence.admitted = True
+            self.counters.queued_steps += self.counters.steps - sequence.arrived_at_step
         self.counters.steps += bool(runs)
         self.counters.step_sequences += len(runs)
-        cached, self._cached = self._cached, {}
-        size = self.pool.page_size
-        plan = with_batch(StepPlan([sequence.attempt_id for sequence in admitted], cached, sends), runs, size)
+        self.version += bool(admitted) or had_prompts or any(self.step_prompt_tokens)
+        plan = StepPlan([sequence.attempt_id for sequence in admitted], self._returned, self._cached, sends)
+        self._returned, self._cached, size = [], {}, self.pool.page_size
+        plan = with_batch(plan, runs, size)
         for sequence, _ in runs:
             if sequence.computed // size > sequence.published:
                 self.pool.publish(sequence)
@@ -212,9 +195,8 @@ class Scheduler:
         tokens = []
         for sequence, draw, drawn in zip(plan.sampled, plan.draws, token_ids, strict=True):
             # If the step before gave several tokens, this one was planned for a position that is now known.
-            for token_id in drawn[
-                len(sequence.tokens) - draw.position : sequence.last_step_len - draw.position
-            ]:
+            start, stop = len(sequence.tokens) - draw.position, sequence.last_step_len - draw.position
+            for token_id in drawn[start:stop]:
                 sequence.tokens.append(token_id)
                 self.counters.held_slot_steps += 1
                 if not sequence.finished:
@@ -249,44 +231,66 @@ class Scheduler:
         return runs, prompts
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts younger sequences for pages. If that is not enough, the sequence must skip this step."""
+        """Takes pages from sequences that matter less. If that is not enough, this one must skip the step."""
         while not self.pool.grow(sequence, sequence.known):
-            if not self._preempt_after(sequence):
+            if not (
+                self._evict(True, sequence) or (not sequence.background and self._evict(False, sequence))
+            ):
                 return False
         return True
 
     def _take_pages_from_background(self) -> None:
         wanted, self._pages_wanted = self._pages_wanted, 0
-        while wanted and self._spare_pages() < wanted and self._running and self._running[-1].background:
-            if not self._preempt_after(None):
-                break
+        while self.pool.free < wanted and self._evict(True, None):
+            pass
 
-    def _preempt_after(self, kept: Sequence | None) -> bool:
-        """Preempts the youngest sequence, unless it is `kept` or will soon free its pages by a hand-off."""
-        victim = self._running[-1]
-        if victim is kept or victim.destination:
+    def _evict(self, background: bool, kept: Sequence | None) -> bool:
+        """Frees the newest reservation of a priority class or, if it has none, preempts its newest sequence.
+
+        A sequence that is being handed off is spared, because it will soon free its pages anyway.
+        """
+        priority = self.priorities[background]
+        if priority.reserved:
+            self._return(next(reversed(priority.reserved)))
+            return True
+        victim = self._running[-1] if self._running else None
+        if not victim or victim.background != background or victim is kept or victim.destination:
             return False
         self.pool.release(self._running.pop())
-        self._priorities[victim.background].preempted.appendleft(victim)
+        priority.preempted.appendleft(victim)
         self.counters.preemptions += 1
+        self.version += 1
         return True
 
+    def _return(self, sequence: Sequence) -> None:
+        self._finish(sequence)
+        self._returned.append(sequence.attempt_id)
+
     def _spare_pages(self) -> int:
-        """Keeps a page back for each running sequence, or a newcomer would be preempted at once."""
+        """Keeps a page back for each running sequence, or a resumed one would be preempted again at once."""
         return self.pool.free - len(self._running)
 
     def _ahead(self, priority: PriorityClass) -> int:
         """Counts the running sequences of this priority or a higher one."""
         return bisect_right(self._running, priority.background, key=_priority)
 
-    def _claim(self, sequence: Sequence, resuming: bool = False) -> bool:
-        """Gives pages to a sequence that has none, taking as many as possible from the prefix cache."""
-        tokens = sequence.known + (not resuming)
-        if (cost := self.pool.cost(sequence, tokens)) > self._spare_pages():
-            self._pages_wanted = self._pages_wanted if sequence.background else cost
+    def _claim(self, budget: PageBudget, sequence: Sequence) -> bool:
+        """Gives a new sequence the pages for its prompt, taking as many as possible from the prefix cache."""
+        if budget.exhausted:
             return False
-        reused = self.pool.reuse(sequence)
-        self._count_hit(sequence, 0 if resuming else reused)
+        tokens = sequence.known + 1
+        cost = self.pool.cost(sequence, tokens)
+        if not budget.grant(sequence, self.pool.pages_for(tokens), cost):
+            return False
+        # The budget counted pages that background sequences hold. Running ones may be in this step already,
+        # so they lose theirs before the next.
+        while cost > self.pool.free:
+            if not self.priorities[True].reserved:
+                self._pages_wanted = max(self._pages_wanted, cost)
+                return False
+            self._evict(True, None)
+            cost = self.pool.cost(sequence, tokens)
+        self._count_hit(sequence, self.pool.reuse(sequence))
         return self.pool.grow(sequence, tokens)
 
     def _count_hit(self, sequence: Sequence, tokens: int) -> None:
@@ -298,34 +302,37 @@ class Scheduler:
     def _resume(self, priority: PriorityClass) -> list[Sequence]:
         resumed = []
         while priority.preempted and self._ahead(priority) < self.limits.max_batch_size:
-            if priority.preempted[0].pending or not self._claim(priority.preempted[0], resuming=True):
+            sequence = priority.preempted[0]
+            if sequence.pending:
                 break
+            if (cost := self.pool.cost(sequence, sequence.known)) > self._spare_pages():
+                if not priority.background:
+                    self._pages_wanted = cost + len(self._running)
+                break
+            self.pool.reuse(sequence)
+            self.pool.grow(sequence, sequence.known)
             resumed.append(priority.preempted.popleft())
-            insort(self._running, resumed[-1], key=_priority)
+            insort(self._running, sequence, key=_priority)
         return resumed
 
-    def _reserve(self, priority: PriorityClass) -> list[Sequence]:
-        """Reserves for up to twice the batch size, so that a prompt is ready when a batch slot comes free."""
-        reserved = []
-        while (
-            priority.reserving
-            and self._ahead(priority) + len(priority.reserved) < 2 * self.limits.max_batch_size
-        ):
-            sequence = next(iter(priority.reserving))
-            if self._exceeds_background_share(priority, sequence) or not self._claim(sequence):
+    def _reserve(self, priority: PriorityClass, budget: PageBudget) -> list[Sequence]:
+        """Reserves only for requests that will have a batch slot, or they would stall after one token."""
+        staying = sum(
+            tokens > SLOT_LOOKAHEAD_STEPS for tokens in budget.output_tokens[: self._ahead(priority)]
+        )
+        batch_slots = self.limits.max_batch_size - staying - len(priority.reserved)
+        reserved: list[Sequence] = []
+        for sequence in priority.reserving:
+            if len(reserved) >= batch_slots or budget.exhausted:
                 break
+            if self._claim(budget, sequence):
+                reserved.append(sequence)
+        for sequence in reserved:
             del priority.reserving[sequence]
-            priority.reserved.add(sequence)
-            reserved.append(sequence)
+            priority.reserved[sequence] = None
             if sequence.uncomputed <= sequence.local_prefill_up_to:
                 self._run_reserved(sequence)
         return reserved
-
-    def _exceeds_background_share(self, priority: PriorityClass, sequence: Sequence) -> bool:
-        if not (priority.background and priority.reserved):
-            return False
-        pages = self.pool.pages_for(sequence.known + 1) + sum(len(other.pages) for other in priority.reserved)
-        return pages > BACKGROUND_RESERVED_SHARE * self.pool.total
 
     def _reservation(self, attempt_id: int) -> Sequence | None:
         sequence = self.sequences.get(attempt_id)
@@ -333,23 +340,26 @@ class Scheduler:
 
     def _run_reserved(self, sequence: Sequence) -> None:
         sequence.awaits_kv = False
-        self._priorities[sequence.background].reserved.remove(sequence)
+        self.version += 1
+        del self.priorities[sequence.background].reserved[sequence]
         insort(self._running, sequence, key=_priority)
 
     def _admit(
         self, priority: PriorityClass, now: float, budget: int, prompts: list[Sequence]
     ) -> list[Sequence]:
+        pages = self.page_budget(priority.background)
+        reserved = self._reserve(priority, pages) if priority.reserving else []
         room = Room(
             batch_slots=self.limits.max_batch_size - self._ahead(priority),
             pages=self._spare_pages(),
             tokens=budget,
-            backlog=sum(prompt.uncomputed for prompt in prompts),
-            claim=self._claim,
+            under_way=[prompt.uncomputed for prompt in prompts],
+            claim=partial(self._claim, pages),
         )
         admitted = priority.policy.admit(now, room)
         for sequence in admitted:
             insort(self._running, sequence, key=_priority)
-        return admitted
+        return reserved + admitted
 
     def _plan_prompts(
         self, priority: PriorityClass, runs: list[Run], prompts: list[Sequence], budget: int
@@ -358,9 +368,8 @@ class Scheduler:
         batch_slots = self.limits.max_batch_size - len(runs)
         if not prompts or budget < 1 or batch_slots < 1:
             return 0
-        for (
-            prompt
-        ) in prompts:  # Another prompt with the same prefix may have cached more since the last step.
+        # Another prompt with the same prefix may have cached more since the last step.
+        for prompt in prompts:
             self._count_hit(prompt, self.pool.reuse(prompt))
         shares = priority.policy.share(prompts, budget, batch_slots)
         runs += shares.items()
@@ -371,14 +380,16 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self.sequences[sequence.attempt_id]
-        priority = self._priorities[sequence.background]
+        self.answer_lengths.record(sequence)
+        self.version += 1
+        priority = self.priorities[sequence.background]
         if not sequence.pages:
             priority.policy.discard(sequence)
             priority.reserving.pop(sequence, None)
             if sequence in priority.preempted:
                 priority.preempted.remove(sequence)
         elif sequence.awaits_kv:
-            priority.reserved.remove(sequence)
+            del priority.reserved[sequence]
             self.pool.release(sequence)
         else:
             self._stop_running(sequence)

@@ -1,5 +1,6 @@
 """One request as a worker sees it."""
 
+import sys
 from array import array
 from dataclasses import dataclass, field
 
@@ -41,7 +42,9 @@ class Sequence:
     sent: int = 0
     received: int = 0  # in heads times tokens, since each rank gets its heads separately
     chunks: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
-    bucket: int = 0
+    uncached_on_arrival: int = 0
+    promised_step: int = sys.maxsize  # If it waits for pages, others may pass it only until then.
+    admitted: bool = False  # It has had pages.
     arrived_at: float = 0.0
     arrived_at_step: float = 0
     lease_ends_at: float = 0.0

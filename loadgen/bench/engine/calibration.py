@@ -36,7 +36,8 @@ from workers.runner.model_runner import ModelRunner
 from workers.runner.pending import PendingStep
 from workers.sampling.draw import Draw
 from workers.sampling.processors import LogitsProcessorFactory
-from workers.scheduling.scheduler import Scheduler, SchedulerLimits
+from workers.scheduling.limits import SchedulerLimits
+from workers.scheduling.scheduler import Scheduler
 
 ROUNDS = range(3, 10)  # Every kind of step is timed in each round, so that a busy moment spoils no median.
 ROUNDS_S = 12  # for each thread count; no further round begins after it

@@ -19,8 +19,10 @@ from protos.rank_pb2 import ChunkReceived, ChunkSent, Send, Store, TransferEvent
 from protos.worker_pb2 import KvChunk
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
-from workers.runner.batch import Details, Draw, ForwardBatch
-from workers.scheduling.scheduler import Limits, Scheduler
+from workers.runner.batch import ForwardBatch, StepOutput
+from workers.sampling.draw import Draw
+from workers.scheduling.limits import SchedulerLimits
+from workers.scheduling.scheduler import Scheduler
 
 HOST = "127.0.0.1"
 STEP_TOKENS, LOCAL_PREFILL_TOKENS, PREFILL_BATCH_SLOTS = 4096, 32, 256
@@ -40,10 +42,10 @@ class Fleet:
     def all_batch_slots(self) -> int:
         return self.workers // 2 * self.batch_slots
 
-    def limits(self, role: str) -> Limits:
+    def limits(self, role: str) -> SchedulerLimits:
         # There are pages for a full batch, and for as many reservations again.
         pages = 2 * self.batch_slots * (self.max_model_len // PAGE_SIZE + 2)
-        return Limits(
+        return SchedulerLimits(
             page_count=pages,
             page_size=PAGE_SIZE,
             max_model_len=self.max_model_len,
@@ -59,11 +61,8 @@ class Fleet:
 class _Step:
     tokens: list[int]
 
-    def result(self) -> list[int]:
-        return self.tokens
-
-    def details(self) -> Details:
-        return Details({}, [], {})
+    def result(self) -> StepOutput:
+        return StepOutput([[token] for token in self.tokens])
 
 
 class FakeWorker:

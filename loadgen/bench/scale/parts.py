@@ -88,7 +88,7 @@ class Bench:
                 began = perf_counter()
                 plan = scheduler.plan(now=0)
                 planned = perf_counter()
-                scheduler.commit(plan, [1] * len(plan.draws))
+                scheduler.commit(plan, [[1]] * len(plan.draws))
                 if plan.batch and len(plan.batch.token_ids) == len(plan.draws) == PLANNED_SEQUENCES:
                     committing_ms.append(1e3 * (perf_counter() - planned))
                     planning_ms.append(1e3 * (planned - began))

@@ -48,6 +48,14 @@ def follow(needs, start, bounds, delays=DELAYS):
     return targets
 
 
+def test_a_queue_behind_answers_that_will_fill_the_pool_is_decode_load():
+    load = {"running": 3, "generating": 3, "kv_pages_held": 100, "waiting": 2, "kv_pages_lacking": 700}
+    assert demands(worker("decode", reserving=2, reserving_tokens=32, **load))[1].workers == 1.7
+    assert (
+        demand("colocated", Observation([worker("colocated", **load)], {}, BATCH_SLOTS, SPEED)).workers == 1.7
+    )
+
+
 def test_an_idle_cluster_asks_for_nothing_whatever_it_caches():
     assert demands(worker("prefill", kv_pages_cached=PAGES), worker("decode", kv_pages_cached=9)) == (
         IDLE,

@@ -44,6 +44,15 @@ async def test_an_incompatible_worker_is_refused_with_the_field_named(control, f
     assert [listed.id for listed in (await control.status()).members] == ["prefill-1"]
 
 
+async def test_a_second_worker_with_the_same_id_is_refused(control):
+    first, second = member("decode-1"), member("decode-1")
+    second.pids.append(7)
+    await control.register(first)
+    with pytest.raises(SetupError, match="has the same id"):
+        await control.register(second)
+    assert list((await control.status()).members) == [first]
+
+
 async def test_watchers_follow_joins_drains_departures_and_a_restart(control, planes):
     views = asyncio.Queue()
     await control.register(member("decode-1"))

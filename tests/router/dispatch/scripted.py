@@ -2,12 +2,16 @@
 
 from cluster.config.settings import Settings
 from protos.control_pb2 import Compatibility, Member, Membership, Profile
-from protos.worker_pb2 import Commands, Logprobs, Report
+from protos.worker_pb2 import Capacity, ClassCapacity, Commands, Logprobs, Report
 from router.dispatch.dispatcher import Dispatcher
 from router.metrics.requests import RequestMetrics
 
 PROFILE = Profile(
-    kv_pages_total=1000, max_step_tokens=32, local_prefill_tokens=5, compatibility=Compatibility(page_size=4)
+    kv_pages_total=1000,
+    max_batch_size=8,
+    max_step_tokens=32,
+    local_prefill_tokens=5,
+    compatibility=Compatibility(page_size=4),
 )
 
 
@@ -25,6 +29,13 @@ class ScriptedWorker:
 
     def report(self, **fields):
         self._on_report(Report(**fields))
+
+    def report_capacity(self, **fields):
+        """Reports that it has seen every command. It is idle unless `fields` say otherwise."""
+        room = ClassCapacity(**{"free_kv_tokens": 4000, "free_batch_slots": 8} | fields)
+        self.report(
+            capacity=Capacity(serial=self.sent.serial, classes=[room, room], expected_answer_tokens=50)
+        )
 
     def report_tokens(self, attempt_id, start, token_ids, **fields):
         """Each token's logprob is its id, negated."""

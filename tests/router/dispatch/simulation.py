@@ -6,6 +6,7 @@ from cluster.config.settings import Settings
 from protos.control_pb2 import Compatibility, Member, Membership, Profile
 from protos.worker_pb2 import Commands, Report
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.fleet import WorkerRoom
 from router.metrics.requests import RequestMetrics
 from tests.support.fake_model import Clock, FakeWorker
 from workers.engine.loop import SessionMessage
@@ -65,6 +66,7 @@ class Simulation:
         )
         profile = Profile(
             kv_pages_total=worker.limits.page_count,
+            max_batch_size=worker.limits.max_batch_size,
             max_step_tokens=worker.limits.max_step_tokens,
             local_prefill_tokens=worker.limits.local_prefill_tokens,
             compatibility=Compatibility(page_size=4),
@@ -99,7 +101,8 @@ class Simulation:
             case 1:
                 worker.engine.step()
             case 2:
-                transport.deliver_report(copies)
+                for _ in range(self.random.randint(1, 3)):  # A step may send two reports.
+                    transport.deliver_report(copies)
             case 3:
                 self.carry(worker, copies=copies)
 
@@ -126,10 +129,12 @@ class Simulation:
     def assert_clean(self):
         for worker in self.workers.values():
             worker.assert_clean()
-        assert not any(
-            worker.estimates or any(worker.backlog + worker.prompt_backlog)
-            for worker in self.dispatcher.fleet.workers.values()
-        )
+        for name, worker in self.dispatcher.fleet.workers.items():
+            while not self.workers[name].session.reports.empty():
+                self.transports[name].deliver_report()
+            limits = self.workers[name].limits
+            idle = WorkerRoom(0, 0, limits.page_count * limits.page_size, limits.max_batch_size)
+            assert not worker.attempt_ids and worker.room == [idle, idle]
         assert not self.dispatcher.unstarted and not self.dispatcher.pending
 
     def count(self, metric, **labels):

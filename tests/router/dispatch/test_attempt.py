@@ -54,7 +54,7 @@ class HandOff:
     def assert_finished(self, answer):
         assert self.request.ended and self.request.tokens == answer
         assert [entry.logprob for entry in self.request.logprobs] == [-token for token in answer]
-        assert not any(w.estimates or any(w.backlog) for w in self.dispatcher.fleet.workers.values())
+        assert not any(w.attempt_ids for w in self.dispatcher.fleet.workers.values())
 
 
 def expected_after(events):

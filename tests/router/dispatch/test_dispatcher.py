@@ -128,7 +128,7 @@ def test_a_hot_prefix_does_not_swamp_one_worker():
     simulation.serve(TokenRequest(text(41), 2))
     for ending in range(30):
         simulation.dispatcher.open(TokenRequest([*text(40), ending], 20))
-    loads = [len(worker.estimates) for worker in simulation.dispatcher.fleet.workers.values()]
+    loads = [len(worker.attempt_ids) for worker in simulation.dispatcher.fleet.workers.values()]
     assert max(loads) - min(loads) <= 2
 
 
@@ -265,13 +265,16 @@ def test_each_request_leaves_one_line_in_the_log(caplog):
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 async def test_a_worker_that_joins_takes_its_share_of_what_has_not_started(role):
     simulation = Simulation(["prefill", "decode"], max_batch_size=2)
-    requests = [simulation.dispatcher.open(TokenRequest(text(30, topic), 9)) for topic in range(12)]
+    count = 9 if role == "prefill" else 40  # So that the queue waits for this role.
+    requests = [simulation.dispatcher.open(TokenRequest(text(30, topic), count)) for topic in range(12)]
     while not requests[0].tokens:
         simulation.move()
     simulation.add_worker(role)
     simulation.settle(requests)
     assert simulation.totals("prefill_tokens" if role == "prefill" else "kv_transfer_bytes")[2] >= 90
-    assert [await read(request) for request in requests] == [answer(r.spec.prompt_ids, 9) for r in requests]
+    assert [await read(request) for request in requests] == [
+        answer(r.spec.prompt_ids, count) for r in requests
+    ]
     assert {request.attempts for request in requests} == {1}
     assert simulation.count("baton_request_migrations_total") == 0
     simulation.assert_clean()

@@ -13,6 +13,7 @@ FIRST_SEEDS = [
     pytest.param(seed, marks=[pytest.mark.long] if seed >= QUICK_SEEDS else [])
     for seed in range(0, SEEDS, SEEDS_A_TEST)
 ]
+SIZES = {"page_count": 14, "max_batch_size": 3, "max_step_tokens": 12}
 CLUSTERS = [
     (["prefill", "decode"], Settings(disaggregate="always")),
     (["prefill", "decode"], Settings()),
@@ -81,7 +82,9 @@ async def check(request, was_closed):
 async def test_every_request_ends_once_with_the_right_tokens_and_no_page_is_held(first_seed):
     for seed in range(first_seed, first_seed + SEEDS_A_TEST):
         roles, settings = CLUSTERS[seed % len(CLUSTERS)]
-        simulation = Simulation(roles, seed, settings, page_count=14, max_batch_size=3, max_step_tokens=12)
+        # Half of the runs expect short answers, which ends in returned reservations and preemptions.
+        guess = {"assumed_answer_tokens": 1 if seed % 2 else 256}
+        simulation = Simulation(roles, seed, settings, **SIZES | guess)
         try:
             requests, closed = disturb(simulation)
             simulation.settle(requests)

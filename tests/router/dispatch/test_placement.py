@@ -28,7 +28,7 @@ def request_of(length, max_tokens=9):
 
 def snapshot(fleet):
     workers = [worker for pool in fleet.ready.values() for worker in pool]
-    return deepcopy([(w.member.id, w.estimates, w.backlog, w.page_keys, w.transport.sent) for w in workers])
+    return deepcopy([(w.member.id, w.attempt_ids, w.room, w.page_keys, w.transport.sent) for w in workers])
 
 
 @pytest.mark.parametrize("max_tokens", [1, 9])
@@ -53,7 +53,8 @@ def test_ties_go_round_in_both_pools():
         used.append([name for name, worker in zip(names, workers, strict=True) if worker.sent.submits])
         request.close()
         for worker in workers:
-            worker.sent.Clear()
+            worker.report_capacity()
+            worker.sent.ClearField("submits")
     assert used == [[f"prefill-{turn % 2 + 1}", f"decode-{turn % 3 + 1}"] for turn in range(6)]
 
 
@@ -89,7 +90,7 @@ def test_who_computes_a_prompt_once_its_pages_are_reserved(case, under_auto, und
         names = ["decode-1"] if "no_prefill_worker" in case else ["prefill-1", "decode-1"]
         placer, fleet = placer_for(*names, disaggregate=disaggregate)
         for worker in fleet.workers.values():
-            worker.set_estimate(1, LoadEstimate(case.get(f"{worker.role}_backlog", 0), 0, False))
+            worker.command(LoadEstimate(case.get(f"{worker.role}_backlog", 0)))
         request = request_of(40)
         request.failures = case.get("failures", 0)
         attempt = Attempt(request, fleet.workers["decode-1"], 0)

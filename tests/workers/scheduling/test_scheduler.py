@@ -16,6 +16,9 @@ from workers.scheduling.sequence import Sequence
 
 ELSEWHERE = Destination(worker_id="decode", rank_addresses=["unused"])
 
+# No token is this stop id, but a worker cannot know that, so it has to predict the answer's length.
+NEVER = [VOCAB]
+
 
 def prompt(length, salt=0):
     return [(7 * index + salt) % VOCAB for index in range(length)]
@@ -55,6 +58,7 @@ def test_every_page_is_free_or_has_one_owner(operations):
     batching=st.sampled_from(["continuous", "continuous", "static", "dynamic", "bucketed"]),
     overlaps=st.booleans(),
     cache_pages=st.sampled_from([0, 3, 30]),
+    assumed_answer_tokens=st.sampled_from([1, 256]),
     draw_sizes=st.just([1]) | st.lists(st.integers(1, 6), min_size=1, max_size=5),
 )
 def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, draw_sizes, **options):
@@ -104,13 +108,14 @@ def test_a_request_larger_than_the_pool_is_refused_at_once():
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_generations_that_fit_alone_but_not_together_both_finish(overlaps):
-    worker = FakeWorker(page_count=12, overlaps=overlaps)
+@pytest.mark.parametrize(("stop_ids", "preemptions"), [([], 0), (NEVER, 1)], ids=["foreseen", "unforeseen"])
+def test_generations_that_fit_alone_but_not_together_both_finish(overlaps, stop_ids, preemptions):
+    worker = FakeWorker(page_count=12, overlaps=overlaps, assumed_answer_tokens=1)
     for attempt_id in (1, 2):
-        worker.submit(attempt_id, prompt(6, attempt_id), 40)
+        worker.submit(attempt_id, prompt(6, attempt_id), 40, stop_ids=stop_ids)
     worker.run()
     assert worker.tokens == {attempt_id: answer(prompt(6, attempt_id), 40) for attempt_id in (1, 2)}
-    assert worker.counters.preemptions == 1
+    assert worker.counters.preemptions == preemptions
     worker.assert_clean()
 
 
@@ -118,9 +123,12 @@ def test_generations_that_fit_alone_but_not_together_both_finish(overlaps):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_step_may_give_any_number_of_tokens(seed, overlaps):
     """The pool is small enough for preemption, and one answer ends on a stop id."""
-    worker, chance = FakeWorker(page_count=14, overlaps=overlaps), random.Random(seed)
+    worker, chance = (
+        FakeWorker(page_count=14, overlaps=overlaps, assumed_answer_tokens=1),
+        random.Random(seed),
+    )
     worker.tokens_per_draw = lambda: chance.randint(1, 9)
-    stop_ids = {1: [], 2: [], 3: [answer(prompt(6, 3), 40)[20]]}
+    stop_ids = {1: NEVER, 2: NEVER, 3: [answer(prompt(6, 3), 40)[20]]}
     for attempt_id, stops in stop_ids.items():
         worker.submit(attempt_id, prompt(6, attempt_id), 40, stop_ids=stops, top_logprobs=0)
     worker.run()
@@ -154,12 +162,12 @@ def test_requests_join_and_leave_at_every_step():
     assert step_lengths(worker) == [[3], [1, 9], [1, 1], [1], [1]]
 
 
-def test_prompts_share_a_step_with_their_length_bucket_and_nothing_is_padded():
+def test_a_step_is_filled_from_the_shortest_buckets_and_nothing_is_padded():
     worker = FakeWorker(max_step_tokens=64, cache_pages=0)
     for attempt_id, length in enumerate([20, 5, 30, 7, 8], 1):
         worker.submit(attempt_id, prompt(length), 1)
     worker.run()
-    assert step_lengths(worker) == [[5, 7, 8], [20, 30]]
+    assert step_lengths(worker) == [[5, 7, 8, 20, 24], [6]]
     assert worker.counters.prompt_slots == worker.counters.prefill_tokens == 70
 
 
@@ -353,7 +361,7 @@ def test_background_work_gives_up_its_batch_slot_and_its_pages(scarce):
     worker.assert_clean()
 
 
-@pytest.mark.parametrize(("length", "reserved"), [(11, 2), (27, 1)])
+@pytest.mark.parametrize(("length", "reserved"), [(11, 6), (27, 3)])
 def test_background_reservations_that_get_no_kv_leave_a_stream_its_pages(length, reserved):
     worker = FakeWorker(page_count=24)
     worker.submit(1, prompt(3), 40, awaits_kv=True, local_prefill_up_to=3)
@@ -361,12 +369,12 @@ def test_background_reservations_that_get_no_kv_leave_a_stream_its_pages(length,
         worker.submit(attempt_id, prompt(length, attempt_id), 5, awaits_kv=True, background=True)
     worker.run()
     assert worker.tokens[1] == answer(prompt(3), 40)
-    assert worker.engine.load().reserved == reserved
+    assert worker.engine.load().reserved == reserved and not worker.returned
 
 
 def test_load_tells_reservations_from_the_workers_own_work():
-    worker = FakeWorker(max_batch_size=2, max_step_tokens=10)
-    worker.submit(1, prompt(3), 9)
+    worker = FakeWorker(max_batch_size=4, max_step_tokens=10)
+    worker.submit(1, prompt(3), 20)
     worker.step()
     for attempt_id in range(2, 7):
         worker.submit(
