@@ -44,6 +44,16 @@ def test_generations_that_fit_alone_but_not_together_all_finish_unchanged(cluste
     expected = [reference_tokens(tiny_model, ids, 300) for ids, _ in asks[:2]]
     expected.append(cluster.over_grpc([3] * 300, 300, **SEEDED))
     assert concurrently(lambda ask: cluster.over_grpc(ask[0], 300, **ask[1]), asks) == expected
+    assert cluster.metric("baton_preemptions_total", role="decode") == 0  # Their lengths were known.
+
+
+def test_answers_that_outgrow_the_forecast_are_preempted_and_finish_unchanged(cluster, tiny_model):
+    asks = [([1] * 9, {}), ([2] * 9, {}), ([3] * 9, dict(SEEDED))]
+    expected = [reference_tokens(tiny_model, ids, 600) for ids, _ in asks[:2]]
+    expected.append(cluster.over_grpc([3] * 9, 600, **SEEDED))
+    for (_, sampling), tokens in zip(asks, expected, strict=True):
+        sampling["stop_token_ids"] = [min(set(range(259)) - set(tokens))]  # The worker expects it to come.
+    assert concurrently(lambda ask: cluster.over_grpc(ask[0], 600, **ask[1]), asks) == expected
     assert cluster.metric("baton_preemptions_total", role="decode") > 0
 
 

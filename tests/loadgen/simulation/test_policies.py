@@ -29,9 +29,9 @@ class Traffic:
 
 
 TRAFFIC = {
-    "chat": Traffic(1000, 120, 6),
-    "documents": Traffic(4000, 60, 2),
-    "long answers": Traffic(300, 400, 3),
+    "chat": Traffic(1000, 120, 12),
+    "documents": Traffic(4000, 60, 3.4),
+    "long answers": Traffic(300, 400, 9),
 }
 
 
