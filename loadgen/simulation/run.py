@@ -85,7 +85,7 @@ def simulate(
             waiting_for_worker=sum(len(dispatcher.pending) for dispatcher in cluster.dispatchers),
         )
         for worker in cluster.workers:
-            member, load = worker.member, worker.scheduler.load()
+            member, load = worker.member, worker.engine.load()
             loads[member.id].append(load)
             status.workers.append(
                 WorkerStatus(
