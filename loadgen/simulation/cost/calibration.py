@@ -20,13 +20,13 @@ from loadgen.simulation.cost.solver import solve
 
 FITTED = ("memory_share", "compute_share", "kv_share", "attention_share", "layer_s", "logit_s", "overlap")
 
-# A CPU has no public figures, so its shares are of these nominal rates. KV travels over gRPC.
-CPU = Card("cpu", 0, 30, 0.2, 0.2, 0, 0, 1, 1)
+# A CPU has no public figures, so its shares are of these nominal rates. Its link is gRPC on loopback.
+CPU = Card("cpu", 0, 30, 0.2, 0.2, 0, 0, 0.4, 0.4)
 CPU_CONSTANTS = Constants(link_share=1, all_reduce_s=300e-6, logit_s=1e-9, transfer_s=2e-3)
 # CPU time beside the engines, measured with `baton serve` and `baton load` on one two-core AMD EPYC machine.
-SERVING_STEP_S = 1e-3  # for gRPC and the router to pass on one step's report
-SERVING_TOKEN_S = 1e-4  # for the router and the client to stream one token
-RAY_CORES = 0.1  # for Ray's own processes and the heartbeats
+SERVING_STEP_S = 2.1e-3  # for gRPC, the router and the client to pass on one step's report
+SERVING_TOKEN_S = 0.27e-3  # for each token in it
+RAY_CORES = 0.19  # for Ray's own processes and the heartbeats
 
 Values = Mapping[str, Any]
 
