@@ -67,11 +67,10 @@ def _notes(cost: CostModel, config: SimulationConfig) -> list[str]:
 
 
 def _workers(step: SimulatedStep) -> Section:
-    head = ["Worker", "Node", "Busy", "Mean batch", "KV tokens", "Mean KV", "Peak KV", "Preemptions"]
+    head = ["Worker", "Busy", "Batch", "KV tokens", "Mean KV", "Peak KV", "Preemptions"]
     rows = [
         [
             worker.id,
-            worker.node,
             f"{worker.busy_share:.0%}",
             f"{worker.counters.step_sequences / max(1, worker.counters.steps):,.1f}",
             f"{worker.kv_tokens:,}",
@@ -81,7 +80,7 @@ def _workers(step: SimulatedStep) -> Section:
         ]
         for worker in step.workers
     ]
-    about = "Busy is the share of the time in which the device ran a step. KV is the share held by requests."
+    about = "Busy is the time in steps, Batch is their mean size, and KV is the share that requests held."
     return Section("Simulated workers", about, Table(head, rows))
 
 
