@@ -21,7 +21,7 @@ def cluster(real_cluster):
 
 
 def test_twenty_prompts_at_once_give_the_reference_tokens(cluster, real_cases):
-    """With `--disaggregate auto`, which here uses both pools for prompts. The second round is cached."""
+    """`--disaggregate auto` here gives prompts to both pools, and the second round hits the cache."""
     migrations = cluster.rise("baton_request_migrations_total")
     placed = [cluster.rise("baton_prompt_placements_total", role=role) for role in ("prefill", "decode")]
     cached = cluster.rise("baton_cached_tokens_total")

@@ -30,5 +30,6 @@ def test_every_pair_gives_the_reference_tokens(cluster, tiny_model, prefill_tp, 
 
     cluster.assert_matches(cases, cluster.over_grpc)
     handed_over = sum(len(ids) for ids, expected in cases if len(expected) > 1)
-    assert moved() == handed_over * STORED_HEADS[decode_tp] * KV_BYTES_PER_HEAD_AND_TOKEN
+    kv_bytes = handed_over * STORED_HEADS[decode_tp] * KV_BYTES_PER_HEAD_AND_TOKEN
+    assert moved(awaiting=kv_bytes) == kv_bytes
     assert recomputed() == migrations() == 0

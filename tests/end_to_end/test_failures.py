@@ -108,7 +108,8 @@ def test_junk_on_every_port_of_every_rank_harms_no_worker_and_no_kv_channel(tiny
 def test_a_worker_answers_only_calls_that_have_the_token_and_are_well_formed(tiny_cluster):
     (rank,) = tiny_cluster.ranks_of(tiny_cluster.workers("prefill")[0])
     listening = [c.laddr for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
-    (port,) = [address.port for address in listening if address.ip.startswith("::ffff:")]  # Only gRPC's.
+    # Of a rank's ports, only gRPC's has an IPv4-mapped address.
+    (port,) = [address.port for address in listening if address.ip.startswith("::ffff:")]
 
     def refusal(channel, message):
         with channel, pytest.raises(grpc.RpcError) as raised:

@@ -1,4 +1,4 @@
-"""Scores, penalties, schemas and tools on a tiny model, where every prompt's KV crosses a link."""
+"""Logprobs, penalties, schemas and tools on a tiny model, where every prompt's KV is transferred."""
 
 import json
 import os
@@ -52,14 +52,14 @@ def complete(cluster, prompt, max_tokens, *, extra_body=None, **fields):
     )
 
 
-def assert_scored(folder, prompt_ids, answer, width):
-    """Of an answer to a request with `echo` and `logprobs`."""
-    tokens, scores = [*prompt_ids, *answer.token_ids], [*answer.prompt_logprobs, *answer.logprobs]
+def assert_logprobs(folder, prompt_ids, answer, width):
+    """Compares the answer to a request that had `echo` and `logprobs` with transformers' values."""
+    tokens, entries = [*prompt_ids, *answer.token_ids], [*answer.prompt_logprobs, *answer.logprobs]
     expected = reference_logprobs(folder, tokens)[:-1]
-    assert [score.token_id for score in scores] == tokens
-    assert not scores[0].HasField("logprob")
-    assert [score.logprob for score in scores[1:]] == close(expected[range(len(expected)), tokens[1:]])
-    alternatives = [(row, top) for row, score in enumerate(scores[1:]) for top in score.top]
+    assert [entry.token_id for entry in entries] == tokens
+    assert not entries[0].HasField("logprob")
+    assert [entry.logprob for entry in entries[1:]] == close(expected[range(len(expected)), tokens[1:]])
+    alternatives = [(row, top) for row, entry in enumerate(entries[1:]) for top in entry.top]
     listed = [top.logprob for _, top in alternatives]
     assert listed == close(expected.topk(width).values.flatten())
     assert listed == close(
@@ -67,12 +67,12 @@ def assert_scored(folder, prompt_ids, answer, width):
     )
 
 
-def test_scores_over_grpc_whether_or_not_the_prompt_is_cached(tiny_cluster, tiny_model):
+def test_logprobs_over_grpc_whether_or_not_the_prompt_is_cached(tiny_cluster, tiny_model):
     prompt, salt = PROMPT * 8, fresh_salt()  # several chunks
     request = ask(prompt, 12, {"temperature": 2, "seed": 1}, logprobs=3, echo=True, cache_salt=salt)
-    assert_scored(tiny_model, prompt, joined(tiny_cluster.grpc.Generate(request)), 3)
+    assert_logprobs(tiny_model, prompt, joined(tiny_cluster.grpc.Generate(request)), 3)
     assert tiny_cluster.grpc.Complete(greedy(prompt, 2, salt)).usage.cached_tokens > 0
-    assert_scored(tiny_model, prompt, tiny_cluster.grpc.Complete(request), 3)
+    assert_logprobs(tiny_model, prompt, tiny_cluster.grpc.Complete(request), 3)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 5])
@@ -84,12 +84,12 @@ def test_echo_over_http_as_evaluations_use_it(tiny_cluster, tiny_model, max_toke
         tokens = prompt + reference_tokens(tiny_model, prompt, 5)[:max_tokens]
         expected = reference_logprobs(tiny_model, tokens)[:-1]
         assert choice.text.startswith(bytes(prompt).decode())
-        first, *scores = choice.logprobs.token_logprobs
-        assert first is None and scores == close(expected[range(len(expected)), tokens[1:]])
+        first, *logprobs = choice.logprobs.token_logprobs
+        assert first is None and logprobs == close(expected[range(len(expected)), tokens[1:]])
         assert [max(top.values()) for top in choice.logprobs.top_logprobs[1:]] == close(expected.amax(1))
 
 
-def test_streamed_chat_scores(tiny_cluster, tiny_model):
+def test_streamed_chat_logprobs(tiny_cluster, tiny_model):
     prompt = list(tiny_cluster.grpc.Tokenize(TokenizeRequest(chat=Chat(messages=HELLO))).token_ids)
     chunks = tiny_cluster.openai.chat.completions.create(
         model=tiny_cluster.model,
@@ -192,7 +192,7 @@ def test_a_forced_tool_call_meets_its_schema(tiny_cluster):
 
 @pytest.fixture(scope="module")
 def cramped(tiny_model):
-    """Prompts are scored at TP 2 here, and the long requests below do not fit the pool together."""
+    """Prompt logprobs come from TP 2 here, and the long requests below do not fit the pool together."""
     with Bare(tiny_model, prefill_tp=2, kv_tokens=768, disaggregate="always") as cluster:
         yield cluster
 
@@ -220,18 +220,18 @@ def undisturbed(cramped, tiny_model):
 
 
 @pytest.mark.parametrize("mishap", ["preemptions", "request_migrations"])
-def test_preemption_and_a_death_change_no_token_and_no_score(cramped, undisturbed, tiny_model, mishap):
-    mishaps, [decoder] = cramped.rise(f"baton_{mishap}_total"), cramped.workers("decode")
+def test_preemption_and_a_death_change_no_token_and_no_logprob(cramped, undisturbed, tiny_model, mishap):
+    mishaps, [decode_worker] = cramped.rise(f"baton_{mishap}_total"), cramped.workers("decode")
     streams = [cramped.grpc.Generate(request) for request in LONG_REQUESTS]
     messages = [[] for _ in streams]
     if mishap == "request_migrations":
         for stream, begun in zip(streams, messages, strict=True):
             while sum(len(message.token_ids) for message in begun) < 5:
                 begun.append(next(stream))
-        os.kill(decoder["pids"][0], signal.SIGKILL)
+        os.kill(decode_worker["pids"][0], signal.SIGKILL)
     for request, stream, begun, expected in zip(LONG_REQUESTS, streams, messages, undisturbed, strict=True):
         answer = joined([*begun, *stream])
         assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
-        assert_scored(tiny_model, request.token_ids.ids, answer, 2)
+        assert_logprobs(tiny_model, request.token_ids.ids, answer, 2)
     assert eventually(mishaps)
     cramped.assert_clean()

@@ -86,7 +86,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(tiny_cluster, tm
         quiet = {name for name, _ in panels} - {name for name, query in panels if any(values(query))}
         assert quiet <= {"Queue depth", "Queued prompt tokens", "Scaling decisions", "Work done again"}
         (workers, *_) = (query for name, query in panels if name == "Workers")
-        assert sum(values(workers)) == 4  # and not once for each router
+        assert sum(values(workers)) == 4  # A worker counts once, not once for each router.
 
         def loaded_rules():
             return [rule for group in ask("rules")["groups"] for rule in group["rules"]]

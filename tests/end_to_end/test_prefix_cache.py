@@ -3,7 +3,7 @@
 import random
 
 from tests.support.checkpoints import reference_tokens
-from tests.support.live import eventually, fresh_salt, greedy
+from tests.support.live import fresh_salt, greedy
 
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 TEXT = random.Random(0).choices(range(256), k=400)
@@ -19,13 +19,9 @@ def test_only_what_a_worker_lacks_is_computed_and_sent(tiny_cluster, tiny_model)
         tiny_cluster.assert_clean()
         assert list(response.token_ids) == reference_tokens(tiny_model, prompt, 5)
         lacking = len(prompt) - cached
-        # A worker that is slow to answer a scrape is shown as of its last heartbeat.
-        eventually(computed), eventually(moved)
-        assert (response.usage.cached_tokens, computed(), moved()) == (
-            cached,
-            lacking,
-            lacking * KV_BYTES_PER_TOKEN,
-        )
+        kv_bytes = lacking * KV_BYTES_PER_TOKEN
+        assert response.usage.cached_tokens == cached
+        assert (computed(awaiting=lacking), moved(awaiting=kv_bytes)) == (lacking, kv_bytes)
 
 
 def test_salts_keep_tenants_apart(tiny_cluster):

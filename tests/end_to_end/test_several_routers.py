@@ -70,7 +70,7 @@ def test_counters_are_neither_doubled_nor_set_back_by_any_restart(cluster):
     cluster.start_control_plane()
     serve_and_compare()
 
-    for router in cluster.routers:  # Nothing is left now of those that counted the first requests.
+    for router in cluster.routers:  # After this, no process that counted the first requests is left.
         cluster.restart_router(router)
     serve_and_compare()
     eventually(lambda: first.metric("baton_routers") == 2)

@@ -17,10 +17,12 @@ from tests.support.live import (
     tokens_of,
 )
 
+KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
+
 
 @pytest.fixture(scope="module")
 def started(tiny_model):
-    # Two tests hold a rank frozen, so the watchdog must not be quick.
+    # Some tests hold a rank frozen, so the watchdog must not be quick.
     with Bare(tiny_model, time_scale=1, kv_tokens=1024, decode_tp=2, disaggregate="always") as cluster:
         yield cluster
 
@@ -81,7 +83,7 @@ def test_clients_that_leave_while_queued_are_never_served(cluster):
         eventually(lambda: cluster.workers("decode")[0]["waiting"] == 0)
     assert len(first.result().token_ids) == 2
     cluster.assert_clean()
-    assert (computed(), steps()) == (900, 4 + 1)
+    assert (computed(awaiting=900), steps(awaiting=4 + 1)) == (900, 4 + 1)
 
 
 def test_clients_that_leave_during_the_transfer_are_never_decoded(cluster):
@@ -97,6 +99,17 @@ def test_clients_that_leave_during_the_transfer_are_never_decoded(cluster):
         eventually(lambda: closed() == len(leavers) and not cluster.workers("decode")[0]["running"])
     cluster.assert_clean()
     assert decoded() == 0
+
+
+def test_a_scrape_does_not_wait_for_a_silent_worker_whose_counters_catch_up_later(cluster):
+    moved, kv_bytes = cluster.rise("baton_kv_transfer_bytes_total"), 20 * KV_BYTES_PER_TOKEN
+    (worker,) = cluster.workers("decode")
+    cluster.over_grpc([14] * 20, 2, cache_salt=fresh_salt())
+    with frozen(worker["pids"][0]):
+        stale = moved()
+    assert stale in (0, kv_bytes // 2, kv_bytes)  # A heartbeat may have come after either rank's share.
+    assert moved(awaiting=kv_bytes) == kv_bytes
+    assert cluster.workers("decode")[0]["id"] == worker["id"]
 
 
 def test_one_rank_dies_and_the_stream_goes_on_in_a_whole_new_worker(cluster):

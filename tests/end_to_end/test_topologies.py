@@ -5,7 +5,7 @@ import pytest
 from tests.end_to_end.cases import tiny_cases
 from tests.support.bare import Bare
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.live import concurrently, eventually, fresh_salt, greedy
+from tests.support.live import concurrently, fresh_salt, greedy
 
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
 LLAMA3_ROPE = {
@@ -43,8 +43,8 @@ def test_the_prompt_is_computed_once_and_its_kv_counted_once(shaped):
     computed = [cluster.rise("baton_prefill_tokens_total", role=role) for role in ("prefill", "decode")]
     moved = cluster.rise("baton_kv_transfer_bytes_total")
     response = cluster.grpc.Complete(greedy(list(range(100, 400)), 4, fresh_salt()))
-    eventually(computed[0]), eventually(moved)
-    assert [rise() for rise in (*computed, moved)] == [300, 0, 300 * KV_BYTES_PER_TOKEN]
+    kv_bytes = 300 * KV_BYTES_PER_TOKEN
+    assert [moved(awaiting=kv_bytes), computed[0](awaiting=300), computed[1]()] == [kv_bytes, 300, 0]
     assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (300, 4)
     timings = response.timings
     assert min(timings.queue_seconds, timings.prefill_seconds, timings.decode_seconds) > 0
@@ -65,7 +65,7 @@ def test_tensor_parallel_workers(shaped, real_cases, prefill_tp, decode_tp):
         return response.usage.cached_tokens
 
     assert not any(concurrently(cached_tokens_of, real_cases))
-    # The same tokens again from the prefix cache, which gives whole pages, and never the last token.
+    # The prefix cache gives only whole pages, and never a prompt's last token.
     repeated = [case for case in real_cases if len(case[0]) in (16, 17, 33, 256, 257)]
     assert concurrently(cached_tokens_of, repeated) == [0, 16, 32, 240, 256]
     cluster.assert_clean()

@@ -13,7 +13,10 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-import workers.engine.assembly  # noqa: F401  # The ranks inherit it.
+# The ranks are forked from this process, and would each import these.
+from transformers import AutoConfig, LlamaConfig  # noqa: F401
+
+import workers.engine.assembly  # noqa: F401
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.errors import SetupError, Unavailable

@@ -127,15 +127,32 @@ class Client:
         return subprocess.check_output([*BATON, *arguments, "--url", self.grpc_url], text=True)
 
     def metric(self, name, **labels):
-        samples = [
-            s for family in text_string_to_metric_families(self.get("/metrics")) for s in family.samples
-        ]
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return sum(self._samples(name, labels))
 
     def rise(self, name, **labels):
-        """Returns a function that says how far a counter has risen since this call."""
-        before = self.metric(name, **labels)
-        return lambda: self.metric(name, **labels) - before
+        """Returns a function that says how far a counter has risen since this call.
+
+        A scrape shows a worker that is slow to answer as of its last heartbeat. So a test that knows what to
+        expect passes it as `awaiting`, and gets the rise once it is at least that.
+        """
+
+        def read():
+            # A router that is out of sync with the others leaves the counters out, which is not a 0.
+            return sum(eventually(lambda: self._samples(name, labels)))
+
+        def risen(awaiting=0):
+            if awaiting:
+                with suppress(AssertionError):  # The caller's comparison shows what came instead.
+                    eventually(lambda: read() - before >= awaiting, seconds=10)
+            return read() - before
+
+        before = read()
+        return risen
+
+    def _samples(self, name, labels):
+        families = text_string_to_metric_families(self.get("/metrics"))
+        samples = [sample for family in families for sample in family.samples]
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
 
     def processes(self):
         """Every process of the cluster. Only a subclass that has a `process` can say."""

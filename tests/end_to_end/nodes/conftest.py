@@ -15,7 +15,7 @@ def wheel_python(tmp_path_factory):
 
 @pytest.fixture
 def nodes(wheel_python):
-    """Not yet started."""
+    """The test starts them."""
     with RayNodes(wheel_python) as nodes:
         yield nodes
     shutil.rmtree(nodes.folder)

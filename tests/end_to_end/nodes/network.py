@@ -1,4 +1,4 @@
-"""Machines on this one: each has its own network and processes, and none has a route to anywhere else."""
+"""Simulated machines. Each has its own network and process namespaces, and no route to the outside."""
 
 import ctypes
 import os
@@ -11,9 +11,9 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-# Ranges reserved for documentation, by the name of each machine's interface.
+# Each interface has one of the address ranges that are reserved for documentation.
 NETWORKS = {"front": "192.0.2.", "fabric": "198.51.100."}
-# The first process reaps orphans, and takes the machine with it when the test run's end closes its input.
+# The first process reaps orphans. It ends when the test run closes its input, and the machine ends with it.
 BOOT = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 INIT = ["env", "--ignore-signal=CHLD", "cat"]
 
@@ -84,14 +84,14 @@ class Network(ExitStack):
         return machine
 
     def cut(self, machine, name):
-        """Behind the switch's port, so that neither end is told."""
+        """Takes the machine's port off the switch, so that neither end sees its interface go down."""
         self._switches.ip(f"link set dev {self._port(machine, name)} nomaster")
 
     def mend(self, machine, name):
         self._switches.ip(f"link set dev {self._port(machine, name)} master {name}")
 
     def forward(self, host, port):
-        """A loopback port of the test's own, which leads to `host` as seen from the first machine."""
+        """Returns a loopback port that leads to `host` as seen from the first machine."""
         server = self.enter_context(_Forwarder(self.machines[0], (host, port)))
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self.callback(server.shutdown)

@@ -71,7 +71,7 @@ class RayNodes(Network):
         }
 
     def start(self, *, dashboard):
-        # Not pytest's folder: Ray's socket paths must stay under about 100 bytes.
+        # Ray's socket paths must stay under about 100 bytes, so pytest's folder is too deep.
         self.folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         self.head, *others = (self.add_machine() for _ in GPUS)
         self.address = f"{self.head.addresses['front']}:{RAY_PORT}"
@@ -103,7 +103,7 @@ class RayNodes(Network):
         return self.folder / str(self.machines.index(machine))
 
     def run(self, machine, *command):
-        """One of Ray's commands, and what it printed."""
+        """Runs one of Ray's commands, and returns what it printed."""
         isolated = [self._python, "-P", HERE / "isolated.py", self.home(machine), machine.addresses["front"]]
         with tempfile.TemporaryFile("w+") as output:  # A pipe would stay open in the daemons that it starts.
             status = self._spawn(machine, [*isolated, *command], output, stderr=None).wait(300)

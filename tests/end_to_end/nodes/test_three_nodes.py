@@ -18,7 +18,7 @@ PATIENCE_S = 240
 
 
 def open_streams(client, seed, count=4):
-    """Long answers that have begun: for each, its prompt, its tokens so far, and the rest of its messages."""
+    """Begins long answers, and returns the prompt, the tokens so far and the open call of each."""
     chance, streams = random.Random(seed), []
     prompts = [[chance.randrange(256) for _ in range(40)] for _ in range(count)]
     calls = [client.grpc.Generate(greedy(prompt, STREAM_TOKENS)) for prompt in prompts]
@@ -46,7 +46,7 @@ def ready_workers(client):
 
 
 @pytest.mark.long
-def test_streams_survive_a_cut_link_and_the_loss_of_a_node(nodes, tiny_model):
+def test_streams_survive_a_cut_cable_and_the_loss_of_a_node(nodes, tiny_model):
     nodes.start(dashboard=False)
     shape = [
         "--decode",
