@@ -22,7 +22,7 @@ from tests.end_to_end.schemas import DIGIT, SCHEMAS, array
 from tests.support.bare import Bare
 from tests.support.checkpoints import EOS_ID, reference_logits, reference_tokens
 from tests.support.live import eventually, fresh_salt, greedy
-from tests.support.logits_reference import close, processed_tokens, reference_logprobs, steered
+from tests.support.logits_reference import close, processed, processed_tokens, reference_logprobs
 
 PROMPT = list(b"The night ferry left the harbour at ten, with four lorries and a crate of bees.")
 PENALTIES = {"presence_penalty": 0.8, "frequency_penalty": -1.1, "repetition_penalty": 1.3}
@@ -212,7 +212,7 @@ def undisturbed(cramped, tiny_model):
     tokens, logits_processing = list(penalised.token_ids), PENALTIES | {"frequency_penalty": 0.3}
     logits = reference_logits(tiny_model, PROMPT + tokens)[len(PROMPT) - 1 : -1]
     assert tokens == [
-        steered(row, PROMPT, tokens[:i], **logits_processing).argmax() for i, row in enumerate(logits)
+        processed(row, PROMPT, tokens[:i], **logits_processing).argmax() for i, row in enumerate(logits)
     ]
     jsonschema.validate(json.loads(shaped.text[len(PROMPT) - 1 :]), DIGITS)
     assert len(lengthened.token_ids) == 401
