@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from cluster.errors import BatonError
-from deploy.cli import admin, batch, client, fit, load, serve, simulate, soak
+from deploy.cli import admin, batch, client, fit, load, plan, serve, simulate, soak
 from loadgen.errors import LoadError
 
 
@@ -38,6 +38,7 @@ app.command()(load.load)
 app.command()(load.report)
 app.command()(soak.soak)
 app.command()(simulate.simulate)
+app.command()(plan.plan)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""`baton plan`: searches the layouts of a GPU budget, and ranks them by simulated goodput."""
