@@ -26,7 +26,8 @@ from loadgen.simulation.planner.layouts import (
 from loadgen.simulation.planner.sample import lengths
 from loadgen.workload.plan import Workload
 
-USABLE_KV = 0.7  # of a pool, because requests come and go unevenly
+USABLE_KV = 0.85  # of a pool, because requests come and go unevenly
+NEAR = 1.01
 CONTEXT_ROUNDING = 1024
 DECODING = np.unique(np.geomspace(1, BATCH_SIZES[-1], 80).astype(int)).tolist()  # the batch sizes to consider
 UTILISATIONS = np.geomspace(0.01, 0.98, 120)
@@ -82,7 +83,7 @@ class Estimator:
                 for size, tokens in product(self._batch_sizes(default), steps)
             )
             if startable := [layout for layout in choices if self.context(layout)]:
-                shapes.append(min(startable, key=self._rounded_rank))
+                shapes.append(self._best_of(startable))
         return sorted(shapes, key=lambda layout: self.estimate(layout).rank)
 
     def neighbours(self, layout: Layout, shapes: list[Layout]) -> Iterator[Layout]:
@@ -128,10 +129,11 @@ class Estimator:
         reached = self.estimate(default).batch_size > default.max_batch_size / 2
         return [size for size in BATCH_SIZES if size >= default.max_batch_size][: None if reached else 1]
 
-    def _rounded_rank(self, layout: Layout) -> tuple[float, float]:
-        """Rates within a few percent count as equal, so that a limit stays near its default."""
-        strain, rate = self.estimate(layout).rank
-        return round(strain, 1), -round(math.log(-rate, 1.03))
+    def _best_of(self, layouts: list[Layout]) -> Layout:
+        """The first layout that is nearly as good as any, so that a limit stays near its default."""
+        strain, rate = min(self.estimate(layout).rank for layout in layouts)
+        ranks = ((layout, self.estimate(layout).rank) for layout in layouts)
+        return next(layout for layout, rank in ranks if rank[0] <= strain * NEAR and rank[1] <= rate / NEAR)
 
     def _step_seconds(self, tp: int, decoding: int, chunk: int) -> float:
         queries = np.array([1] * decoding + [chunk] * bool(chunk))
@@ -165,9 +167,10 @@ class Estimator:
                 full_share = min(1, batch * self._uncached / self.output / (step - batch))
                 token_s += full_share * (full_s - decode_s)
                 slow_token_s = min(full_s, token_s + (token_s - decode_s) * 0.4)
-            rate = min(
-                last.workers * batch / (token_s * self.output), self._prefill_rate(first, prompt_token_s)
-            )
+            rates = last.workers * batch / (token_s * self.output), self._prefill_rate(first, prompt_token_s)
+            rate = min(rates)
+            if not layout.colocated:  # Two pools that are both nearly full do worse than either would alone.
+                rate /= (1 + (rate / max(rates)) ** 10) ** 0.1
             if slow_token_s <= self._tpot_s and rate > best.rate:
                 best = Estimate(rate, batch, token_s, strain)
         return best
