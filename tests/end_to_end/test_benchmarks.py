@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from loadgen.bench import batching
-from loadgen.bench.batching_report import batching_page
-from loadgen.bench.occupancy import GENERATING, HELD
+from loadgen.bench.batching.occupancy import GENERATING, HELD
+from loadgen.bench.batching.page import batching_page
+from loadgen.bench.batching.trials import POLICIES, Setup, serve_settings, take_turn
 from loadgen.bench.paired import prefix
 from loadgen.workload.tokens import load_tokenizer
 from tests.support.bare import Bare
@@ -50,11 +50,11 @@ def test_a_prefix_is_cold_and_then_warm(tiny_cluster, tiny_model):
 
 
 def test_the_batching_policies_are_accounted_for(tiny_model):
-    setup = batching.Setup("tiny", slots=4, requests=8, rate=1000, rounds=1, length_scale=1)
+    setup = Setup("tiny", slots=4, requests=8, rate=1000, rounds=1, length_scale=1)
     counter, trials = load_tokenizer(str(tiny_model)), []
-    for policy in batching.POLICIES:
-        with Bare(tiny_model, **batching.serve_settings(policy, setup.slots)) as cluster:
-            trials += batching.take_turn(setup, cluster.http_url, counter, policy, 0, print)
+    for policy in POLICIES:
+        with Bare(tiny_model, **serve_settings(policy, setup.slots)) as cluster:
+            trials += take_turn(setup, cluster.http_url, counter, policy, 0, print)
             assert bool(cluster.metric("baton_prefill_tokens_total", role="prefill")) == (
                 policy == "disaggregated"
             )
@@ -67,7 +67,7 @@ def test_the_batching_policies_are_accounted_for(tiny_model):
     for policy, holds_slots in (("static", True), ("continuous", False), ("disaggregated", False)):
         kinds = [kind for row in mixed[policy].slots for kind, _, _ in row]
         assert (kinds.count(GENERATING), HELD in kinds) == (8, holds_slots)
-    assert batching_page(setup, trials).html().count("<svg") == 2 * (2 + len(batching.POLICIES))
+    assert batching_page(setup, trials).html().count("<svg") == 2 * (2 + len(POLICIES))
 
 
 @pytest.mark.long
@@ -92,7 +92,7 @@ def test_bench_chat(tiny_model, tmp_path):
 def test_bench_batching(tiny_model, tmp_path):
     results = bench("batching", tmp_path, tiny_model, "--rounds", 2, "--requests", 8, "--rate", 1000)
     turns = tuple(trial["policy"] for trial in results["trials"][::2])
-    assert turns == batching.POLICIES + batching.POLICIES[::-1]
+    assert turns == POLICIES + POLICIES[::-1]
     assert (tmp_path / "report.html").exists()
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from loadgen.workload.tokens import load_tokenizer
-from tests.loadgen.test_soak import outcomes, soak
+from tests.loadgen.soak.test_runner import outcomes, soak
 from tests.support.bare import Bare
 from tests.support.live import BATON
 

@@ -2,13 +2,13 @@
 
 import typer
 
-from loadgen.bench.cli import engine, paired, scale, serving
+from loadgen.bench.cli import baselines, engine, paired, scale
 
 app = typer.Typer(name="bench", help="Run a benchmark.", no_args_is_help=True, add_completion=False)
 app.command()(paired.peers)
 app.command()(paired.prefix)
 app.command()(paired.goodput)
 app.command()(scale.scale)
-app.command()(serving.chat)
-app.command()(serving.batching)
+app.command()(baselines.chat)
+app.command()(baselines.batching)
 app.command()(engine.engine)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from statistics import median
 
-from loadgen.bench.batching import POLICIES, Setup, Trial, describe
-from loadgen.bench.occupancy import COLORS
+from loadgen.bench.batching.occupancy import COLORS
+from loadgen.bench.batching.trials import POLICIES, Setup, Trial, describe
 from loadgen.bench.outcome import Ratio, shown
 from loadgen.report.page import Figure, Page, Section, Table
 from loadgen.report.svg import bar_chart, number, span_chart

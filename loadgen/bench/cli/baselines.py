@@ -39,8 +39,8 @@ def batching(
     out: Out = None,
 ) -> None:
     """Compare static, dynamic, length-bucketed, continuous and disaggregated serving."""
-    from loadgen.bench.batching import Setup, run_trials
-    from loadgen.bench.batching_report import batching_page
+    from loadgen.bench.batching.page import batching_page
+    from loadgen.bench.batching.trials import Setup, run_trials
     from loadgen.bench.cli.recording import recording
     from loadgen.bench.outcome import Outcome
     from loadgen.report.terminal import say

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cluster.config.settings import flag
 from cluster.model.hub import fetch_model
+from loadgen.bench.batching.occupancy import slot_rows
 from loadgen.bench.measure import measure_with_metrics, warm_up
-from loadgen.bench.occupancy import slot_rows
 from loadgen.bench.servers import ServersUnderTest, in_turn
 from loadgen.load.summary import Summary, summarise
 from loadgen.report.svg import Span

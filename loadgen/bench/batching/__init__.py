@@ -1,0 +1,1 @@
+"""`baton bench batching`: the padded baselines against continuous batching and disaggregation."""
