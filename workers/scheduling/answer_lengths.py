@@ -13,6 +13,8 @@ ANSWERS_KEPT = 256
 # Too low a prediction ends in a preemption, which costs much more than a few idle pages.
 QUANTILE = 0.9
 LEAST_EVIDENCE = 4
+# The first answers to end are the shortest, so they are not trusted until there are this many.
+LEAST_ANSWERS = 64
 
 
 class AnswerLengths:
@@ -32,7 +34,8 @@ class AnswerLengths:
         shorter = bisect_right(self._sorted, generated)
         if (longer := len(self._sorted) - shorter) < LEAST_EVIDENCE:
             return max(self._assumed, generated // 2)
-        return self._sorted[shorter + int(QUANTILE * longer)] - generated
+        learnt = self._sorted[shorter + int(QUANTILE * longer)] - generated
+        return learnt if len(self._sorted) >= LEAST_ANSWERS else max(learnt, self._assumed)
 
     def record(self, sequence: Sequence) -> None:
         """Learns from a sequence that has ended. One that a low `max_tokens` cut short says nothing."""

@@ -31,6 +31,8 @@ from workers.scheduling.sequence import Sequence
 
 # A reservation may count on the batch slot of a stream that ends within this many steps.
 SLOT_LOOKAHEAD_STEPS = 8
+# While streams only grow, the forecast barely changes, so a blocked queue is looked at this often.
+RETRY_ADMISSION_STEPS = 4
 
 _priority = attrgetter("background")
 
@@ -66,6 +68,7 @@ class Scheduler:
         self.version = 0  # It rises whenever a sequence comes, goes, starts or has prompt tokens computed.
         self._pages_wanted = 0  # Background sequences must free this many for the first waiting sequence.
         self._returned: list[int] = []
+        self._admitted_in: tuple[int, float] | None = None
         self._cached: dict[int, int] = {}
 
     def _admission_policy(self) -> AdmissionPolicy:
@@ -164,7 +167,8 @@ class Scheduler:
             budget = min(budget, self.limits.local_prefill_tokens)
 
         admitted: list[Sequence] = []
-        admitting, had_prompts = True, any(self.step_prompt_tokens)
+        state, had_prompts = (self.version, self.counters.steps // RETRY_ADMISSION_STEPS), any(self.step_prompt_tokens)
+        admitting, self._admitted_in = not runs or state != self._admitted_in, state
         for priority in self.priorities:
             own = [prompt for prompt in prompts if prompt.background == priority.background]
             if admitting and priority.waiting:
