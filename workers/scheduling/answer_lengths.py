@@ -11,7 +11,7 @@ from workers.scheduling.sequence import Sequence
 
 ANSWERS_KEPT = 256
 # Too low a prediction ends in a preemption, which costs much more than a few idle pages.
-QUANTILE = 0.9
+QUANTILE = 0.75
 LEAST_EVIDENCE = 4
 # The first answers to end are the shortest, so they are not trusted until there are this many.
 LEAST_ANSWERS = 64

@@ -167,7 +167,10 @@ class Scheduler:
             budget = min(budget, self.limits.local_prefill_tokens)
 
         admitted: list[Sequence] = []
-        state, had_prompts = (self.version, self.counters.steps // RETRY_ADMISSION_STEPS), any(self.step_prompt_tokens)
+        state, had_prompts = (
+            (self.version, self.counters.steps // RETRY_ADMISSION_STEPS),
+            any(self.step_prompt_tokens),
+        )
         admitting, self._admitted_in = not runs or state != self._admitted_in, state
         for priority in self.priorities:
             own = [prompt for prompt in prompts if prompt.background == priority.background]

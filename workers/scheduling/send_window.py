@@ -8,6 +8,9 @@ from protos.rank_pb2 import Send
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.sequence import Sequence
 
+# KV that does not fit the window is cut to fit, but to no less than a full chunk divided by this.
+SMALLEST_SHARE = 4
+
 
 @dataclass(slots=True)
 class _OpenSend:
@@ -33,20 +36,19 @@ class SendWindow:
         return len(self._open)
 
     def plan(self, sequences: list[Sequence], pool: PagePool, now: float) -> list[Send]:
-        """Sends what earlier steps computed. The last chunk waits for the first token, which it carries."""
+        """Sends what earlier steps computed. The last chunk waits for the first token, which it carries.
+
+        Finished prompts go first, and the shortest of them, because their clients wait for a second token.
+        """
         sends: list[Send] = []
-        full: set[str] = set()  # These get no later chunk either, or small chunks could starve a large one.
-        for sequence in sequences:
+        for sequence in sorted(sequences, key=lambda s: (s.computed < s.prompt_len, s.prompt_len - s.sent)):
             assert sequence.destination
             destination, start = sequence.destination.worker_id, sequence.sent
-            stop = min(sequence.computed, start + self._chunk_tokens)
-            if stop <= start or sequence.pending or destination in full:
+            room = min(self._free, self._chunk_tokens - self._open_to(destination))
+            stop = min(sequence.computed, start + room)
+            is_sliver = stop < sequence.computed and room < self._chunk_tokens // SMALLEST_SHARE
+            if stop <= start or sequence.pending or is_sliver:
                 continue
-            if self._open_to(destination) + stop - start > self._chunk_tokens:
-                full.add(destination)
-                continue
-            if stop - start > self._free:
-                break
             send_id = next(self._ids)
             self._open[send_id] = _OpenSend(sequence.attempt_id, destination, stop - start, now, self._ranks)
             self._free -= stop - start

@@ -40,7 +40,7 @@ def run():
 
 
 def faults(settings, dtype, beyond=None):
-    from loadgen.bench.gpu.checks.kernels import TOLERANCE, Case, kernel_errors
+    from tests.gpu.kernel_errors import TOLERANCE, Case, kernel_errors
 
     case = Case(**settings).beyond(*beyond) if beyond else Case(**settings)
     errors = kernel_errors(case, dtype, DEVICE)

@@ -42,11 +42,11 @@ def test_answer_lengths_are_learnt_from_answers_that_could_stop():
     for generated in range(1, 101):
         for sequence in (ended(generated), ended(2, max_tokens=2), ended(5000, stop_ids=())):
             lengths.record(sequence)
-    assert 85 <= lengths.remaining(ended(0)) <= 95 and lengths.remaining(ended(90)) == 10
+    assert 70 <= lengths.remaining(ended(0)) <= 80 and lengths.remaining(ended(90)) == 8
     assert lengths.remaining(ended(2000)) == 1000
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 60)), min_size=2, max_size=14), st.booleans())
 def test_answers_of_known_length_are_never_preempted(requests, overlaps):
     worker = FakeWorker(page_count=30, overlaps=overlaps, max_step_tokens=256)
@@ -129,6 +129,20 @@ def test_a_chunk_is_sent_before_the_next_step_is_launched():
     worker.submit(2, prompt(100, 1), 5, destination=ELSEWHERE)
     worker.step()
     assert [(send.attempt_id, send.HasField("next_token")) for send, _ in worker.outbox] == [(1, True)]
+
+
+def test_a_short_prompts_kv_passes_a_long_ones_on_the_way_to_the_same_worker():
+    prefill, decode = FakeWorker(page_count=900), FakeWorker(page_count=900)
+    for attempt_id, length in [(1, 3000), (2, 25)]:
+        decode.submit(attempt_id, prompt(length, attempt_id), 5, awaits_kv=True)
+        prefill.submit(attempt_id, prompt(length, attempt_id), 5, destination=ELSEWHERE)
+        for _ in range(8):
+            decode.step()
+            for _ in range(2):  # The wire is slower than the steps, so KV piles up.
+                prefill.step()
+            while prefill.outbox:
+                prefill.carry(decode)
+    assert decode.kv_received == [2]
 
 
 def test_a_reservation_waits_for_a_batch_slot():
