@@ -37,7 +37,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
         logging.getLogger("ray.serve").warning("host has no effect without http_port or grpc_port")
     settings = parse_settings(values)
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpu_count(settings)
-    return application(settings, choose_devices(settings, gpus, may_grow=True), listen=listen)
+    devices = choose_devices(settings, gpus, may_grow=True)
+    return application(settings, devices, listen=listen, model_checked=False)
 
 
 def _from_environment() -> dict[str, object]:
@@ -51,10 +52,16 @@ def cluster_gpu_count() -> int:
 
 
 def application(
-    settings: Settings, devices: Devices, *, listen: bool, router_node: str = private.HEAD_NODE
+    settings: Settings,
+    devices: Devices,
+    *,
+    listen: bool,
+    model_checked: bool = True,
+    router_node: str = private.HEAD_NODE,
 ) -> serve.Application:
     """Routers run on the node that has the resource `router_node`, unless there are several routers and
-    clients can reach them on any node. With `listen`, they open their own ports."""
+    clients can reach them on any node. With `listen`, they open their own ports. Unless `model_checked`, they
+    refuse a model that workers could not load, since a pool that starts empty would never find out."""
     launch = scaling.new_launch()
     control = _deployment(ControlPlaneReplica, CONTROL_PLANE, private.HEAD_NODE).options(user_config={})
     control_plane = control.bind(settings, devices, launch)
@@ -67,7 +74,7 @@ def application(
         num_replicas=settings.routers,
         max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
     )
-    return routers.bind(settings, listen, control_plane, *pools)
+    return routers.bind(settings, listen, model_checked, control_plane, *pools)
 
 
 def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:

@@ -31,7 +31,7 @@ class ThroughputEstimator:
     def update(self, workers: Mapping[str, WorkerLoad], now: float) -> None:
         """A worker's first counters are only a baseline, since it may be far older than this process."""
         totals = {name: Counter(dict(worker.load.counters)) for name, worker in workers.items()}
-        deltas = {name: totals[name] - self._last[name] for name in totals.keys() & self._last.keys()}
+        deltas = {name: totals[name] - self._last[name] for name in totals if name in self._last}
         self._last = {name: total for name, total in totals.items() if total}
         self._unmeasured = {name: self._unmeasured.get(name, Counter()) + deltas[name] for name in deltas}
         tokens: Counter[str] = Counter()

@@ -11,7 +11,7 @@ from cluster.config.settings import Settings, flag
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_model
 from cluster.rpc import host_of
-from deploy.local.model_check import check_model
+from deploy.model_check import check_model
 from deploy.ray.devices import Devices, choose_devices, local_gpu_count
 from deploy.ray.interfaces import address_on
 from router.api.listeners import Tls

@@ -55,7 +55,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: One gap in ten between tokens is over 200 ms.
+          summary: One ITL in ten between tokens is over 200 ms.
 
       - alert: BatonKVExhausted
         expr: max by (job, role) (rate(baton_preemptions_total[5m])) > 0.1
@@ -69,7 +69,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Requests keep moving between workers, so a worker or a link may be failing.
+          summary: Requests keep moving between workers, so a worker or a KV channel may be failing.
 
       - alert: BatonWorkersUnplaced
         expr: max by (job, role) (baton_unplaced_workers) > 0

@@ -17,7 +17,7 @@ from loadgen.simulation.worker import SimulatedWorker
 from protos.control_pb2 import Member, Membership
 from protos.rank_pb2 import Send
 from protos.routers_pb2 import PendingRequests
-from workers.engine.capacity import build_scheduler, capacity_profile, scheduler_limits
+from workers.engine.sizes import build_scheduler, capacity_profile, scheduler_limits
 from workers.process.supervisor import IDLE_READINGS_TO_LEAVE
 from workers.scheduling.limits import SchedulerLimits
 

@@ -16,8 +16,8 @@ from loadgen.simulation.wire import Port
 from protos.control_pb2 import Member
 from protos.rank_pb2 import Send, Store, TransferEvent
 from protos.worker_pb2 import Submit
-from workers.engine.capacity import receiver_tokens
 from workers.engine.loop import Engine, Inbox, SessionMessage
+from workers.engine.sizes import receiver_tokens
 from workers.runner.batch import ForwardBatch, StepOutput
 from workers.sampling.draw import Draw
 from workers.scheduling.scheduler import Scheduler

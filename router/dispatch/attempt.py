@@ -62,6 +62,7 @@ class Queued:
 
     worker: Worker
     serial: int  # of the commands that carried its submit
+    cached_pages: int  # of its prompt, that the worker was believed to have before
     recalled: bool = False
 
 
@@ -184,8 +185,9 @@ class Attempt:
             request.prompt_logprobs.append(copy(logprobs))
 
     def _send(self, worker: Worker, submit: Submit, estimate: LoadEstimate) -> None:
+        cached_pages = worker.cached_prefix_pages(self.request.page_keys)
         worker.submit(submit, self.request.page_keys, estimate)
-        self.queued = Queued(worker, worker.sent_serial)
+        self.queued = Queued(worker, worker.sent_serial, cached_pages)
 
     def _submit(self) -> Submit:
         """Tokens that earlier attempts delivered are submitted as part of the prompt."""

@@ -285,7 +285,7 @@ class Dispatcher:
             if attempt_id in worker.attempt_ids:
                 self._on_returned(attempts[attempt_id], worker)
         if report.HasField("capacity") and self._rebalances:
-            for attempt in attempts_to_recall(self.fleet.ready[worker.role], self._unstarted_attempts()):
+            for attempt in attempts_to_recall(self.fleet.ready[worker.role], attempts.values()):
                 attempt.recall()
 
     def _on_returned(self, attempt: Attempt, worker: Worker) -> None:
@@ -293,6 +293,8 @@ class Dispatcher:
         request = attempt.request
         if worker is attempt.prefill_worker and not (attempt.queued and attempt.queued.recalled):
             return
+        if attempt.queued:  # The worker computed none of the prompt.
+            worker.forget(request.page_keys[attempt.queued.cached_pages :])
         request.excluded, request.was_returned = (worker,), True
         if not (worker is attempt.prefill_worker and attempt.take_back_prompt()):
             request.attempts -= request.started_at is None

@@ -90,6 +90,10 @@ class Worker:
         for _ in range(len(self.page_keys) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
             self.page_keys.popitem(last=False)
 
+    def forget(self, page_keys: list[bytes]) -> None:
+        for key in page_keys:
+            self.page_keys.pop(key, None)
+
     def command(self, estimate: LoadEstimate) -> Commands:
         """Returns the next message, for a command whose load counts until the worker has reported it."""
         self.sent_serial += 1

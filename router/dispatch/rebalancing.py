@@ -7,15 +7,15 @@ from router.dispatch.attempt import Attempt, Queued
 from router.dispatch.fleet import LoadEstimate, Worker, WorkerRoom
 
 
-def attempts_to_recall(pool: list[Worker], unstarted: Iterable[Attempt]) -> list[Attempt]:
-    """`unstarted` come oldest first, and are read only as far as a worker of `pool` has room."""
+def attempts_to_recall(pool: list[Worker], attempts: Iterable[Attempt]) -> list[Attempt]:
+    """`attempts` come oldest first, and are read only as far as a worker of `pool` has room."""
     if not any(worker.room[-1].waiting for worker in pool):
         return []
     rooms = {
         worker: [copy(room) for room in worker.room] for worker in pool if _is_open(worker, worker.room[0])
     }
     recalls = []
-    for attempt in unstarted if rooms else ():
+    for attempt in attempts if rooms else ():
         queued, request = attempt.queued, attempt.request
         if not queued or queued.worker not in pool or queued.serial > queued.worker.reported_serial:
             continue

@@ -17,10 +17,10 @@ from cluster.model.sharding import shards_of
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
 from protos.rank_pb2 import RankLaunch, TransferEvent
-from workers.engine.capacity import build_scheduler, capacity_profile, receiver_tokens, scheduler_limits
 from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
+from workers.engine.sizes import build_scheduler, capacity_profile, receiver_tokens, scheduler_limits
 from workers.kv_transfer.channel import TransferEndpoint
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender

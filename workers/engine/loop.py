@@ -2,8 +2,8 @@
 
 One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV channels and
 the grammar compiler reach it through `inbox`, and it answers through each session's `reports`. The routers'
-admission limit and the staging caps bound the inbox. Leases bound the reports, because a router that stops
-reading also stops renewing its requests.
+admission limit and the staging caps bound the inbox. Reports pile up only for a router that has stopped
+reading, until Serve replaces it.
 """
 
 import queue
@@ -185,7 +185,7 @@ class Engine:
             for attempt_id in message.commands.local_prefills:
                 self._scheduler.prefill_locally(attempt_id)
             for attempt_id in message.commands.recalls:
-                self._scheduler.recall(attempt_id)
+                self._recall(attempt_id)
             for attempt_id in message.commands.cancels:
                 self._drop(attempt_id)
             for attempt_id in message.commands.renewals:
@@ -213,6 +213,13 @@ class Engine:
             self._scheduler.add(sequence, now)
         except InvalidRequest as error:
             self._fail(submit.attempt_id, str(error), invalid=True)
+
+    def _recall(self, attempt_id: int) -> None:
+        if attempt_id in self._compiling:
+            self._reports.give_back(attempt_id)
+            self._drop(attempt_id)
+        else:
+            self._scheduler.recall(attempt_id)
 
     def _chunk_received(self, received: ChunkReceived) -> None:
         chunk = received.chunk

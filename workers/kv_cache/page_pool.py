@@ -69,11 +69,15 @@ class PagePool:
         return self.pages_for(tokens) - sum(page not in self._idle for page in self._hits(sequence))
 
     def unshared(self, sequence: PageHolder) -> int:
-        """The pages that `release` would free. Those that others hold too come first in a sequence."""
+        """Counts the pages that only this sequence holds. Shared pages are a prefix, so it bisects."""
         pages, holders = sequence.pages, self._holders
         if not pages or holders[pages[0]] == 1:
             return len(pages)
         return len(pages) - bisect_left(pages, True, key=lambda page: holders[page] == 1)
+
+    def is_held(self, key: bytes) -> bool:
+        page = self._page_of.get(key)
+        return page is not None and self._holders[page] > 0
 
     def reuse(self, sequence: PageHolder) -> int:
         """Gives the sequence the cached pages that follow its computed tokens. Returns the tokens saved."""

@@ -53,7 +53,7 @@ class Grammar:
             self._matcher.consume_token(token)
 
     def allowed(self, *, may_end: bool) -> Bits:
-        """The tokens that may come next; never none. A grammar that cannot go on ends despite `may_end`."""
+        """Returns at least one token that may come next. A complete grammar may end despite `may_end`."""
         if self._ended:
             return self._ends
         fitting = self._vocabulary.text_bits(self._matcher.compute_bitmask())

@@ -27,7 +27,7 @@ Process = Callable[[Tensor, int], Tensor]  # Applies logits processors to rows, 
 
 SETTINGS = 4  # the table's leading columns: 1 / temperature (0 is greedy), top-k, top-p, min-p
 EXTREME_TEMPERATURE = 1e30  # Beyond this or its inverse, float32 would give 0 * inf.
-LEAST_SCORE = -60.0  # Too small to win any race, and clear of subnormal numbers, which are slow.
+LEAST_SCORE = -60.0  # A score this low is never drawn, and its weight is not a slow subnormal float.
 CANDIDATES = 128  # A CPU looks for the nucleus among this many tokens first,
 CANDIDATE_GROWTH = 16  # and among this many times more whenever they fall short.
 DIGIT_BITS = (11, 10, 10)  # A GPU finds the nucleus's last score this many bits at a time.

@@ -15,7 +15,7 @@ OVERTAKE_RATIO = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class StepBudget:
     """What the next step has left for new prompts."""
 
     batch_slots: int
@@ -32,7 +32,7 @@ class AdmissionPolicy(Protocol):
 
     def discard(self, sequence: Sequence) -> None: ...
 
-    def admit(self, now: float, room: Room) -> list[Sequence]:
+    def admit(self, now: float, step: StepBudget) -> list[Sequence]:
         """Takes sequences off the queue and gives them pages."""
 
     def share(self, prompts: list[Sequence], budget: int, batch_slots: int) -> dict[Sequence, int]:
@@ -74,17 +74,17 @@ class ContinuousAdmission:
             if not self._buckets[key]:
                 del self._buckets[key]
 
-    def admit(self, now: float, room: Room) -> list[Sequence]:
+    def admit(self, now: float, step: StepBudget) -> list[Sequence]:
         if not self._buckets:
             return []
         oldest = min((next(iter(bucket)) for bucket in self._buckets.values()), key=lambda s: s.arrived_at)
         first = length_bucket(oldest.uncached_on_arrival) if now - oldest.arrived_at >= AGEING_S else None
         admitted: list[Sequence] = []
-        under_way = list(room.under_way)
+        under_way = list(step.under_way)
         for bucket in sorted(self._buckets, key=lambda bucket: (bucket != first, bucket)):
             for sequence in self._buckets[bucket]:
-                has_share = _has_share(self._pool.uncached(sequence), under_way, room.tokens)
-                if len(admitted) >= room.batch_slots or not has_share or not room.claim(sequence):
+                has_share = _has_share(self._pool.uncached(sequence), under_way, step.tokens)
+                if len(admitted) >= step.batch_slots or not has_share or not step.claim(sequence):
                     break
                 under_way.append(sequence.uncomputed)
                 admitted.append(sequence)

@@ -19,7 +19,7 @@ LEAST_ANSWERS = 64
 
 class AnswerLengths:
     def __init__(self, assumed: int) -> None:
-        """An answer that has outgrown the recent ones is `assumed` to go on for at least this many tokens."""
+        """With too few longer answers to learn from, it predicts at least `assumed` more tokens."""
         self._assumed = assumed
         self._recent: deque[int] = deque()
         self._sorted: list[int] = []

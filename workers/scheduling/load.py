@@ -52,6 +52,9 @@ def _class_capacity(scheduler: Scheduler, background: bool) -> ClassCapacity:
         waiting += 1
         outputs.append(remaining := scheduler.answer_lengths.remaining(sequence))
         free_pages -= pool.pages_for(sequence.known + remaining)
+        cached_pages = (sequence.prompt_len - sequence.uncached_on_arrival) // pool.page_size
+        if cached_pages and pool.is_held(sequence.keys[cached_pages - 1]):
+            free_pages += cached_pages  # It will share that prefix with a running sequence.
         if not sequence.awaits_kv or sequence.uncached_on_arrival <= sequence.local_prefill_up_to:
             prompt_tokens += sequence.uncached_on_arrival
     return ClassCapacity(

@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from cluster.config.settings import Batching
 from workers.kv_cache.page_pool import PagePool
-from workers.scheduling.admission import AdmissionPolicy, Room, length_bucket
+from workers.scheduling.admission import AdmissionPolicy, StepBudget, length_bucket
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.plan import Run
 from workers.scheduling.scheduler import PriorityClass, Scheduler
@@ -64,15 +64,15 @@ class PaddedAdmission:
     def discard(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
 
-    def admit(self, now: float, room: Room) -> list[Sequence]:
-        if len(self) < room.batch_slots and now < self.wake_at():
+    def admit(self, now: float, step: StepBudget) -> list[Sequence]:
+        if len(self) < step.batch_slots and now < self.wake_at():
             return []
         members = list(self._waiting)
         if self._kind == "bucketed":
             lead = length_bucket(members[0].prompt_len)
             members.sort(key=lambda member: abs(length_bucket(member.prompt_len) - lead))
-        del members[room.batch_slots :]
-        while self._pages_for(members) > room.pages:
+        del members[step.batch_slots :]
+        while self._pages_for(members) > step.pages:
             members.pop()
 
         longest_prompt = max(member.prompt_len for member in members)

@@ -1,10 +1,9 @@
 """Deciding which waiting sequences may have pages.
 
-The first sequence that does not fit is promised the step at which it will. Later ones may pass it only if
-they end before then, or fit beside it. So a small request neither waits for a large one nor starves it.
+The first sequence that does not fit has pages set aside from the step at which it is forecast to fit. A
+later one starts only if it leaves those pages free, so a small request neither waits for a large one nor
+starves it.
 """
-
-from collections.abc import Iterable
 
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.answer_lengths import AnswerLengths
@@ -28,7 +27,7 @@ class PageBudget:
         pool: PagePool,
         limits: SchedulerLimits,
         lengths: AnswerLengths,
-        holders: Iterable[Sequence],
+        holders: list[Sequence],
         background: bool,
         step: int,
     ) -> None:
@@ -37,14 +36,18 @@ class PageBudget:
         self._prompt_rate = max(1, (limits.local_prefill_tokens or limits.max_step_tokens) // 2)
         self._refusals = 0
         self.output_tokens: list[int] = []  # what each holder is expected to generate
+        has_lower_class = any(holder.background > background for holder in holders)
         pages, demands = pool.free, []
+        shared: tuple[set[int], set[int]] = set(), set()  # by this class or a higher one, and by a lower one
         for holder in holders:
-            own = pool.unshared(holder)
+            own, yields = pool.unshared(holder), holder.background > background
             pages += own
-            if holder.background <= background:
+            if has_lower_class:
+                shared[yields].update(holder.pages[: len(holder.pages) - own])
+            if not yields:
                 self.output_tokens.append(remaining := lengths.remaining(holder))
                 demands.append(self._demand(holder, remaining, len(holder.pages), len(holder.pages) - own))
-        self._forecast = PageForecast(pages, demands)
+        self._forecast = PageForecast(pages + len(shared[True] - shared[False]), demands)
 
     @property
     def free_pages(self) -> int:
@@ -56,7 +59,7 @@ class PageBudget:
         return self._refusals >= MOST_REFUSALS
 
     def grant(self, sequence: Sequence, pages: int, cost: int) -> bool:
-        """Whether a sequence may start with `pages`, of which `cost` are free and the rest shared."""
+        """Takes a sequence's pages from the forecast, if they fit. Of `pages`, all but `cost` are shared."""
         demand = self._demand(sequence, self._lengths.remaining(sequence), pages, pages - cost)
         if self._forecast.fits(demand):
             self._forecast.take(demand)
@@ -64,7 +67,7 @@ class PageBudget:
         if not self._refusals:
             size = self._pool.page_size
             start = self._step + size * self._forecast.first_tick_with(demand.final)
-            # The promise is never put off, or those that pass it could keep doing so for ever.
+            # Never move the promised step later, or smaller requests could overtake this one for ever.
             sequence.promised_step = min(sequence.promised_step, start)
             self._forecast.set_aside(demand.final, max(0, sequence.promised_step - self._step) // size)
         self._refusals += 1

@@ -21,7 +21,7 @@ from cluster.errors import InvalidRequest
 from cluster.timeouts import LEASE_S
 from protos.rank_pb2 import ChunkReceived, Send
 from workers.kv_cache.page_pool import PagePool
-from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, Room
+from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, StepBudget
 from workers.scheduling.answer_lengths import AnswerLengths
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.page_budget import PageBudget
@@ -201,7 +201,7 @@ class Scheduler:
         """Appends each draw's tokens to its sequence, and returns those that belong to an answer."""
         tokens = []
         for sequence, draw, drawn in zip(plan.sampled, plan.draws, token_ids, strict=True):
-            # If the step before gave several tokens, this one was planned for a position that is now known.
+            # Skip the tokens that an earlier step with several tokens has already appended.
             start, stop = len(sequence.tokens) - draw.position, sequence.last_step_len - draw.position
             for token_id in drawn[start:stop]:
                 sequence.tokens.append(token_id)
@@ -289,8 +289,8 @@ class Scheduler:
         cost = self.pool.cost(sequence, tokens)
         if not budget.grant(sequence, self.pool.pages_for(tokens), cost):
             return False
-        # The budget counted pages that background sequences hold. Running ones may be in this step already,
-        # so they lose theirs before the next.
+        # The budget treats background pages as free. Background reservations are dropped now, and running
+        # background sequences are preempted at the start of the next plan.
         while cost > self.pool.free:
             if not self.priorities[True].reserved:
                 self._pages_wanted = max(self._pages_wanted, cost)
@@ -356,14 +356,14 @@ class Scheduler:
     ) -> list[Sequence]:
         pages = self.page_budget(priority.background)
         reserved = self._reserve(priority, pages) if priority.reserving else []
-        room = Room(
+        step = StepBudget(
             batch_slots=self.limits.max_batch_size - self._ahead(priority),
             pages=self._spare_pages(),
             tokens=budget,
             under_way=[prompt.uncomputed for prompt in prompts],
             claim=partial(self._claim, pages),
         )
-        admitted = priority.policy.admit(now, room)
+        admitted = priority.policy.admit(now, step)
         for sequence in admitted:
             insort(self._running, sequence, key=_priority)
         return reserved + admitted

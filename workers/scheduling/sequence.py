@@ -11,7 +11,7 @@ from workers.sampling.processors import LogitsProcessor
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It has counts instead of a phase: `computed` catches up with `known`, and `sent` with `computed`."""
+    """There is no state field. Progress is three counts: tokens known, tokens computed and tokens sent."""
 
     attempt_id: int
     tokens: list[int]

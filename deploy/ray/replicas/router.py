@@ -13,6 +13,7 @@ from starlette.applications import Starlette
 from cluster.config.settings import Settings
 from cluster.errors import BatonError
 from cluster.timeouts import SHUTDOWN_GRACE_S
+from deploy.model_check import check_model
 from deploy.ray.replicas.logs import log_with_serve
 from deploy.ray.replicas.node import confine_to_node, control_client
 from protos.inference_pb2 import (
@@ -38,7 +39,12 @@ class RouterReplica:
     _listeners: Listeners | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, listen: bool, control_plane: DeploymentHandle, *pools: DeploymentHandle
+        self,
+        settings: Settings,
+        listen: bool,
+        model_checked: bool,
+        control_plane: DeploymentHandle,
+        *pools: DeploymentHandle,
     ) -> None:
         """`pools` are never called: binding them here is what makes them part of the application."""
         confine_to_node(settings.interface)
@@ -46,6 +52,8 @@ class RouterReplica:
         log_with_serve("router")
         control = control_client(control_plane)
         try:
+            if not model_checked:
+                await asyncio.to_thread(check_model, settings, in_host_memory=False)
             self._backend = ClusterBackend(control, settings)
             self._service = await asyncio.to_thread(build_service, self._backend, settings)
             if listen:

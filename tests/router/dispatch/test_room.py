@@ -55,6 +55,21 @@ def test_a_waiting_request_moves_once_another_worker_can_start_it(role):
     assert list(first.sent.recalls) == [submit.attempt_id] and not second.sent.submits
     first.report(returned=[submit.attempt_id])
     assert (len(second.sent.submits), request.attempts, request.failures) == (1, 1, 0)
+    assert not dispatcher.fleet.workers[f"{role}-1"].page_keys
+
+
+def test_a_stream_that_waits_after_its_worker_died_moves_to_the_replacement():
+    simulation = Simulation(["colocated"] * 2, page_count=100)
+    kept, orphan = (simulation.dispatcher.open(TokenRequest(text(9, topic), 380)) for topic in range(2))
+    while min(len(kept.tokens), len(orphan.tokens)) < 5:
+        simulation.move()
+    simulation.kill("colocated-2")
+    for _ in range(30):
+        simulation.move()
+    simulation.add_worker("colocated")
+    while len(orphan.tokens) < 40:
+        simulation.move()
+    assert not kept.ended and orphan.tokens == answer(text(9, 1), len(orphan.tokens))
 
 
 def test_a_prompt_moves_between_prefill_workers_and_keeps_its_reservation():

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from protos.worker_pb2 import Submit
 from tests.support.fake_model import FakeWorker, answer
 from tests.workers.scheduling.test_scheduler import ELSEWHERE, NEVER, prompt, step_lengths
 from workers.scheduling.answer_lengths import AnswerLengths
@@ -80,6 +81,39 @@ def test_a_background_reservation_gives_way_to_a_foreground_request():
     worker.submit(2, prompt(30, 1), 4)
     worker.run()
     assert (worker.returned, worker.tokens) == ([1], {2: answer(prompt(30, 1), 4)})
+    worker.assert_clean()
+
+
+def test_background_requests_that_share_a_prefix_give_up_all_of_their_pages():
+    worker = FakeWorker(page_count=64, max_step_tokens=256)
+    worker.command(serial=1)
+    for attempt_id in (1, 2):
+        worker.submit(attempt_id, prompt(120), 50, background=True)
+        worker.step()
+    assert worker.capacity.classes[0].free_kv_tokens == 256
+    worker.submit(3, prompt(160, 1), 2)
+    for _ in range(3):
+        worker.step()
+    assert worker.tokens[3] == answer(prompt(160, 1), 2)
+
+
+def test_waiting_requests_need_no_room_for_a_prefix_that_a_running_one_holds():
+    worker = FakeWorker(page_count=64, max_step_tokens=256, max_batch_size=1)
+    worker.command(serial=1)
+    for attempt_id in range(1, 6):
+        worker.submit(attempt_id, prompt(121), 19)
+        worker.step()
+    assert worker.capacity.classes[0].free_kv_tokens == 256 - 140 - 4 * 20
+
+
+def test_a_request_can_be_recalled_while_its_grammar_compiles():
+    worker, submit = (
+        FakeWorker(),
+        Submit(attempt_id=1, token_ids=[1], max_tokens=9, logits_processing={"grammar": "any"}),
+    )
+    worker.command(submits=[submit], recalls=[1])
+    worker.run()
+    assert (worker.returned, worker.tokens) == ([1], {})
     worker.assert_clean()
 
 

@@ -67,9 +67,8 @@ class Segment:
         residuals = {node.args[2] for node in nodes if node.args[1] is jobs.add_rms_norm}
         written = [*nodes, *(node for node in self._inputs if node in residuals)]
         self._outputs = [node for node in written if any(user > nodes[-1] for user in node.users)]
-        self._selected: set[Node] = (
-            set()
-        )  # These have a row for each wanted row, and the rest for each token.
+        # The outputs of `select_rows` and what follows have a row for each wanted row, not for each token.
+        self._selected: set[Node] = set()
         for node in nodes:
             kinds = {source in self._selected for source in node.all_input_nodes if source is not rows}
             if len(kinds) > 1 or (True in kinds and node.args[1] is jobs.select_rows):
