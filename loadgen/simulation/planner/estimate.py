@@ -62,6 +62,7 @@ class Estimator:
         new_tokens = sum(turn.prompt_tokens for turn in workload.turns) - workload.repeated_prefix_tokens()
         self._uncached = max(1, new_tokens) / len(prompts)  # of a prompt, if the prefix cache forgets nothing
         self._long_prompt = float(np.percentile(prompts, share)) * self._uncached / self.prompt
+        self._median_output = float(np.median(outputs))
         self._long_request = float(np.percentile(prompts + outputs, share))
         # These are the mean contexts of a prompt's token and of an answer's token.
         self._prompt_context = int(prompts.dot(prompts) / 2 / prompts.sum())
@@ -87,9 +88,13 @@ class Estimator:
         return sorted(shapes, key=lambda layout: self.estimate(layout).rank)
 
     def neighbours(self, layout: Layout, shapes: list[Layout]) -> Iterator[Layout]:
-        """The layouts that differ from `layout` by one notch of one limit, or by the sizes of the pools."""
+        """The layouts that differ from `layout` in one limit, or by the sizes of the pools."""
         own = self.estimate(layout)
-        steps = [layout.with_step(tokens) for tokens in _beside(layout.max_step_tokens, layout.step_choices)]
+        sizes = _beside(layout.max_step_tokens, layout.step_choices)
+        # One notch of a fine ladder may gain too little to show, so larger moves follow.
+        sizes += [each for each in layout.step_choices if each > 1.4 * layout.max_step_tokens][:1]
+        sizes += [each for each in layout.step_choices if each < layout.max_step_tokens / 1.4][-1:]
+        steps = [layout.with_step(tokens) for tokens in sizes]
         local = [
             replace(layout, local_prefill_tokens=tokens)
             for tokens in _beside(layout.local_prefill_tokens, LOCAL_PREFILL_TOKENS)
@@ -166,7 +171,10 @@ class Estimator:
                 prompt_token_s = full_s / (step - batch)
                 full_share = min(1, batch * self._uncached / self.output / (step - batch))
                 token_s += full_share * (full_s - decode_s)
-                slow_token_s = min(full_s, token_s + (token_s - decode_s) * 0.4)
+                # A short answer that starts in a burst has a chunk in every one of its steps.
+                queued = float(np.interp(full_share, UTILISATIONS, self._backlogs)) / first.workers
+                burst_share = (queued + self._uncached) / (step - batch) / self._median_output
+                slow_token_s += min(1, full_share + burst_share) * (full_s - decode_s)
             rates = last.workers * batch / (token_s * self.output), self._prefill_rate(first, prompt_token_s)
             rate = min(rates)
             if not layout.colocated:  # Two pools that are both nearly full do worse than either would alone.
