@@ -27,7 +27,9 @@ from loadgen.simulation.planner.sample import lengths
 from loadgen.workload.plan import Workload
 
 USABLE_KV = 0.85  # of a pool, because requests come and go unevenly
+MOST_ARRIVALS = 20_000  # to work out the queue from, which bounds the memory that a long trace takes
 NEAR = 1.01
+UNLUCKY = 1.4  # An answer at the 90th percentile meets this many times its share of steps with a prompt.
 CONTEXT_ROUNDING = 1024
 DECODING = np.unique(np.geomspace(1, BATCH_SIZES[-1], 80).astype(int)).tolist()  # the batch sizes to consider
 UTILISATIONS = np.geomspace(0.01, 0.98, 120)
@@ -90,7 +92,7 @@ class Estimator:
     def neighbours(self, layout: Layout, shapes: list[Layout]) -> Iterator[Layout]:
         """The layouts that differ from `layout` in one limit, or by the sizes of the pools."""
         own = self.estimate(layout)
-        sizes = _beside(layout.max_step_tokens, layout.step_choices)
+        sizes = self._safe_step(layout) + _beside(layout.max_step_tokens, layout.step_choices)
         # One notch of a fine ladder may gain too little to show, so larger moves follow.
         sizes += [each for each in layout.step_choices if each > 1.4 * layout.max_step_tokens][:1]
         sizes += [each for each in layout.step_choices if each < layout.max_step_tokens / 1.4][-1:]
@@ -134,6 +136,12 @@ class Estimator:
         reached = self.estimate(default).batch_size > default.max_batch_size / 2
         return [size for size in BATCH_SIZES if size >= default.max_batch_size][: None if reached else 1]
 
+    def _safe_step(self, layout: Layout) -> list[int]:
+        """The largest colocated step that meets the TPOT target even when it is full, if there is one."""
+        batch, tp = self.estimate(layout).batch_size, layout.pools[0].tp
+        sizes = [size for size in layout.step_choices if size > batch and layout.colocated]
+        return [size for size in sizes if self._step_s(tp, batch, size - batch) <= self._tpot_s][-1:]
+
     def _best_of(self, layouts: list[Layout]) -> Layout:
         """The first layout that is nearly as good as any, so that a limit stays near its default."""
         strain, rate = min(self.estimate(layout).rank for layout in layouts)
@@ -174,7 +182,7 @@ class Estimator:
                 # A short answer that starts in a burst has a chunk in every one of its steps.
                 queued = float(np.interp(full_share, UTILISATIONS, self._backlogs)) / first.workers
                 burst_share = (queued + self._uncached) / (step - batch) / self._median_output
-                slow_token_s += min(1, full_share + burst_share) * (full_s - decode_s)
+                slow_token_s += min(1, UNLUCKY * (full_share + burst_share)) * (full_s - decode_s)
             rates = last.workers * batch / (token_s * self.output), self._prefill_rate(first, prompt_token_s)
             rate = min(rates)
             if not layout.colocated:  # Two pools that are both nearly full do worse than either would alone.
@@ -192,8 +200,9 @@ class Estimator:
 
 def _backlogs(workload: Workload, percentile: float) -> np.ndarray:
     """The prompt tokens that an arrival finds queued for one server, at each of `UTILISATIONS`."""
-    tokens = np.array([conversation.turns[0].prompt_tokens for conversation in workload.conversations])
-    times = np.array([conversation.arrival_s for conversation in workload.conversations])
+    conversations = workload.conversations[:MOST_ARRIVALS]
+    tokens = np.array([conversation.turns[0].prompt_tokens for conversation in conversations])
+    times = np.array([conversation.arrival_s for conversation in conversations])
     progress = (times - times[0]) / ((times[-1] - times[0]) or 1)
     excess = tokens.cumsum() - tokens - np.outer(tokens.sum() / UTILISATIONS, progress)
     return np.percentile(excess - np.minimum.accumulate(excess, axis=1), percentile, axis=1)

@@ -7,6 +7,8 @@ budget. A search is a generator: it yields a `Probe`, and is sent the `Trial` th
 import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 
 from loadgen.simulation.planner.estimate import Estimate, Estimator
 from loadgen.simulation.planner.layouts import Layout
@@ -143,12 +145,13 @@ class Search:
     def _challengers(self) -> Iterator[Layout]:
         """The untried layouts that have a chance: by turns another shape, and a neighbour of the leader."""
         leader = self.ranking[0]
-        shapes = [layout for layout in self._shapes if layout not in self._tried]
-        near = [
-            each
-            for each in self._estimator.neighbours(leader.layout, self._shapes)
-            if each not in self._tried
+        neighbours = partial(self._estimator.neighbours, shapes=self._shapes)
+        # A shape may have lost only because its first limits were wrong, so each gets a second chance.
+        second_chances = [
+            each for shape in self._shapes[:MOST_MEASURED] for each in islice(neighbours(shape), 1)
         ]
+        shapes = [layout for layout in self._shapes + second_chances if layout not in self._tried]
+        near = [layout for layout in neighbours(leader.layout) if layout not in self._tried]
         for layout in shapes + near if len(self._tried) % 2 else near + shapes:
             estimate = self._estimator.estimate(layout)
             if estimate.feasible and estimate.rate > HOPELESS * leader.estimate.rate:
