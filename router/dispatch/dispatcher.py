@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 MAX_ATTEMPTS = 4
 RENEW_EVERY_S = LEASE_S / 6
 # The first token and the KV may be this far apart, and a second more for each thousand tokens to be sent.
-HAND_OFF_TIMEOUT_S = 1.5 * TRANSFER_TIMEOUT_S
+HAND_OFF_TIMEOUT_S = 3 * TRANSFER_TIMEOUT_S
 SLOWEST_TRANSFER_TOKENS_PER_S = 1000
 
 

@@ -13,8 +13,8 @@ from router.dispatch.request import RoutedRequest
 
 # Local prefill shares steps with the decode worker's streams and slows them, so its tokens count this much.
 LOCAL_PREFILL_SLOWDOWN = 2
-# That slowdown is a guess, and far too low where a small step takes as long as a full one. So cap the steps
-# of prompt work that a decode worker may queue.
+# That slowdown is far too low where a small step takes as long as a full one, so cap the steps of prompt work
+# that a decode worker may queue. docs/benchmarks.md has the simulated sweep behind both values.
 MAX_LOCAL_PREFILL_STEPS = 32
 # Sending a token's KV to another node counts as this share of computing it.
 CROSS_NODE_COST = 0.125
