@@ -142,6 +142,7 @@ def _fitted(hardware: Hardware, timings: Timings, threads: int) -> Hardware:
         cost = WorkerCost(timings.shape, lone_rank, timings.tp)
         return np.asarray(np.log([1e3 * cost.step_seconds(*step) for step in steps] / rows[:, 3]))
 
-    sequence_s, step_s = np.polyfit(*timings.host[threads].T, 1).clip(0) / 1e3
+    sequences, host_ms = timings.host[threads].T
+    sequence_s, step_s = np.polyfit(sequences, host_ms, 1).clip(0) / 1e3
     start = replace(hardware.constants, host_step_s=float(step_s), host_sequence_s=float(sequence_s))
     return replace(hardware, constants=solve(start, FITTED, log_errors))
