@@ -31,21 +31,21 @@ class _Pool:
 
 
 class Autoscaler:
-    """`most_ranks` caps the ranks that new bounds may allow. It is for a CPU, where Ray sets no limit."""
+    """`max_ranks` caps the ranks that new bounds may allow. It is for a CPU, where Ray sets no limit."""
 
     def __init__(
         self,
         settings: Settings,
         *,
         on_gpu: bool,
-        most_ranks: int | None = None,
+        max_ranks: int | None = None,
         record: ScalingRecord | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         record, now = record or ScalingRecord(), clock()
         self.decisions = deque(record.decisions, DECISIONS_KEPT)
         self.on_decision: Callable[[ScalingDecision], None] = lambda _: None
-        self._settings, self._most_ranks, self._clock = settings, most_ranks, clock
+        self._settings, self._max_ranks, self._clock = settings, max_ranks, clock
         self._delays = policy.Delays(settings.scale_up_delay, settings.scale_down_delay)
         self._batch_slots, step_tokens = settings.step_size(on_gpu)
         self._estimator = ThroughputEstimator(
@@ -115,9 +115,9 @@ class Autoscaler:
             raise InvalidRequest(str(error).replace(f"--{role}", "the size", 1), "size") from None
         largest = {name: pool.bounds.most for name, pool in self._pools.items()} | {role: bounds.most}
         ranks = sum(most * self._settings.tp_of(name) for name, most in largest.items())
-        if self._most_ranks and ranks > self._most_ranks:
+        if self._max_ranks and ranks > self._max_ranks:
             raise InvalidRequest(
-                f"the pools could then reach {ranks} ranks; this machine's CPU may run {self._most_ranks}",
+                f"the pools could then reach {ranks} ranks; this machine's CPU may run {self._max_ranks}",
                 "size",
             )
         return bounds

@@ -49,7 +49,7 @@ class ControlClient:
         async with self._connection() as stub:
             return (await stub.Heartbeat(request, timeout=CALL_TIMEOUT_S)).state
 
-    async def leave(self, member_id: str, failure: str) -> None:
+    async def deregister(self, member_id: str, failure: str) -> None:
         async with self._connection() as stub:
             await stub.Deregister(pb.DeregisterRequest(id=member_id, failure=failure), timeout=CALL_TIMEOUT_S)
 

@@ -41,7 +41,7 @@ class ClusterBackend:
             task.cancel()
         self._dispatcher.close()
 
-    async def leave(self) -> None:
+    async def deregister(self) -> None:
         """Closes, and deregisters with a last report, so that none of this router's counts is lost."""
         self.close()
         await self._reporter.report(with_counters=True, deregister=True)

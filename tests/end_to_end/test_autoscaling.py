@@ -87,7 +87,7 @@ def test_pools_wake_grow_until_gpus_run_out_and_go_back_to_nothing(cluster, long
     )
     shown = " ".join(cluster.baton("status").split())
     assert "1 cannot be placed: a worker needs 1 GPU on one node, and the most free on any node is 0" in shown
-    assert "waiting, and a worker seats 2" in shown
+    assert "waiting, and a worker has 2 batch slots" in shown
 
     placed = cluster.ready_ids("decode")
     for stream in [stream for stream in burst if not stream.call.done()][3:]:

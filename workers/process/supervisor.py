@@ -75,7 +75,7 @@ class Supervisor:
             self._ranks.kill()
             try:
                 with suppress(BatonError):
-                    await self._control.leave(self.member.id, self.failure)
+                    await self._control.deregister(self.member.id, self.failure)
             finally:
                 self.ended.set()
                 self._settled.set()

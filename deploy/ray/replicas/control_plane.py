@@ -22,11 +22,11 @@ class ControlPlaneReplica:
         host = confine_to_node(settings.interface)
         log_with_serve("cluster")
         orchestrator = ServeOrchestrator(launch)
-        most_ranks = max(devices.sharers, MAX_RANKS_PER_CORE * (os.cpu_count() or 1))
+        max_ranks = max(devices.sharers, MAX_RANKS_PER_CORE * (os.cpu_count() or 1))
         autoscaler = Autoscaler(
             settings,
             on_gpu=devices.cuda,
-            most_ranks=None if devices.cuda or devices.spread else most_ranks,
+            max_ranks=None if devices.cuda or devices.spread else max_ranks,
             record=await asyncio.to_thread(orchestrator.recall),
         )
         self._control_plane = ControlPlane(Scaling(autoscaler, orchestrator))

@@ -59,7 +59,7 @@ class RouterReplica:
             if listen:
                 self._listeners = await Listeners.from_settings(self._service, settings)
         except BatonError as error:
-            await control.leave("router", str(error))
+            await control.deregister("router", str(error))
             raise
         gc.freeze()  # A full collection over Ray's objects would pause every stream.
 
@@ -105,4 +105,4 @@ class RouterReplica:
             asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._backend.close)
             await self._listeners.stop(SHUTDOWN_GRACE_S + 1)
         if self._backend:
-            await self._backend.leave()
+            await self._backend.deregister()

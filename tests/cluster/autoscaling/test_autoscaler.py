@@ -71,7 +71,7 @@ def test_each_decision_has_its_reason():
     rig.run(1, d=worker("decode", running=1, queued_prompt_tokens=200))
     rig.run(11, d=worker("decode"))
     assert rig.log() == [
-        "decode grows from 1 to 3: 20 running and 5 waiting, and a worker seats 10",
+        "decode grows from 1 to 3: 20 running and 5 waiting, and a worker has 10 batch slots",
         "prefill grows from 0 to 1: a request needs it",
         "decode shrinks from 3 to 1: 1 would have coped for 10 s; now idle",
         "prefill shrinks from 1 to 0: idle for 10 s",
@@ -113,7 +113,7 @@ def test_a_new_control_plane_shrinks_nothing_before_a_whole_delay():
     ],
 )
 def test_bad_bounds_are_refused_and_change_nothing(role, size, cause):
-    rig = Rig(most_ranks=8)
+    rig = Rig(max_ranks=8)
     with pytest.raises(InvalidRequest, match=cause):
         rig.scaler.set_bounds(role, size, "a test")
     assert (rig.pools(), rig.log()) == (Rig().pools(), [])

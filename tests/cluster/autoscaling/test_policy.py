@@ -98,7 +98,7 @@ def test_a_queue_behind_a_full_batch_is_decode_load():
     )
     prefill, decode = demands(worker("prefill", running=1, queued_prompt_tokens=160), decode_worker)
     assert (prefill.workers, decode.workers) == (0.1, 5)
-    assert decode.reason == "19 running and 31 waiting, and a worker seats 10"
+    assert decode.reason == "19 running and 31 waiting, and a worker has 10 batch slots"
 
 
 def test_a_queue_behind_full_pages_is_decode_load():

@@ -29,7 +29,7 @@ async def test_routers_share_the_queue_limit_and_their_counters(monkeypatch):
         with pytest.raises(Overloaded):
             second.check_room(background=False)
 
-        await first.leave()
+        await first.deregister()
         lines = (await second.metrics()).decode().splitlines()
         assert {"baton_routers 1.0", 'baton_requests_total{outcome="failed"} 1.0'} <= set(lines)
         second.check_room(background=False)
