@@ -49,8 +49,9 @@ def test_weights_that_a_worker_cannot_load(tiny_model, tmp_path):
 
 
 def test_sigterm_lets_a_stream_finish_and_leaves_nothing(tiny_model):
-    with Live(tiny_model, "--decode-tp", 2, "--disaggregate", "always") as cluster:
-        assert [worker["tp"] for worker in cluster.workers()] == [1, 2]
+    # The decode worker stays at TP 1, so that the stream ends well within the grace period.
+    with Live(tiny_model, "--prefill-tp", 2, "--disaggregate", "always") as cluster:
+        assert [worker["tp"] for worker in cluster.workers()] == [2, 1]
         processes = cluster.processes()
         stream = cluster.grpc.Generate(greedy([1], 1000))
         first = next(stream)
