@@ -143,7 +143,7 @@ class Search:
             yield from self._try(candidate, rung)
 
     def _challengers(self) -> Iterator[Layout]:
-        """The untried layouts that have a chance: by turns another shape, and a neighbour of the leader."""
+        """The untried layouts that have a chance: by turns a neighbour of the leader, and another shape."""
         leader = self.ranking[0]
         neighbours = partial(self._estimator.neighbours, shapes=self._shapes)
         # A shape may have lost only because its first limits were wrong, so each gets a second chance.
@@ -152,7 +152,7 @@ class Search:
         ]
         shapes = [layout for layout in self._shapes + second_chances if layout not in self._tried]
         near = [layout for layout in neighbours(leader.layout) if layout not in self._tried]
-        for layout in shapes + near if len(self._tried) % 2 else near + shapes:
+        for layout in near + shapes if len(self._tried) % 2 else shapes + near:
             estimate = self._estimator.estimate(layout)
             if estimate.feasible and estimate.rate > HOPELESS * leader.estimate.rate:
                 yield layout
