@@ -1,6 +1,9 @@
 # Llama 3.3 70B on KubeRay 1.6 or later. Push the image of deploy/Dockerfile, put its name below, then:
 #   kubectl create secret generic baton --from-literal=HF_TOKEN=... --from-literal=BATON_API_KEY=...
 #   kubectl apply -f deploy/kubernetes/rayservice.yaml
+# The bounds surround 6 prefill workers and 1 decode worker, the best disaggregated layout in this simulation:
+#   baton plan meta-llama/Llama-3.3-70B-Instruct --gpu h100 --gpus 16 --trace AzureLLMInferenceTrace_conv.csv \
+#     --slo-ttft-ms 1000 --slo-tpot-ms 50 --effort 0.25
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -36,13 +39,15 @@ spec:
           model: meta-llama/Llama-3.3-70B-Instruct
           device: cuda
           tp: 2
-          prefill: "1:4"  # Keep the quotes: a bare 1:4 may be read as 64.
-          decode: "3:8"
+          decode_tp: 4
+          prefill: "2:8"  # Keep the quotes: a bare 2:8 may be read as 128.
+          decode: "1:2"
+          max_batch_size: 512
           scale_down_delay: 600
           max_model_len: 32768
         deployments:
           - name: control-plane
-            user_config: {}  # Bounds given here, such as {decode: "4:8"}, apply with no restart.
+            user_config: {}  # Bounds given here, such as {prefill: "4:8"}, apply with no restart.
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:

@@ -74,15 +74,13 @@ def test_the_laptop_config():
         ("rayservice.yaml", 8, 24),
     ],
 )
-def test_each_70b_worker_has_room_for_its_context_on_two_h100s(tmp_path, name, fewest_gpus, most_gpus):
+def test_each_70b_worker_has_room_for_its_context_on_h100s(tmp_path, name, fewest_gpus, most_gpus):
     settings, spec = settings_of(name), read_model_spec(config_folder(tmp_path, LLAMA_70B))
-    assert [settings.tp * sum(ends) for ends in zip(*settings.bounds.values(), strict=True)] == [
-        fewest_gpus,
-        most_gpus,
-    ]
+    gpus = [[settings.tp_of(role) * size for size in bounds] for role, bounds in settings.bounds.items()]
+    assert [sum(ends) for ends in zip(*gpus, strict=True)] == [fewest_gpus, most_gpus]
     for role in settings.pools:
         limits = memory.limits_of(settings, role, spec, gpu=True)
-        plan = WorkerFit(spec, CARDS["h100"].memory_bytes, settings.tp, "auto", limits)
+        plan = WorkerFit(spec, CARDS["h100"].memory_bytes, settings.tp_of(role), "auto", limits)
         assert plan.kv_tokens >= settings.max_model_len
 
 
@@ -95,7 +93,7 @@ def test_serve_accepts_its_configs(name):
     assert application.import_path == f"{app.__name__}:{app.build.__name__}"
     built = deployments(application.args)
     assert {override.name for override in application.deployments} <= built.keys()
-    assert [built[role].ray_actor_options["num_gpus"] for role in ("prefill", "decode")] == [2, 2]
+    assert [built[role].ray_actor_options["num_gpus"] for role in ("prefill", "decode")] == [2, 4]
 
 
 @pytest.mark.parametrize(
