@@ -126,7 +126,8 @@ def _answer_demands(observed: Observation, running: int, waiting: int, kv: float
     return [
         Demand(
             (running + waiting) / observed.batch_slots,
-            f"{running:,} running and {waiting:,} waiting, and a worker has {observed.batch_slots:,} batch slots",
+            f"{running:,} running and {waiting:,} waiting, "
+            f"and a worker has {observed.batch_slots:,} batch slots",
         ),
         Demand(kv, f"requests need {kv:.0%} of one worker's KV"),
     ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.errors import SetupError
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 
 _SAMPLING_RANGES: Mapping[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a number of at least 0", lambda value: 0 <= value < math.inf),

@@ -1,7 +1,6 @@
 """Finding a model's files: in a folder, or on the Hugging Face hub."""
 
 import hashlib
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -72,16 +71,6 @@ def _progress_bars() -> Iterator[type[tqdm]]:
     finally:
         for bar in reversed(bars):
             bar.close()
-
-
-def read_json_object(path: Path) -> dict[str, object]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return content
 
 
 def weights_fingerprint(folder: Path) -> str:

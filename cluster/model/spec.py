@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cluster.errors import SetupError
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

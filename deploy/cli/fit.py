@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from cluster.config.parsing import parse_settings
 from cluster.config.settings import PAGE_SIZE
 from cluster.errors import SetupError
 from cluster.model import memory
@@ -71,6 +70,7 @@ def fit(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say whether a model fits on a kind of GPU, and how many KV tokens remain."""
+    from cluster.config.parsing import parse_settings
     from cluster.model.hub import fetch_model
     from workers.models.loader import read_supported_spec
 

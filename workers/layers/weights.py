@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cluster.errors import SetupError
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 from cluster.model.memory import ShardSize
 from cluster.model.sharding import Shard, shards_of
 from cluster.model.spec import ModelSpec, spec_from_config

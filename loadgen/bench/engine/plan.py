@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Sequence
 
 from cluster.errors import SetupError
-from cluster.model.hub import fetch_model, read_json_object
+from cluster.model.hub import fetch_model
+from cluster.model.json_files import read_json_object
 from loadgen.bench.engine.shapes import SHAPES
 from loadgen.bench.engine.suite import Part
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 from loadgen.simulation.cost.cards import CARDS, Card, card_named
 from loadgen.simulation.cost.hardware import Constants, Hardware
 from loadgen.simulation.cost.model import WorkerCost

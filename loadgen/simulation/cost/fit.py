@@ -16,7 +16,8 @@ import typer
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from cluster.model.hub import fetch_model, read_json_object
+from cluster.model.hub import fetch_model
+from cluster.model.json_files import read_json_object
 from loadgen.simulation.cost.closed_loop import ClosedLoop
 from loadgen.simulation.cost.formats import read_formats
 from loadgen.simulation.cost.hardware import Constants, Hardware

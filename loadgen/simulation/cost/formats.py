@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.errors import SetupError
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 
 QUANTIZATIONS = ("fp8", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "fp8")

@@ -11,7 +11,7 @@ from typing import Any
 
 from cluster.errors import SetupError
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec, LayerCache
-from cluster.model.hub import read_json_object
+from cluster.model.json_files import read_json_object
 from cluster.model.memory import ShardSize
 from cluster.model.sharding import Shard
 from cluster.model.spec import ModelSpec, spec_from_config

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from loadgen.load.experiment import GOOD_FRACTION
 from loadgen.report.page import Figure, Page, Section, Table
 from loadgen.report.svg import Line, line_chart, number
@@ -158,7 +160,7 @@ def _notes(planner: Planner) -> list[str]:
         notes.append(
             f"The first {ties + 1} layouts are within {TIE - 1:.0%}, so another seed may reorder them."
         )
-    context, totals = planner.estimator.context(best.layout), sum(lengths(planner.workload))
+    context, totals = planner.estimator.context(best.layout), np.add(*lengths(planner.workload))
     if too_long := int((totals > context).sum()):
         notes.append(
             f"The first layout has a context of {context:,} tokens, so it refuses {too_long:,} of the "

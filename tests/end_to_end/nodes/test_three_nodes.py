@@ -102,7 +102,7 @@ def test_serve_deploy_with_two_routers_and_workers_of_two_gpus(nodes, tiny_model
     application |= {"name": "resident", "import_path": "declared_gpus:build"}
     application["args"] |= {"model": str(tiny_model), "dtype": "float32", "prefill": 1, "decode": 2}
     application["args"] |= {"max_model_len": 2048, "kv_tokens": 16_384, "disaggregate": "always"}
-    del application["args"]["device"]
+    del application["args"]["device"], application["args"]["decode_tp"]
     nodes.serve_deploy(config)
 
     clients = [nodes.client(machine.addresses["front"]) for machine in nodes.machines]

@@ -1,0 +1,16 @@
+"""Reading the JSON files that describe a model."""
+
+import json
+from pathlib import Path
+
+from cluster.errors import SetupError
+
+
+def read_json_object(path: Path) -> dict[str, object]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
