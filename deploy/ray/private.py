@@ -45,6 +45,7 @@ AGENT_COMMAND = re.compile(r"^ray::\w+Agent|ray/dashboard/agent\.py|ray/_private
 # Ray reports these conditions only in the text of its messages.
 NOT_A_NODE_MESSAGE = "No node info found"
 SLOW_SCHEDULING_MESSAGE = "to be scheduled"
+SLOW_START_MESSAGE = "timed out during startup"
 FAILED_START_MESSAGE = "failed to start"
 
 

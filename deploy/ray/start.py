@@ -31,7 +31,7 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
 
         try:
             # Ray puts the working directory on its workers' import path, where it could shadow our packages.
-            with chdir(folder):
+            with chdir(folder), _explaining_a_slow_start(folder):
                 ray.init(
                     address="local",
                     num_cpus=processes,  # Ray starts this many processes in advance. Replicas reserve no CPU.
@@ -49,6 +49,20 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
                 ray.shutdown()
             finally:
                 _end(descendants)
+
+
+@contextmanager
+def _explaining_a_slow_start(folder: Path) -> Iterator[None]:
+    """Ray's limits on its own start are fixed, and it raises a bare Exception when one passes."""
+    try:
+        yield
+    except Exception as error:
+        if private.SLOW_START_MESSAGE not in str(error):
+            raise
+        raise SetupError(
+            "Ray did not start in time, most likely because this machine is too busy; try again "
+            f"(logs: {private.logs_in_temp_dir(folder)})"
+        ) from None
 
 
 @contextmanager
