@@ -2,13 +2,15 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from loadgen.load.driver import Run
 from loadgen.records import STAGES, Record
+
+if TYPE_CHECKING:  # The driver imports aiohttp, and every command imports `Targets`.
+    from loadgen.load.driver import Run
 
 FORMAT_VERSION = 1
 BUSY_CLIENT_CPU = 0.8
@@ -82,7 +84,7 @@ def latencies_ms(records: list[Record]) -> dict[str, NDArray[np.float64]]:
     return {name: np.asarray(values, dtype=float) * 1000 for name, values in seconds.items()}
 
 
-def summarise(run: Run, targets: Targets | None = None) -> Summary:
+def summarise(run: "Run", targets: Targets | None = None) -> Summary:
     targets = targets or Targets()
     done = [record for record in run.records if not record.error]
     good = sum(map(targets.met_by, run.records))
@@ -126,7 +128,7 @@ def cached_share(summary: Summary) -> float:
     return summary.get("cached_tokens", 0) / max(1, summary["prompt_tokens"])
 
 
-def _caveats(run: Run, done: list[Record], summary: Summary) -> list[str]:
+def _caveats(run: "Run", done: list[Record], summary: Summary) -> list[str]:
     notes = []
     if unfinished := run.planned - len(run.records):
         notes.append(

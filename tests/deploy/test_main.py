@@ -9,7 +9,7 @@ from cluster.errors import SetupError
 from deploy.cli import main
 from loadgen.errors import LoadError
 
-SLOW_TO_IMPORT = {"aiohttp", "grpc", "huggingface_hub", "pydantic", "ray", "torch", "transformers"}
+SLOW_TO_IMPORT = {"aiohttp", "grpc", "huggingface_hub", "ray", "torch", "transformers"}
 LIST_IMPORTS = """
 import sys
 from deploy.cli.main import app

@@ -31,6 +31,7 @@ def join(tmp_path, monkeypatch):
         yield prepare
 
 
+@pytest.mark.slow
 def test_files_become_absolute_and_a_model_id_is_left_for_each_node(join, tmp_path):
     settings = join(chat_template="chat.jinja", tls_cert="cert.pem", tls_key="key.pem")
     paths = settings.chat_template, settings.tls_cert, settings.tls_key
@@ -38,6 +39,7 @@ def test_files_become_absolute_and_a_model_id_is_left_for_each_node(join, tmp_pa
     assert settings.model == DEFAULT_MODEL
 
 
+@pytest.mark.slow
 def test_a_model_folder_keeps_the_name_that_it_was_given(join, tmp_path):
     config = '{"model_type": "llama", "vocab_size": 9, "hidden_size": 64, "intermediate_size": 64, '
     config += '"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}'

@@ -25,6 +25,8 @@ from loadgen.simulation.planner.search import RUNG, Candidate
 from loadgen.simulation.planner.trial import Probe, Trial, run_trial
 from tests.support.checkpoints import LLAMA_70B
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["--prompt-tokens", "500", "--output-tokens", "4", "--effort", "0.0002"]
 ONE_AND_ONE = Layout((Pool("prefill", 1, 2), Pool("decode", 1, 2)), local_prefill_tokens=0)
 

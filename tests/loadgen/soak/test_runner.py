@@ -15,6 +15,8 @@ from loadgen.soak.trends import drifts, leaks, thirds
 from loadgen.soak.verdict import judge, write_report
 from tests.support.mock_server import Mock, copy_answer
 
+pytestmark = pytest.mark.slow
+
 # Latency on a shared machine is noisy, so drift is allowed except in the test that plants it.
 CONFIG = SoakConfig(
     duration=600, concurrency=4, prompt_tokens="uniform:5,60", output_tokens="uniform:2,12", max_drift=1000

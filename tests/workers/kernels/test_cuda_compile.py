@@ -15,7 +15,10 @@ import torch
 
 from workers.kernels.interface import AttentionMetadata, HeadNorm
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed"),
+]
 
 H100_SHARED_BYTES = 227 * 1024
 MODELS = {
