@@ -36,7 +36,8 @@ TRAFFIC = {
 
 
 def cluster_of(**layout):
-    return SimulatedCluster(Settings(tp=2, max_model_len=60_000, **layout), llama_70b())
+    """The queue holds all of an overload, so that no request escapes the bounds by being refused."""
+    return SimulatedCluster(Settings(tp=2, max_model_len=60_000, max_queue=10_000, **layout), llama_70b())
 
 
 def offer(cluster, traffic, load, seed, seconds, stops):
