@@ -113,4 +113,4 @@ tests:
         exp_alerts:
           - exp_labels: {job: baton, severity: warning}
             exp_annotations:
-              summary: Requests keep moving between workers, so a worker or a link may be failing.
+              summary: Requests keep moving between workers, so a worker or a KV channel may be failing.
