@@ -9,6 +9,7 @@ import socket
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -60,7 +61,11 @@ def last_prompt(server):
 @asynccontextmanager
 async def running(url, *arguments, stdout=PIPE):
     command = [sys.executable, "-m", "deploy.cli.main", *arguments, "--url", url]
-    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=stdout, stderr=PIPE)
+    # A shell's background job ignores SIGINT, and so would its children.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    child = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=stdout, stderr=PIPE, preexec_fn=hear_ctrl_c
+    )
     try:
         async with asyncio.timeout(3 * PATIENCE_S):
             yield child

@@ -192,17 +192,17 @@ def test_a_forced_tool_call_meets_its_schema(tiny_cluster):
 
 @pytest.fixture(scope="module")
 def cramped(tiny_model):
-    """Prompt logprobs come from TP 2 here, and the long requests below do not fit the pool together."""
-    with Bare(tiny_model, prefill_tp=2, kv_tokens=768, disaggregate="always") as cluster:
+    """Prompt logprobs come from TP 2 here, and the long requests below outgrow the pool's forecast."""
+    with Bare(tiny_model, prefill_tp=2, kv_tokens=1280, disaggregate="always") as cluster:
         yield cluster
 
 
 DIGITS = array(DIGIT, 120, 120)
 SAMPLED = {"temperature": 1, "seed": 4, "ignore_eos": False}
 LONG_REQUESTS = [
-    ask(PROMPT, 400, PENALTIES | {"frequency_penalty": 0.3}, logprobs=2, echo=True),
+    ask(PROMPT, 700, PENALTIES | {"frequency_penalty": 0.3}, logprobs=2, echo=True),
     ask(PROMPT[1:], 600, SAMPLED | PENALTIES, json_schema=json.dumps(DIGITS), logprobs=2, echo=True),
-    ask(PROMPT[2:], 600, SAMPLED | {"min_tokens": 400, "logit_bias": {EOS_ID: 100}}, logprobs=2, echo=True),
+    ask(PROMPT[2:], 800, SAMPLED | {"min_tokens": 700, "logit_bias": {EOS_ID: 100}}, logprobs=2, echo=True),
 ]
 
 
@@ -215,7 +215,7 @@ def undisturbed(cramped, tiny_model):
         processed(row, PROMPT, tokens[:i], **logits_processing).argmax() for i, row in enumerate(logits)
     ]
     jsonschema.validate(json.loads(shaped.text[len(PROMPT) - 1 :]), DIGITS)
-    assert len(lengthened.token_ids) == 401
+    assert len(lengthened.token_ids) == 701
     return answers
 
 
