@@ -24,6 +24,7 @@ def text(metavar: str) -> Range:
 
 COUNT = Range("N", "a whole number from 1 up", least=1)
 SECONDS = Range("S", "from 0 to 3600 seconds", least=0, most=3600)
+SHARE = Range("X", "from 0.01 to 1", least=0.01, most=1)
 PORT = Range("PORT", "a whole number, at least 1 and at most 65535", least=1, most=65535)
 SWITCH = Range("", "true or false")
 POOL_SIZE = Range("N|MIN:MAX", f"a whole number from 1 to {MAX_POOL_SIZE}, or MIN:MAX such as 0:4")

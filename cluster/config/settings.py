@@ -17,6 +17,7 @@ from cluster.config.declaration import (
     POOL_SIZE,
     PORT,
     SECONDS,
+    SHARE,
     SWITCH,
     Declaration,
     Range,
@@ -77,6 +78,12 @@ class Settings:
         chosen="CPU 32, GPU 256",
         aliases=("assist_tokens",),
     )
+    kv_transfer: Literal["auto", "nccl", "host"] = setting(
+        "auto",
+        Range("MODE"),
+        "Pools",
+        "auto uses NCCL where it can; nccl fails rather than go through host memory; host never uses NCCL.",
+    )
 
     ray_address: str | None = setting(
         None, text("ADDRESS"), "Cluster", "Deploy onto this Ray cluster instead of starting one."
@@ -91,6 +98,15 @@ class Settings:
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", Range("TYPE"), "Engine", "auto, float32, bfloat16 or float16."
+    )
+    quantization: Literal["fp8", "int8", "int4"] | None = setting(
+        None, Range("FORMAT"), "Engine", "Quantise a 16-bit checkpoint as it loads: fp8, int8 or int4."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = setting(
+        "auto", Range("TYPE"), "Engine", "auto (the same as --dtype) or fp8, which halves the KV cache."
+    )
+    gpu_memory_utilization: float = setting(
+        0.98, SHARE, "Engine", "The share of a GPU's memory that its ranks may fill."
     )
     threads: int | None = setting(
         None, COUNT, "Engine", "CPU threads in a rank.", chosen="its share of the cores"

@@ -4,21 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from cluster.config.settings import PAGE_SIZE, Role, Settings
+from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import host_memory
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec
 from cluster.model.sharding import Shard
 from cluster.model.spec import ModelSpec
+from cluster.model.transfer_budget import CHANNEL_BYTES, channel_budget, staging_budget
 
 MIB, GIB = 1 << 20, 1 << 30
 LEAST_KV_TOKENS = 1024  # A smaller pool serves nobody, unless it was asked for.
-MAX_NCCL_CHANNELS = 8
 
 # Estimates of what cannot be worked out from a shape.
 CUDA_CONTEXT_BYTES = 640 * MIB  # the context, loaded kernels and cuBLAS
 TP_GROUP_BYTES = 384 * MIB
-CHANNEL_BYTES = 100 * MIB
 GRAPH_BYTES_PER_LAYER = 96 << 10
 CAPTURE_WORKSPACE_BYTES = 32 * MIB  # cuBLAS takes one for each stream
 HOST_PROCESS_BYTES = 300 * MIB  # Python with torch loaded
@@ -43,19 +42,12 @@ class Limits:
 
 def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> Limits:
     sequences, tokens = settings.step_size(on_gpu=gpu)
-    staging_tokens = channels = 0
-    if role != "colocated":
-        peer: Role = "decode" if role == "prefill" else "prefill"
-        staging_tokens = 2 * tokens  # One chunk travels while the next is copied.
-        channels_per_peer = math.ceil(settings.tp_of(peer) / settings.tp_of(role))
-        # Allow for one more peer, because a replacement may connect before the old channel is found dead.
-        channels = min(MAX_NCCL_CHANNELS, channels_per_peer * (settings.pools[peer] + 1))
     return Limits(
         max_model_len=settings.context_limit(spec.max_positions),
         max_batch_size=sequences,
         max_step_tokens=tokens,
-        staging_tokens=staging_tokens,
-        channel_count=channels,
+        staging_tokens=staging_budget(role, tokens),
+        channel_count=channel_budget(settings, role),
     )
 
 

@@ -31,6 +31,7 @@ class ModelSpec:
     max_positions: int
     digest: str  # Two specs with the same digest describe the same model.
     config: "PreTrainedConfig" = field(compare=False, repr=False)
+    kv_cache_dtype: str = "auto"  # or "fp8"
 
 
 def read_model_spec(folder: Path) -> ModelSpec:

@@ -10,7 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+
+from workers.kernels.quantized import QuantizedWeight
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -42,6 +45,16 @@ class HeadNorm:
     eps: float
 
 
+@dataclass(frozen=True, slots=True)
+class KvScales:
+    """A float8_e4m3fn cache holds keys and values divided by these, and clamped to its range."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+UNSCALED = KvScales()
+
 # A model's forward pass over a fixed cache: (token ids, metadata, wanted rows) -> hidden states.
 Forward = Callable[[Tensor, AttentionMetadata, Tensor], Tensor]
 
@@ -55,6 +68,15 @@ class Kernels(Protocol):
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """`linear`, then `silu_mul`."""
+
+    def quantized_linear(
+        self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool
+    ) -> Linear:
+        """`linear`, or `gated_linear`, for activations of `dtype`. The weight stays as narrow as it came.
+
+        In float32 the product is that of the dequantised weight. In 16 bits a back end may quantise the
+        activations as well.
+        """
 
     def record(self, forward: Forward) -> Forward:
         """A function that computes the same as `forward`, by replaying it if that is quicker."""
@@ -75,6 +97,7 @@ class Kernels(Protocol):
         norm: HeadNorm | None,
         layer_cache: Tensor,
         metadata: AttentionMetadata,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
@@ -83,7 +106,12 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+        self,
+        queries: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        window: int,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
         """Causal attention over the pages, scaled by `head_dim ** -0.5`: `-> [T, heads * head_dim]`.
 

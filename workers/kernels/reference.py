@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.interface import AttentionMetadata, Forward, HeadNorm, Linear
+from workers.kernels.quantized import QuantizedWeight
 
 
 class ReferenceKernels:
@@ -20,6 +21,15 @@ class ReferenceKernels:
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda x: self.silu_mul(F.linear(x, weight, bias))
+
+    def quantized_linear(
+        self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool
+    ) -> Linear:
+        def linear(x: Tensor) -> Tensor:
+            out = F.linear(x, weight.dequantize().to(dtype), bias)
+            return self.silu_mul(out) if gated else out
+
+        return linear
 
     def record(self, forward: Forward) -> Forward:
         return forward

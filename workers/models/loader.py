@@ -1,10 +1,12 @@
 """Building one rank of a model, or only measuring it."""
 
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import torch
 
+from cluster.errors import SetupError
 from cluster.model.json_files import read_json_object
 from cluster.model.memory import ShardSize
 from cluster.model.sharding import Shard, shards_of
@@ -20,11 +22,15 @@ from workers.models.registry import FAMILIES, check_supported
 from workers.process.groups import Group
 
 
-def read_supported_spec(folder: Path) -> ModelSpec:
+def read_supported_spec(
+    folder: Path, quantization: str | None = None, kv_cache_dtype: str = "auto"
+) -> ModelSpec:
     """Checks the family first, since another family's config would fail with a less helpful message."""
     config = read_json_object(folder / "config.json")
     check_supported(config)
-    return spec_from_config(config)
+    if quantization:
+        raise SetupError("--quantization is not supported yet")
+    return replace(spec_from_config(config), kv_cache_dtype=kv_cache_dtype)
 
 
 def load_model(

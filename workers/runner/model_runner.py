@@ -59,7 +59,9 @@ class ModelRunner:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self._claim_device()
         self._group = group if group is not None and group.size() > 1 else None
-        self.spec = random_spec or read_supported_spec(options.folder)
+        self.spec = random_spec or read_supported_spec(
+            options.folder, options.quantization, options.kv_cache_dtype
+        )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
         self.dtype = resolve_dtype(options.dtype, self.device)
         self.kernels = kernels or select_kernels(self.device)

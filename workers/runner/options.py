@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from cluster.config.settings import Settings
 from cluster.model.memory import Limits
 
 
@@ -21,6 +22,9 @@ class RunnerOptions:
     staging_tokens: int  # KV tokens that may sit in transfer buffers
     channel_count: int  # the most NCCL channels that may be open
     sharers: int  # rank processes, this one included, that start together on this device's memory
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    gpu_memory_utilization: float = Settings.gpu_memory_utilization
     graphs: bool | None = None  # decode through static buffers; None does so where they can be captured
 
     @property
