@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from cluster.errors import SetupError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.runner_driver import poisoned_runner
-from tests.workers.models import load_peak
+from tests.workers.model import load_peak
 
 NAME = "model.layers.1.mlp.down_proj.weight"
 

@@ -1,6 +1,6 @@
 """Measures how far loading one rank of a random, sharded checkpoint raises a process's resident memory.
 
-For a large checkpoint, on Linux: `python -m tests.workers.models.load_peak FOLDER LAYERS HIDDEN`.
+For a large checkpoint, on Linux: `python -m tests.workers.model.load_peak FOLDER LAYERS HIDDEN`.
 """
 
 import json
@@ -42,7 +42,7 @@ def write_checkpoint(folder, layers, hidden):
 
 def measure(folder, rank):
     """Resident bytes before loading and at the peak, in a fresh process."""
-    code = f"from tests.workers.models.load_peak import load; load({str(folder)!r}, {rank})"
+    code = f"from tests.workers.model.load_peak import load; load({str(folder)!r}, {rank})"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3])
     return tuple(map(int, output.split()))
 
