@@ -9,6 +9,7 @@ from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CACHE_DTYPES = DTYPES | {"float8_e4m3fn": torch.float8_e4m3fn}
 CPU_BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cluster.model.cache_spec import CacheSpec
 from workers.kernels.interface import Kernels
-from workers.kernels.select import DTYPES
+from workers.kernels.select import CACHE_DTYPES
 from workers.kernels.upload import upload
 
 
@@ -18,17 +18,23 @@ class KvCache:
         self, spec: CacheSpec, pages: int, page_size: int, kernels: Kernels, device: torch.device
     ) -> None:
         self.spec, self._kernels = spec, kernels
-        self.tensor = torch.empty(spec.pool_shape(pages, page_size), dtype=DTYPES[spec.dtype], device=device)
+        dtype = CACHE_DTYPES[spec.dtype]
+        self.tensor = torch.empty(spec.pool_shape(pages, page_size), dtype=dtype, device=device)
         self.layers = self.tensor.unbind()
 
     def zero_page(self, page: int) -> None:
         self.tensor[:, :, page] = 0
 
-    def gather(self, slots: NDArray[np.int32]) -> Tensor:
-        """Copies the slots' KV into a new chunk, on the current stream."""
-        chunk = self.tensor.new_empty(self.spec.chunk_shape(len(self.spec.heads), len(slots)))
-        self._kernels.gather(self.tensor, upload([slots], self.tensor.device)[0], chunk)
-        return chunk
+    def gather(self, slots: NDArray[np.int32], out: Tensor | None = None) -> Tensor:
+        """Copies the slots' KV into the chunk `out`, or into a new one, on the current stream."""
+        shape = self.spec.chunk_shape(len(self.spec.heads), len(slots))
+        if out is None:
+            out = self.tensor.new_empty(shape)
+        wanted = shape, self.tensor.dtype, self.tensor.device
+        if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
+            raise ValueError(f"gathering {len(slots)} slots needs a contiguous buffer of {wanted}")
+        self._kernels.gather(self.tensor, upload([slots], self.tensor.device)[0], out)
+        return out
 
     def scatter(self, slots: NDArray[np.int32], first_head: int, chunk: Tensor) -> None:
         """Stores a chunk from this rank's head `first_head` on. The caller keeps it until that has run."""
