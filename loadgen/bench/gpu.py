@@ -12,6 +12,7 @@ from pathlib import Path
 from cluster.errors import BatonError, SetupError
 from loadgen.bench.engine.plan import timing_parts
 from loadgen.bench.engine.suite import Finding, Part, Save, run_suite
+from loadgen.signals import INTERRUPTED, interrupt_on_signal
 
 TESTS = Path(__file__).parents[2] / "tests" / "gpu"
 RUN_TESTS = "loadgen.bench.gpu:run_tests"
@@ -33,15 +34,22 @@ PYTEST_FLAGS = [
 
 
 def run_tests(save: Save, *selection: str) -> None:
-    """Saves each `record_property(name, values)` of a test as a finding, with that test's verdict."""
+    """Saves each `record_property(name, values)` of a test as a finding, with that test's verdict.
+
+    A test that is skipped becomes a finding too, so that the report shows what did not run.
+    """
     import pytest
 
     class SaveFindings:
         def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-            if report.when == "call":
+            if report.skipped:
+                assert isinstance(report.longrepr, tuple)
+                reason = report.longrepr[2].removeprefix("Skipped: ")
+                save(Finding(report.location[2], {"skipped": reason}))
+            elif report.when == "call":
                 for name, values in report.user_properties:
                     assert isinstance(values, dict)
-                    save(Finding(name, values, report.passed))
+                    save(Finding(name, values, report.passed and not values.get("fallback")))
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.exit(pytest.main([*PYTEST_FLAGS, *selection], plugins=[SaveFindings()]))
@@ -56,12 +64,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     arguments = parser.parse_args()
     chosen = [parts[name] for name in arguments.only]
+    interrupt_on_signal()
     try:
         if any(part in CHECKS for part in chosen):
             _require_tests()
         report = run_suite(chosen, arguments.out)
     except BatonError as error:
         sys.exit(f"gpu-check: {error}")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     sys.exit(0 if report.passed else 1)
 
 

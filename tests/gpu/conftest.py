@@ -2,6 +2,7 @@
 
 Without a GPU they run at tiny shapes, with the kernels in Triton's interpreter and gloo in place of NCCL.
 A test's `record_property(name, values)` becomes a finding in the JSON that `make gpu-check` writes.
+A finding with the value `fallback` missed the path that it is for, so its part does not count as passed.
 """
 
 import os

@@ -24,3 +24,9 @@ def nccl_environment(devices):
     if len(set(devices)) == len(devices):
         return {}
     return {"NCCL_HOSTID": secrets.token_hex(8), "NCCL_NET": "Socket"}
+
+
+def expect_nccl(*transports):
+    """The values for a finding of a check that is meant to use NCCL, given the transports that it did use."""
+    used = " and ".join(sorted({transport.lower() for transport in transports})) or "nothing"
+    return {"transport": used} | ({} if used == "nccl" else {"fallback": f"{used} ran in place of NCCL"})

@@ -33,7 +33,9 @@ def engine(
     """Time decode and prefill beside the GPU's rates and transformers, and for baton simulate --calibrate."""
     from loadgen.bench.engine.plan import calibration_part, timing_parts
     from loadgen.bench.engine.suite import run_suite
+    from loadgen.signals import interrupt_on_signal
 
+    interrupt_on_signal()
     # Flags choose what is timed. With none, everything is.
     calibrates = bool(model or threads or dtype != "auto" or tp != 1)
     parts = timing_parts(shape) if shape else [] if calibrates else timing_parts()

@@ -18,6 +18,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from cluster.errors import SetupError
 
 FORMAT_VERSION = 1
@@ -25,8 +27,10 @@ LOG_TAIL_CHARACTERS = 6000
 # In a dump of stacks, these frames would crowd out the ones that show where a test hung.
 PYTEST_FRAME = re.compile(r'^  File ".*/(_pytest|pluggy)/.*\n', re.MULTILINE)
 NO_GPU = "NO GPU RESULT: this ran at small shapes on a CPU, and says nothing about any GPU."
+# The parts' limits are set for a GPU. Without one, kernels run in Triton's interpreter, which is far slower.
+CPU_PATIENCE = 5
 
-Status = Literal["passed", "failed", "timed out"]
+Status = Literal["passed", "fell back", "failed", "timed out"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,11 @@ class Finding:
     name: str
     values: dict[str, float | str | bool]
     passed: bool = True  # A timing has no verdict, so it always passes.
+
+    @property
+    def fell_back(self) -> bool:
+        """Whether the check missed the path that it is for. The value `fallback` says what ran instead."""
+        return bool(self.values.get("fallback"))
 
 
 Save = Callable[[Finding], None]
@@ -61,7 +70,7 @@ class Outcome:
 class Report:
     format_version: int = FORMAT_VERSION
     gpu_result: bool = False
-    passed: bool = False  # It stays false until every part has passed.
+    passed: bool = False  # It stays false until the end. With no GPU, a part that fell back is no failure.
     parts: list[Outcome] = field(default_factory=list)
 
 
@@ -73,17 +82,20 @@ def run_suite(parts: Sequence[Part], out: Path) -> Report:
     report, deadline = Report(), time.monotonic()
     _save(report, out)
     for part in (MACHINE, *parts):
-        deadline += part.seconds
+        deadline += part.seconds * (1 if report.gpu_result or part is MACHINE else CPU_PATIENCE)
         outcome = run_part(part, deadline - time.monotonic())
         if part is MACHINE:
             report.gpu_result = any(finding.values["gpus"] for finding in outcome.findings)
         report.parts.append(outcome)
         _save(report, out)
         _show(outcome)
-    failed = [outcome.name for outcome in report.parts if outcome.status != "passed"]
-    report.passed = not failed
+    fell_back = [outcome.name for outcome in report.parts if outcome.status == "fell back"]
+    failed = [outcome.name for outcome in report.parts if outcome.status in ("failed", "timed out")]
+    report.passed = not failed and not (fell_back and report.gpu_result)
     _save(report, out)
-    print(f"\nFailed: {', '.join(failed)}." if failed else "\nEvery part passed.", f"Wrote {out}.")
+    verdicts = {"Failed": failed, "Fell back, and so did not pass": fell_back}
+    lines = [f"{verdict}: {', '.join(names)}." for verdict, names in verdicts.items() if names]
+    print("", *lines or ["Every part passed."], f"Wrote {out}.", sep="\n")
     if not report.gpu_result:
         print(NO_GPU)
     return report
@@ -112,14 +124,27 @@ def run_part(part: Part, limit_s: float) -> Outcome:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(1)
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_session(process.pid)
             process.communicate()
         findings = [Finding(**json.loads(line)) for line in found.read_text().splitlines()]
         tail = PYTEST_FRAME.sub("", log.read_text(errors="replace"))[-LOG_TAIL_CHARACTERS:]
-    if status == "passed" and not (findings and all(finding.passed for finding in findings)):
-        status = "failed"
+    if status == "passed":
+        status = _status_of(findings)
     return Outcome(part.name, status, round(time.monotonic() - started, 1), round(limit_s, 1), findings, tail)
+
+
+def _status_of(findings: Sequence[Finding]) -> Status:
+    if not findings or not all(finding.passed or finding.fell_back for finding in findings):
+        return "failed"
+    return "fell back" if any(finding.fell_back for finding in findings) else "passed"
+
+
+def _kill_session(leader: int) -> None:
+    """Ranks have process groups of their own, and one that hangs in a CUDA call would keep its GPU memory."""
+    for pid in (leader, *psutil.pids()):
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
 
 
 def _save(report: Report, out: Path) -> None:
@@ -138,8 +163,9 @@ def _show(outcome: Outcome) -> None:
             for key, value in finding.values.items()
             if key != "config"  # A model's whole config is for the file alone.
         )
-        print(f"  {'' if finding.passed else 'FAILED '}{finding.name}: {values}")
-    if outcome.status != "passed":
+        mark = "" if finding.passed else "FELL BACK " if finding.fell_back else "FAILED "
+        print(f"  {mark}{finding.name}: {values}")
+    if outcome.status in ("failed", "timed out"):
         for line in outcome.log.splitlines()[-8:]:
             print(f"  | {line}")
     sys.stdout.flush()
