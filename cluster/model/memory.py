@@ -21,12 +21,14 @@ TP_GROUP_BYTES = 384 * MIB
 GRAPH_BYTES_PER_LAYER = 96 << 10
 CAPTURE_WORKSPACE_BYTES = 32 * MIB  # cuBLAS takes one for each stream
 HOST_PROCESS_BYTES = 300 * MIB  # Python with torch loaded
-GPU_HEADROOM = 0.01  # of the card, for fragmentation and kernels loaded late
 HOST_HEADROOM = 0.2  # of what is available, for the machine's other programs
 
-SAMPLER_ROWS = 32  # The sampler works on this many rows of logits at a time,
-SAMPLER_BYTES_PER_LOGIT = 48  # and needs this much for each logit when it has to sort.
-LOGPROB_BYTES_PER_LOGIT = 24  # Logprobs and logits processors also work on that many rows.
+SAMPLER_ROWS = 32  # Logprobs and a CPU's sampler work on this many rows of logits at a time.
+LOGPROB_BYTES_PER_LOGIT = 24
+HOST_SAMPLER_BYTES_PER_LOGIT = 48  # when it has to sort
+GPU_SAMPLER_BYTES_PER_LOGIT = 8  # For every row of a batch, it keeps a float32 logit and a penalty count.
+
+MAX_GRAPH_TOKENS = 2048  # A larger step hides its launches anyway, and its graph would take much memory.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,16 +40,20 @@ class Limits:
     max_step_tokens: int
     staging_tokens: int
     channel_count: int
+    graph_tokens: int = 0  # A step with a prompt chunk runs as a CUDA graph up to this size.
 
 
 def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> Limits:
     sequences, tokens = settings.step_size(on_gpu=gpu)
+    beside_streams = sequences + settings.local_prefill_budget(gpu)
+    graph_tokens = {"prefill": 0, "decode": beside_streams, "colocated": tokens}[role]
     return Limits(
         max_model_len=settings.context_limit(spec.max_positions),
         max_batch_size=sequences,
         max_step_tokens=tokens,
         staging_tokens=staging_budget(role, tokens),
         channel_count=channel_budget(settings, role),
+        graph_tokens=min(graph_tokens, tokens, MAX_GRAPH_TOKENS),
     )
 
 
@@ -84,6 +90,12 @@ def graph_buckets(max_batch_size: int) -> list[int]:
     return [size for size in sizes if size < max_batch_size] + [max_batch_size]
 
 
+def token_buckets(graph_tokens: int) -> list[int]:
+    """The token counts that get a graph for steps with a prompt chunk, ascending."""
+    sizes = [16, *range(32, 256, 32), *range(256, 512, 64), *range(512, graph_tokens, 128)]
+    return [size for size in sizes if size < graph_tokens] + [graph_tokens] * (graph_tokens > 1)
+
+
 def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     """Weights and staging are exact; the rest are estimates, which a runner on a GPU mostly measures."""
     spec, shard, item_bytes, batch = size.spec, size.shard, size.item_bytes, limits.max_batch_size
@@ -91,13 +103,18 @@ def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     activation_bytes = item_bytes if gpu else ITEM_BYTES["float32"]  # A CPU replay keeps float32.
     per_token = (4 * spec.hidden_size + attention_width + 3 * len(shard.mlp)) * activation_bytes
     logit_bytes = item_bytes * (1 if shard.size == 1 else 3)
-    sampling = min(batch, SAMPLER_ROWS) * SAMPLER_BYTES_PER_LOGIT
     # Prompt rows need logits of their own.
     logprobs = SAMPLER_ROWS * (logit_bytes + LOGPROB_BYTES_PER_LOGIT)
-    per_logit = batch * logit_bytes + max(sampling, logprobs)
+    if gpu:
+        per_logit = batch * (logit_bytes + GPU_SAMPLER_BYTES_PER_LOGIT) + logprobs
+    else:
+        sampling = min(batch, SAMPLER_ROWS) * HOST_SAMPLER_BYTES_PER_LOGIT
+        per_logit = batch * logit_bytes + max(sampling, logprobs)
     rope_table = limits.max_model_len * spec.head_dim * 4
     page_tables = 2 * batch * math.ceil(limits.max_model_len / PAGE_SIZE) * 4  # as uploaded, and as read
-    graphs = batch * per_token + page_tables + len(graph_buckets(batch)) * spec.layers * GRAPH_BYTES_PER_LAYER
+    graph_count = len(graph_buckets(batch)) + len(token_buckets(limits.graph_tokens))
+    graphs = max(batch, limits.graph_tokens) * per_token + page_tables
+    graphs += graph_count * spec.layers * GRAPH_BYTES_PER_LAYER
     return Footprint(
         weights=size.weight_bytes,
         activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,
@@ -108,9 +125,11 @@ def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     )
 
 
-def gpu_pool_bytes(used: Footprint, card_bytes: int) -> int:
-    """What a rank that may fill `card_bytes` has left for its pool; negative if it is short."""
-    return int(card_bytes * (1 - GPU_HEADROOM)) - used.total
+def gpu_pool_bytes(
+    used: Footprint, card_bytes: int, utilization: float = Settings.gpu_memory_utilization
+) -> int:
+    """What a rank that may fill this share of a card has left for its pool; negative if it is short."""
+    return int(card_bytes * utilization) - used.total
 
 
 def host_pool_bytes(used: Footprint, available: int, sharers: int) -> int:

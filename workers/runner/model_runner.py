@@ -73,6 +73,9 @@ class ModelRunner:
         if options.graphs and uncapturable:
             raise SetupError("the plain PyTorch kernels wait for the GPU, so they cannot run in CUDA graphs")
 
+        self.overlaps = (
+            self.on_gpu and not uncapturable
+        )  # whether a step may be launched before the last ends
         self._graphs: DecodeGraphs | None = None
         self._sampled = torch.zeros(options.max_batch_size, dtype=torch.int32, device=self.device)
         try:

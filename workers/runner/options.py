@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from cluster.config.settings import Settings
-from cluster.model.memory import Limits
+from cluster.model.memory import MAX_GRAPH_TOKENS, Limits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +25,8 @@ class RunnerOptions:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     gpu_memory_utilization: float = Settings.gpu_memory_utilization
-    graphs: bool | None = None  # decode through static buffers; None does so where they can be captured
+    graphs: bool | None = None  # run steps through static buffers; None does so where they can be captured
+    graph_tokens: int = MAX_GRAPH_TOKENS  # the largest step with a prompt chunk that does so
 
     @property
     def limits(self) -> Limits:
@@ -35,6 +36,7 @@ class RunnerOptions:
             max_step_tokens=self.max_step_tokens,
             staging_tokens=self.staging_tokens,
             channel_count=self.channel_count,
+            graph_tokens=min(self.graph_tokens, self.max_step_tokens),
         )
 
     def pages_for(self, tokens: int) -> int:

@@ -163,7 +163,7 @@ def test_a_gpu_pool_is_sized_from_the_measured_peak(tmp_path, monkeypatch, share
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: peak)
     used, room = sizing.measure_gpu(estimate, torch.device("cuda", 0), sharers)
     assert used.activations == 3 * GIB
-    set_aside = estimate.runtime + estimate.graphs + 200 * MIB + 4096 * 160 * 1024 + 2 * GIB // sharers
+    set_aside = estimate.runtime + estimate.graphs + 200 * MIB + 4096 * 160 * 1024 + 4 * GIB // sharers
     assert room == card_share * GIB - peak - set_aside
 
 
