@@ -30,6 +30,7 @@ class Case:
     window: int = 0
     head_norm: bool = False
     layers: int = 2
+    bucket: tuple[int, int] | None = None  # the tokens and sequences of a graph that serves any mix
     skipped_pages: int = 0  # Pages at the pool's front that are never touched, so a CPU never maps them.
 
     def beyond(self, elements: int, layers: int) -> "Case":
@@ -49,18 +50,21 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 
 def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
     """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens."""
-    size = case.page_size
-    counts = [-(-context // size) for context, _ in case.sequences]
+    size, sequences = case.page_size, list(case.sequences)
+    if case.bucket:
+        sequences.append((0, case.bucket[0] - sum(new for _, new in sequences)))
+        sequences += [(0, 0)] * (case.bucket[1] - len(sequences))
+    counts = [-(-context // size) for context, _ in sequences]
     free = (torch.randperm(sum(counts)) + 1).tolist()
     positions: list[int] = []
     slots: list[int] = []
     table, cached, starts = [], [], [0]
-    for (context, new), count in zip(case.sequences, counts, strict=True):
+    for (context, new), count in zip(sequences, counts, strict=True):
         pages = [free.pop() for _ in range(count)]
         own = [pages[position // size] * size + position % size for position in range(context)]
         table.append(pages + [0] * (max(counts) + 1 - count))
-        positions += range(context - new, context) if context else [0]
-        slots += own[context - new :] if context else [-1]
+        positions += range(context - new, context) if context else [0] * new
+        slots += own[context - new :] if context else [-1] * new
         cached += own[: context - new]
         starts.append(starts[-1] + new)
 
@@ -71,10 +75,10 @@ def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, 
         positions=ints(positions),
         slots=ints(slots),
         query_starts=ints(starts),
-        context_lens=ints([context for context, _ in case.sequences]),
+        context_lens=ints([context for context, _ in sequences]),
         page_table=ints(table)[:, :-1],
-        decode_count=sum(new == 1 for _, new in case.sequences),
-        max_query_len=max(new for _, new in case.sequences),
+        decode_count=None if case.bucket else sum(new == 1 for _, new in sequences),
+        max_query_len=max(new for _, new in sequences),
     )
     return metadata, cached
 

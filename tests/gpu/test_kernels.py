@@ -24,6 +24,9 @@ CASES = {
         MIXED, kv_heads=MIXED.kv_heads // 2, hidden=2 * MIXED.hidden
     ),
     "a full decode batch": replace(MIXED, sequences=[(n, 1) for n in range(1, CONTEXT, 23)]),
+    "a mixed batch in a graph's bucket": replace(
+        MIXED, bucket=(sum(new for _, new in MIXED.sequences) + 30, 256 if ON_GPU else 8)
+    ),
     "window and head norm": replace(MIXED, window=CONTEXT // 3, head_norm=True),
     "a large pool": MIXED.beyond(LARGE_POOL, layers=1),
 }

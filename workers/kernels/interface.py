@@ -22,9 +22,12 @@ Linear = Callable[[Tensor], Tensor]
 class AttentionMetadata:
     """Where a ragged batch's tokens sit. Tensors are int32, on the model's device; see `ForwardBatch`.
 
-    A captured graph pads its batch with sequences whose slot is -1 and whose context length is 0. Kernels
-    store nothing for those and give them finite output. The integers are known on the host, and a
-    captured graph freezes them, so a decode kernel's launch must not depend on the context lengths.
+    Sequences that bring one token come first. A launch depends only on the tensors' shapes and on
+    `decode_count`, which a captured graph freezes. With a `decode_count` of None, one graph serves any mix.
+
+    A graph pads its batch with sequences whose context length is 0, and whose tokens have slot -1 and
+    position 0. Kernels store nothing for those and give them finite output. Such a sequence may bring any
+    number of tokens. Those that bring none come last, and `query_starts` always ends at T.
     """
 
     positions: Tensor  # [T]
@@ -32,8 +35,8 @@ class AttentionMetadata:
     query_starts: Tensor  # [S + 1]
     context_lens: Tensor  # [S]
     page_table: Tensor  # [S, pages], rows possibly strided
-    decode_count: int  # the leading sequences, which bring one token each
-    max_query_len: int
+    decode_count: int | None  # the leading sequences that bring one token, or None to count on the device
+    max_query_len: int  # an upper bound
 
 
 @dataclass(frozen=True, slots=True)

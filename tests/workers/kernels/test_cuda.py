@@ -26,6 +26,11 @@ CASES = {
     "no grouping": {"sequences": [(70, 1), (50, 20)], "heads": 3, "kv_heads": 3, "head_dim": 64},
     "groups of seven": {"sequences": [(70, 1), (50, 20), (9, 9)], "heads": 14, "head_norm": True},
     "a group wider than a tile": {"sequences": [(70, 1), (9, 3)], "heads": 40, "kv_heads": 1},
+    "a bucket with padding": {"sequences": MIXED, "bucket": (128, 12), "window": 50, "kv_heads": 1},
+    "a bucket that is full": {"sequences": [(300, 1), (9, 7)], "bucket": (8, 16)},
+    "a bucket with no decode": {"sequences": [(40, 7)], "bucket": (8, 4)},
+    "a bucket with no prefill": {"sequences": [(40, 1), (2100, 1)], "bucket": (3, 4), "kv_heads": 1},
+    "a bucket of short chunks": {"sequences": [(n, 3) for n in range(3, 12)], "bucket": (32, 300)},
     "heads of 8": {"sequences": [(70, 1), (50, 20)], "head_dim": 8, "page_size": 4},
     "heads of 80": {"sequences": [(70, 1), (50, 20)], "head_dim": 80, "page_size": 5, "head_norm": True},
 }

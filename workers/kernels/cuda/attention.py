@@ -3,6 +3,8 @@
 A program takes one KV head, and its rows are (token, query head) pairs that share that head, so that a tile
 of keys is read once for the whole group. Prefill cuts a chunk's rows into tiles. Decode has one token's rows
 only, so it fills the card by cutting the context into splits, which a second kernel merges.
+
+A grid's size follows from the batch's padded sizes, and each program finds its work from `query_starts`.
 """
 
 # To Triton an annotation is an instruction, so a kernel annotates only its constants.
@@ -21,17 +23,38 @@ from workers.kernels.cuda.paging import slot_offset
 from workers.kernels.interface import AttentionMetadata
 
 LONG_SPLIT = tl.constexpr(2048)  # tokens, past which a context takes more than the usual splits
-BATCH_ARGUMENTS = ["query_starts", "context_lens", "page_table", "table_stride"]
+LONG_SPLITS = tl.constexpr(tiling.LONG_SPLITS)
+MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)
+SCAN = tl.constexpr(256)  # sequences whose starts a program reads at once
+BATCH_ARGUMENTS = ["query_starts", "sequences", "decodes", "context_lens", "page_table", "table_stride"]
 
 
 def attention(queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int) -> Tensor:
     tokens, heads, dim = queries.shape
     out = queries.new_empty(tokens, heads * dim)
-    if metadata.decode_count:
+    if metadata.decode_count != 0:
         _decode(queries, layer_cache, metadata, window, out)
-    if tokens > metadata.decode_count:
+    if metadata.decode_count != tokens:
         _prefill(queries, layer_cache, metadata, window, out)
     return out
+
+
+def _batch(metadata: AttentionMetadata) -> tuple[Tensor, int, int, Tensor]:
+    decodes = -1 if metadata.decode_count is None else metadata.decode_count
+    return metadata.query_starts, len(metadata.context_lens), decodes, metadata.context_lens
+
+
+@triton.jit
+def _count_decodes(query_starts, sequences, decodes):
+    """How many leading sequences bring one token. The host passes a negative `decodes` if it cannot tell."""
+    if decodes < 0:
+        decodes = 0
+        for first in range(0, sequences, SCAN):
+            index = first + tl.arange(0, SCAN)
+            start = tl.load(query_starts + index, index < sequences, other=-1)
+            end = tl.load(query_starts + index + 1, index < sequences, other=-1)
+            decodes += tl.sum(((start == index) & (end == index + 1)).to(tl.int32))
+    return decodes
 
 
 def _score_scale(dim: int) -> float:
@@ -83,34 +106,55 @@ def _attend(
 
 
 @triton.jit
-def _first_tile(query_starts, first_sequence, sequence, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def _first_tile(start, sequence, decodes, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """Numbers the tiles without a prefix sum, at the price of at most one empty tile a sequence."""
-    tokens_before = tl.load(query_starts + sequence) - first_sequence
-    return tokens_before * GROUP // ROWS + sequence - first_sequence
+    return (start - decodes) * GROUP // ROWS + sequence - decodes
 
 
-@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "first_sequence", "sequences"])
+@triton.jit
+def _find_sequence(query_starts, sequences, decodes, tokens, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """The last sequence that brings tokens and whose first tile is not after `tile`."""
+    sequence = decodes - 1
+    for first in range(decodes, sequences, SCAN):
+        index = first + tl.arange(0, SCAN)
+        start = tl.load(query_starts + index, index < sequences, other=tokens)
+        reached = (start < tokens) & (_first_tile(start, index, decodes, GROUP, ROWS) <= tile)
+        sequence += tl.sum(reached.to(tl.int32))
+    return sequence
+
+
+@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "all_tokens"])
 def prefill_kernel(
-    queries, out, scale, cache, values_offset, query_starts, context_lens, page_table, table_stride,
-    first_sequence, sequences,
+    queries, out, scale, cache, values_offset, query_starts, sequences, decodes, context_lens,
+    page_table, table_stride, all_tokens,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
+    """A program takes one tile, or several if the batch has more short chunks than the grid allows for."""
+    decodes = _count_decodes(query_starts, sequences, decodes)
+    last = _find_sequence(query_starts, sequences, decodes, all_tokens, 1 << 30, GROUP, ROWS)
+    tiles = _first_tile(all_tokens, last + 1, decodes, GROUP, ROWS)
     # A chunk's last tiles see the most keys, so they start first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = program // KV_HEADS, program % KV_HEADS
-    sequence, beyond = first_sequence, sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        reached = _first_tile(query_starts, first_sequence, middle, GROUP, ROWS) <= tile
-        sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-    first_row = (tile - _first_tile(query_starts, first_sequence, sequence, GROUP, ROWS)) * ROWS
-    first_token = tl.load(query_starts + sequence)
-    tokens = tl.load(query_starts + sequence + 1) - first_token
-    if first_row >= tokens * GROUP:
-        return
+    for from_end in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        tile = tiles - 1 - from_end
+        sequence = _find_sequence(query_starts, sequences, decodes, all_tokens, tile, GROUP, ROWS)
+        first_token = tl.load(query_starts + sequence)
+        tokens = tl.load(query_starts + sequence + 1) - first_token
+        first_row = (tile - _first_tile(first_token, sequence, decodes, GROUP, ROWS)) * ROWS
+        if first_row < tokens * GROUP:
+            _prefill_tile(
+                queries, out, scale, cache, values_offset, page_table + sequence.to(tl.int64) * table_stride,
+                tl.program_id(0), tl.load(context_lens + sequence) - tokens, first_token, tokens, first_row,
+                WINDOW, GROUP, KV_HEADS, PAGE, DIM, BLOCK_DIM, ROWS, KEYS,
+            )  # fmt: skip
 
-    cached = tl.load(context_lens + sequence) - tokens
+
+@triton.jit
+def _prefill_tile(
+    queries, out, scale, cache, values_offset, pages, kv_head, cached, first_token, tokens, first_row,
+    WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
     row = first_row + tl.arange(0, ROWS)
     token = tl.minimum(row // GROUP, tokens - 1)
     position = cached + token
@@ -121,7 +165,6 @@ def prefill_kernel(
     q = tl.load(queries + place, inside, other=0.0)
 
     # Only the window's edge and the diagonal need masks; every row sees the keys between them.
-    pages = page_table + sequence.to(tl.int64) * table_stride
     earliest = cached + first_row // GROUP
     stop = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, tokens)
     acc, peak, total = _empty_softmax(ROWS, BLOCK_DIM)
@@ -142,6 +185,7 @@ def prefill_kernel(
         acc, peak, total, q, position, scale, cache, values_offset, pages, kv_head, diagonal, stop,
         True, WINDOW, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
     )  # fmt: skip
+    total = tl.where(stop > 0, total, 1.0)  # A graph's padding has no keys, and gets zeros.
     tl.store(out + place, acc / total[:, None], inside)
 
 
@@ -150,16 +194,28 @@ def _prefill(
 ) -> None:
     tokens, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
-    group, first, sequences = heads // kv_heads, metadata.decode_count, metadata.context_lens.shape[0]
-    tile = tiling.prefill_tile(dim, queries.itemsize, tiling.card_of(queries.device))
-    tiles = (tokens - first) * group // tile.rows + sequences - first
-    prefill_kernel[(tiles * kv_heads,)](
+    group, decodes, card = heads // kv_heads, metadata.decode_count or 0, tiling.card_of(queries.device)
+    tile = tiling.prefill_tile(dim, queries.itemsize, card)
+    chunks = len(metadata.context_lens) - decodes
+    if metadata.decode_count is None:  # Most of these are decodes or padding, so allow for one wave only.
+        chunks = min(chunks, -(-card.processors // kv_heads))
+    prefill_kernel[kv_heads, (tokens - decodes) * group // tile.rows + chunks](
         queries, out, _score_scale(dim), layer_cache, layer_cache.stride(0),
-        metadata.query_starts, metadata.context_lens, metadata.page_table, metadata.page_table.stride(0),
-        first, sequences,
+        *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), tokens,
         window, group, kv_heads, page_size, dim, tiling.dot_side(dim), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+@triton.jit
+def _share_parts(part_count, filling, decodes):
+    """Into how many splits to cut every context so as to fill the card, and the most for a long one.
+
+    The second keeps one long context in a large batch from finishing long after the others.
+    """
+    decodes = tl.maximum(decodes, 1)
+    usual = tl.minimum(tl.maximum(filling // decodes, 1), MAX_SPLITS)
+    return usual, tl.minimum(tl.maximum(usual, LONG_SPLITS), part_count // decodes)
 
 
 @triton.jit
@@ -171,15 +227,20 @@ def _cut_context(context, usual_splits, most_splits, WINDOW: tl.constexpr, KEYS:
     return context - visible, span, tl.maximum(tl.cdiv(visible, span), 1)
 
 
-@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "usual_splits", "most_splits"])
+@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "filling"])
 def decode_kernel(
-    queries, out, parts, log_totals, scale, cache, values_offset, context_lens, page_table, table_stride,
-    usual_splits, most_splits,
+    queries, out, parts, log_totals, scale, cache, values_offset, query_starts, sequences, decodes,
+    context_lens, page_table, table_stride, filling,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One split of one sequence. An only split goes straight to `out`, and others to `parts`."""
-    kv_head, split, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    kv_head, part = tl.program_id(0), tl.program_id(1)
+    decodes = _count_decodes(query_starts, sequences, decodes)
+    usual_splits, most_splits = _share_parts(tl.num_programs(1), filling, decodes)
+    sequence, split = (part // most_splits).to(tl.int64), part % most_splits
+    if sequence >= decodes:
+        return
     context = tl.load(context_lens + sequence)
     start, span, splits = _cut_context(context, usual_splits, most_splits, WINDOW, KEYS)
     if split >= splits:
@@ -202,50 +263,56 @@ def decode_kernel(
     if splits == 1:
         tl.store(out + head[:, None] * DIM + column, acc, inside)
     else:
-        part = head * most_splits + split
-        tl.store(parts + part[:, None] * DIM + column, acc, inside)
-        tl.store(log_totals + part, peak + tl.log2(total), row < GROUP)
+        place = (part * KV_HEADS + kv_head) * GROUP + row
+        tl.store(parts + place[:, None] * DIM + column, acc, inside)
+        tl.store(log_totals + place, peak + tl.log2(total), row < GROUP)
 
 
-@triton.jit(do_not_specialize=["context_lens", "usual_splits", "most_splits"])
+@triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "filling", "part_count"])
 def merge_kernel(
-    out, parts, log_totals, context_lens, usual_splits, most_splits,
+    out, parts, log_totals, query_starts, sequences, decodes, context_lens, filling, part_count,
     WINDOW: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, KEYS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Averages one query head's splits, each by its share of the softmax."""
-    sequence = tl.program_id(1).to(tl.int64)
+    head, heads, sequence = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    decodes = _count_decodes(query_starts, sequences, decodes)
+    if sequence >= decodes:
+        return
+    usual_splits, most_splits = _share_parts(part_count, filling, decodes)
     _, _, splits = _cut_context(tl.load(context_lens + sequence), usual_splits, most_splits, WINDOW, KEYS)
     if splits == 1:
         return
-    head = sequence * tl.num_programs(0) + tl.program_id(0)
-    split = tl.arange(0, BLOCK_SPLITS)
+    split = tl.arange(0, MAX_SPLITS)
     column = tl.arange(0, BLOCK_DIM)
-    part = head * most_splits + split
+    place = (sequence * most_splits + split) * heads + head
     inside = (split < splits)[:, None] & (column < DIM)[None, :]
-    values = tl.load(parts + part[:, None] * DIM + column[None, :], inside, other=0.0)
-    log_total = tl.load(log_totals + part, split < splits, other=float("-inf"))
+    values = tl.load(parts + place[:, None] * DIM + column[None, :], inside, other=0.0)
+    log_total = tl.load(log_totals + place, split < splits, other=float("-inf"))
     share = tl.exp2(log_total - tl.max(log_total))
-    tl.store(out + head * DIM + column, tl.sum(values * share[:, None], axis=0) / tl.sum(share), column < DIM)
+    merged = tl.sum(values * share[:, None], axis=0) / tl.sum(share)
+    tl.store(out + (sequence * heads + head) * DIM + column, merged, column < DIM)
 
 
 def _decode(
     queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int, out: Tensor
 ) -> None:
-    _, heads, dim = queries.shape
+    tokens, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
-    group, sequences, block_dim = heads // kv_heads, metadata.decode_count, tiling.dot_side(dim)
+    group, block_dim = heads // kv_heads, tiling.dot_side(dim)
     tile = tiling.decode_tile(group, dim, queries.itemsize)
-    usual, most = tiling.decode_splits(sequences, kv_heads, tiling.card_of(queries.device))
-    parts = queries.new_empty(sequences, heads, most, dim, dtype=torch.float32)
-    log_totals = parts.new_empty(sequences, heads, most)
-    decode_kernel[kv_heads, most, sequences](
+    most_decodes = metadata.decode_count or min(tokens, len(metadata.context_lens))
+    filling, part_count = tiling.decode_parts(
+        most_decodes, kv_heads, tiling.card_of(queries.device), exact=metadata.decode_count is not None
+    )
+    parts = queries.new_empty(part_count, heads, dim, dtype=torch.float32)
+    log_totals = parts.new_empty(part_count, heads)
+    decode_kernel[kv_heads, part_count](
         queries, out, parts, log_totals, _score_scale(dim), layer_cache, layer_cache.stride(0),
-        metadata.context_lens, metadata.page_table, metadata.page_table.stride(0), usual, most,
+        *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), filling,
         window, group, kv_heads, page_size, dim, block_dim, tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    merge_kernel[heads, sequences](
-        out, parts, log_totals, metadata.context_lens, usual, most,
-        window, dim, block_dim, tile.keys, tiling.MAX_SPLITS, num_warps=4,
+    merge_kernel[heads, most_decodes](
+        out, parts, log_totals, *_batch(metadata), filling, part_count,
+        window, dim, block_dim, tile.keys, num_warps=4,
     )  # fmt: skip

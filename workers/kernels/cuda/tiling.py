@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 MAX_SPLITS = 64
+LONG_SPLITS = 4  # what a long context may take even in a batch that fills the card
 SMALLEST_DOT = 16  # tl.dot takes no shorter side
 
 
@@ -56,10 +57,11 @@ def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
     return Tile(rows=128, keys=64, warps=8, stages=5)
 
 
-def decode_splits(sequences: int, kv_heads: int, card: Card) -> tuple[int, int]:
-    """Into how many parts to cut every context so as to fill the card, and the most for a long one.
+def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> tuple[int, int]:
+    """How many splits of contexts fill the card, and how many to launch for each KV head.
 
-    The second keeps one long context in a large batch from finishing long after the others.
+    Unless `exact`, `sequences` is only a bound and many programs find no work, so fewer are kept spare.
     """
-    usual = min(max(2 * card.processors // (sequences * kv_heads), 1), MAX_SPLITS)
-    return usual, max(usual, 4)
+    filling = 2 * card.processors // kv_heads
+    spare = LONG_SPLITS if exact else LONG_SPLITS // 2
+    return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
