@@ -51,7 +51,7 @@ def shard_of(spec: ModelSpec, rank: int, size: int) -> Shard:
         kv_heads = range(head, head + 1)
         heads = _part(range(head * group, (head + 1) * group), replicas.index(rank), len(replicas))
 
-    unit = math.gcd(spec.mlp_size, MLP_ALIGNMENT) if spec.mlp_size >= size * MLP_ALIGNMENT else 1
+    unit = _mlp_unit(spec, size)
     units = _part(range(spec.mlp_size // unit), rank, size)
     mlp = range(units.start * unit, units.stop * unit)
     return Shard(rank, size, kv_heads, heads, mlp, range(spec.vocab_size)[rank * width : (rank + 1) * width])
@@ -79,6 +79,13 @@ def kv_routes(spec: ModelSpec, source_tp: int, target_tp: int) -> list[Route]:
             times_sent[head] += 1
         routes += [Route(rank, target.rank, range(h[0], h[-1] + 1)) for rank, h in heads_from.items()]
     return routes
+
+
+def _mlp_unit(spec: ModelSpec, size: int) -> int:
+    """Ranks get whole units of the MLP's width, which are whole groups of a quantised weight if possible."""
+    groups = math.lcm(MLP_ALIGNMENT, spec.quantization.alignment if spec.quantization else 1)
+    unit = next(unit for unit in (groups, MLP_ALIGNMENT, 1) if spec.mlp_size >= size * unit)
+    return math.gcd(spec.mlp_size, unit)
 
 
 def _part(whole: range, index: int, count: int) -> range:

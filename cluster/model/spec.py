@@ -6,6 +6,7 @@ What only some families have, such as biases or sliding windows, is read by the 
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from cluster.errors import SetupError
 from cluster.model.json_files import read_json_object
+from cluster.model.quantization import QuantizationSpec, WeightScheme, quantize_on_load
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,15 +33,33 @@ class ModelSpec:
     max_positions: int
     digest: str  # Two specs with the same digest describe the same model.
     config: "PreTrainedConfig" = field(compare=False, repr=False)
+    quantization: QuantizationSpec | None = None
     kv_cache_dtype: str = "auto"  # or "fp8"
+
+    @property
+    def quantization_name(self) -> str:
+        """Workers of one checkpoint hold the same weights if this is the same."""
+        return self.quantization.name if self.quantization else "none"
+
+    def scheme_of(self, module: str) -> WeightScheme | None:
+        return self.quantization.scheme_of(module) if self.quantization else None
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
     return spec_from_config(read_json_object(folder / "config.json"))
 
 
-def spec_from_config(given: Mapping[str, object]) -> ModelSpec:
-    """Takes the contents of config.json. transformers fills in the defaults and reads older spellings."""
+def spec_from_config(
+    given: Mapping[str, object],
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    *,
+    on_gpu: bool = False,
+) -> ModelSpec:
+    """Takes the contents of config.json. transformers fills in the defaults and reads older spellings.
+
+    `quantization` is the flag. The schemes that it stands for depend on `on_gpu`.
+    """
     from transformers import AutoConfig
 
     try:
@@ -53,18 +73,22 @@ def spec_from_config(given: Mapping[str, object]) -> ModelSpec:
     kv_heads = _count(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise SetupError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
+    head_dim, mlp_size = _count(config, "head_dim", hidden_size // heads), _count(config, "intermediate_size")
+    widths = math.gcd(hidden_size, heads * head_dim, mlp_size)
     settings = config.to_dict() | {"transformers_version": None}
     return ModelSpec(
         layers=_count(config, "num_hidden_layers"),
         hidden_size=hidden_size,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=_count(config, "head_dim", hidden_size // heads),
-        mlp_size=_count(config, "intermediate_size"),
+        head_dim=head_dim,
+        mlp_size=mlp_size,
         vocab_size=_count(config, "vocab_size"),
         max_positions=_count(config, "max_position_embeddings"),
         digest=hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16],
         config=config,
+        quantization=quantize_on_load(quantization, widths, on_gpu=on_gpu) if quantization else None,
+        kv_cache_dtype=kv_cache_dtype,
     )
 
 

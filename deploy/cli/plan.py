@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from loadgen.load.flags import Out, config_flags
-from loadgen.simulation.planner.config import PlanConfig
+from loadgen.simulation.planner.config import SERVE_SETTINGS, PlanConfig
 
 
 @config_flags(file=True)
@@ -28,13 +28,13 @@ def plan(
     from loadgen.simulation.planner.report import plan_page
 
     # Reading the model takes seconds, so every other input is checked first.
-    base = parse_settings({"model": model, "dtype": config.dtype, "max_model_len": config.max_model_len})
+    base = parse_settings({"model": model} | {name: getattr(config, name) for name in SERVE_SETTINGS})
     # A CPU's speed depends on the number of ranks, which is about the same in every layout.
     ranks = replace(base, colocated=config.gpus)
     hardware = choose_hardware(config.gpu, config.calibrate, config.gpus_per_node, ranks)
     workload = plan_workload(config)
     model_folder = fetch_model(model, weights=False)
-    shape = read_model_shape(model_folder, config.quantization, config.kv_cache_dtype, config.dtype)
+    shape = read_model_shape(model_folder, base.quantization, base.kv_cache_dtype, base.dtype)
     planner = Planner(config, base, CostModel(shape, hardware), workload)
     folder = make_folder(out, "plan")
 

@@ -50,7 +50,7 @@ def simulate(settings: Settings, load: SimulationConfig, out: Out = None) -> Non
     plan(load, TokenCounter(), None)
     model = fetch_model(settings.model, weights=False)
     cost = CostModel(
-        read_model_shape(model, load.quantization, load.kv_cache_dtype, settings.dtype), hardware
+        read_model_shape(model, settings.quantization, settings.kv_cache_dtype, settings.dtype), hardware
     )
     context = context_of(settings, cost)
     folder = make_folder(out, "simulate")

@@ -7,7 +7,7 @@ from loadgen.errors import LoadError
 from loadgen.load.config import LoadConfig
 from loadgen.load.declaration import WHEN, same_as, setting
 
-HARDWARE, MODEL = "Hardware", "Model"
+HARDWARE = "Hardware"
 # A load config may hold these, so that one file serves both commands. They have no flags here.
 WITHOUT_EFFECT = ("url", "model", "tokenizer", "warmup")
 
@@ -22,9 +22,6 @@ class SimulationConfig(LoadConfig):
     worker_startup: float = setting(
         60, HARDWARE, "Seconds until a worker that the autoscaler adds is ready.", sign="0 or more"
     )
-
-    quantization: str | None = setting(None, MODEL, "Simulate weights in fp8, int8 or int4.")
-    kv_cache_dtype: str = setting("auto", MODEL, "auto or fp8.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,14 +1,18 @@
 """What a layer needs in order to build itself on one rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from cluster.errors import SetupError
 from cluster.model.cache_spec import CacheSpec, LayerCache
 from cluster.model.sharding import Shard
 from cluster.model.spec import ModelSpec
 from workers.kernels.interface import Kernels
-from workers.layers.linear import Linear, LinearMethod, Projection
+from workers.layers.linear import Linear, LinearMethod, Projection, UnquantizedLinearMethod
+from workers.layers.quantization.method import QuantizedLinearMethod
 from workers.layers.weights import WeightReader, WeightSlice
 from workers.process.groups import Group
 
@@ -22,7 +26,6 @@ class BuildContext:
     group: Group | None  # None without tensor parallelism
     kernels: Kernels
     reader: WeightReader
-    linear_method: LinearMethod
     max_positions: int
     weight_bytes: int = 0
     _caches: list[LayerCache] = field(default_factory=list)
@@ -35,15 +38,26 @@ class BuildContext:
 
     def linear(self, *projections: Projection, gated: bool = False) -> Linear:
         """Loads projections of one input as one layer. See `LinearMethod.load`."""
-        self.weight_bytes += self.linear_method.weight_bytes(projections, self.reader.dtype)
-        linear = self.linear_method.load(projections, self.reader, self.kernels, gated=gated)
+        method = self._method_for(projections)
+        self.weight_bytes += method.weight_bytes(projections, self.reader.dtype)
+        linear = method.load(projections, self.reader, self.kernels, gated=gated)
         self.reader.release_freed_memory()
         return linear
 
     def add_cache(self, head_dim: int, window: int) -> int:
         """Declares one layer's KV, and returns its index in the cache."""
-        self._caches.append(LayerCache(head_dim, str(self.reader.dtype).removeprefix("torch."), window))
+        dtype = torch.float8_e4m3fn if self.spec.kv_cache_dtype == "fp8" else self.reader.dtype
+        self._caches.append(LayerCache(head_dim, str(dtype).removeprefix("torch."), window))
         return len(self._caches) - 1
 
     def cache_spec(self) -> CacheSpec:
         return CacheSpec(tuple(self._caches), self.shard.kv_heads)
+
+    def _method_for(self, projections: Sequence[Projection]) -> LinearMethod:
+        scheme, *others = {self.spec.scheme_of(each.name) for each in projections}
+        if others:
+            raise SetupError(
+                f"the checkpoint quantises {', '.join(each.name for each in projections)} in different ways, "
+                "but Baton multiplies them as one: use a checkpoint that treats them alike"
+            )
+        return QuantizedLinearMethod(scheme) if scheme else UnquantizedLinearMethod()

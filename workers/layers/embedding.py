@@ -1,5 +1,7 @@
 """The token embedding and the output head. Each rank holds a run of the vocabulary."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +19,7 @@ TIED_SAMPLE_ROWS = 64
 class Embedding:
     def __init__(self, context: BuildContext, name: str) -> None:
         spec, self._vocab, self._group = context.spec, context.shard.vocab, context.group
+        self.name = name
         self.weight = context.parameter(f"{name}.weight", spec.vocab_size, spec.hidden_size, keep=self._vocab)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
@@ -37,11 +40,15 @@ class OutputHead:
             spec.vocab_size,
             vocab_width(spec, shard.size),
         )
+        head = Projection(name, Axis.whole(spec.hidden_size), Axis(spec.vocab_size, shard.vocab))
         if tied_to is None:
-            vocab = Axis(spec.vocab_size, shard.vocab)
-            self._linear = context.linear(Projection(name, Axis.whole(spec.hidden_size), vocab))
+            self._linear = context.linear(head)
+            return
+        _check_tied(context, f"{name}.weight", tied_to)
+        scheme = spec.scheme_of(name)
+        if scheme and scheme.layout == "unquantized":  # The head is a quantised copy of the embedding.
+            self._linear = context.linear(replace(head, tied_to=tied_to.name))
         else:
-            _check_tied(context, f"{name}.weight", tied_to)
             self._linear = context.kernels.linear(tied_to.weight, None)
 
     def __call__(self, hidden: Tensor) -> Tensor:

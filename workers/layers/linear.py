@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from cluster.errors import SetupError
-from cluster.model.spec import ModelSpec
 from workers.kernels.interface import Kernels, Linear
 from workers.layers.weights import WeightReader, WeightSlice
 
@@ -36,11 +35,18 @@ class Projection:
     inputs: Axis
     outputs: Axis
     bias: bool = False
+    tied_to: str | None = None  # the module that stores its weight, if another does
 
     @property
     def adds_bias(self) -> bool:
         """Ranks that split the inputs sum their results, so only the first of them adds the bias."""
         return self.bias and self.inputs.keep.start == 0
+
+    @property
+    def weight(self) -> WeightSlice:
+        """The rank's part of `weight [outputs, inputs]`."""
+        shape = self.outputs.size, self.inputs.size
+        return WeightSlice(f"{self.tied_to or self.name}.weight", shape, self.outputs.keep, self.inputs.keep)
 
 
 class LinearMethod(Protocol):
@@ -62,32 +68,22 @@ class UnquantizedLinearMethod:
     """A floating-point `weight [outputs, inputs]` and `bias [outputs]`, converted to the model's dtype."""
 
     def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
-        return dtype.itemsize * sum(
-            len(p.outputs.keep) * (len(p.inputs.keep) + p.adds_bias) for p in projections
-        )
+        weights = sum(len(p.outputs.keep) * len(p.inputs.keep) for p in projections)
+        return dtype.itemsize * weights + bias_bytes(projections, dtype)
 
     def load(
         self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
     ) -> Linear:
-        weight = reader.read(*map(self._weight_slice, projections))
-        biases = [
-            WeightSlice(f"{p.name}.bias", (p.outputs.size,), p.outputs.keep)
-            for p in projections
-            if p.adds_bias
-        ]
-        bias = reader.read(*biases) if biases else None
+        weight, bias = reader.read(*(p.weight for p in projections)), read_bias(projections, reader)
         return kernels.gated_linear(weight, bias) if gated else kernels.linear(weight, bias)
 
-    def _weight_slice(self, projection: Projection) -> WeightSlice:
-        name, inputs, outputs = f"{projection.name}.weight", projection.inputs, projection.outputs
-        if len(inputs.keep) < inputs.size:
-            return WeightSlice(name, (outputs.size, inputs.size), inputs.keep, dim=1)
-        return WeightSlice(name, (outputs.size, inputs.size), outputs.keep)
+
+def bias_bytes(projections: Sequence[Projection], dtype: torch.dtype) -> int:
+    return dtype.itemsize * sum(len(p.outputs.keep) for p in projections if p.adds_bias)
 
 
-def linear_method_for(spec: ModelSpec) -> LinearMethod:
-    if getattr(spec.config, "quantization_config", None):
-        raise SetupError(
-            "quantization_config in config.json is not supported; Baton implements unquantized weights"
-        )
-    return UnquantizedLinearMethod()
+def read_bias(projections: Sequence[Projection], reader: WeightReader) -> Tensor | None:
+    biases = [
+        WeightSlice(f"{p.name}.bias", (p.outputs.size,), p.outputs.keep) for p in projections if p.adds_bias
+    ]
+    return reader.read(*biases) if biases else None

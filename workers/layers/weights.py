@@ -3,7 +3,7 @@
 import ctypes
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -15,29 +15,37 @@ from torch import Tensor
 from cluster.errors import SetupError
 from cluster.model.json_files import read_json_object
 
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")  # Any of these converts to another.
+CODE_TYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8", torch.int32: "I32"}
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True, slots=True)
 class WeightSlice:
-    """Part of a checkpoint's tensor: the indices `keep` along `dim`."""
+    """Part of a checkpoint's tensor: some of its rows, and some or all of its columns."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
-    keep: range
-    dim: int = 0
+    rows: range
+    columns: range | None = None
+
+    @property
+    def kept(self) -> tuple[range, ...]:
+        return (self.rows,) if self.columns is None else (self.rows, self.columns)
 
     @property
     def kept_shape(self) -> tuple[int, ...]:
-        return (*self.shape[: self.dim], len(self.keep), *self.shape[self.dim + 1 :])
+        return (*map(len, self.kept), *self.shape[len(self.kept) :])
 
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def fill(self, out: Tensor, wanted: WeightSlice) -> None: ...
+
+    def whole(self, name: str) -> Tensor:
+        """A small tensor, such as a scale, in the shape and the type that it is stored in."""
 
 
 class Checkpoint:
@@ -58,23 +66,32 @@ class Checkpoint:
         return name in self._files
 
     def fill(self, out: Tensor, wanted: WeightSlice) -> None:
-        if wanted.name not in self._files:
-            raise SetupError(f"the checkpoint in {self._folder} has no tensor {wanted.name}")
-        with _opened(self._files[wanted.name], wanted.name) as file:
+        with self._file_of(wanted.name) as file:
             stored = file.get_slice(wanted.name)
             if tuple(stored.get_shape()) != wanted.shape:
                 raise SetupError(
                     f"tensor {wanted.name} has shape {stored.get_shape()}, "
                     f"but config.json implies {list(wanted.shape)}"
                 )
-            if stored.get_dtype() not in FLOAT_TYPES:
+            types = (CODE_TYPES[out.dtype],) if out.dtype in CODE_TYPES else FLOAT_TYPES
+            if stored.get_dtype() not in types:
                 raise SetupError(
-                    f"tensor {wanted.name} is {stored.get_dtype()}; Baton runs unquantized weights only"
+                    f"tensor {wanted.name} is {stored.get_dtype()}, "
+                    f"but config.json implies {' or '.join(types)}"
                 )
-            keep = slice(wanted.keep.start, wanted.keep.stop)
-            out.copy_(stored[keep] if wanted.dim == 0 else stored[:, keep])
-        if out.numel() and not torch.stack(out.aminmax()).isfinite().all():
-            raise SetupError(f"tensor {wanted.name} has values that are not finite as {out.dtype}")
+            out.copy_(stored[tuple(slice(keep.start, keep.stop) for keep in wanted.kept)])
+        _check_finite(out, wanted.name)
+
+    def whole(self, name: str) -> Tensor:
+        with self._file_of(name) as file:
+            tensor = file.get_tensor(name).clone()
+        _check_finite(tensor, name)
+        return tensor
+
+    def _file_of(self, name: str) -> AbstractContextManager[safe_open]:
+        if name not in self._files:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        return _opened(self._files[name], name)
 
 
 class RandomWeights:
@@ -92,6 +109,9 @@ class RandomWeights:
             bound = wanted.shape[-1] ** -0.5
             out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(_seed(wanted)))
 
+    def whole(self, name: str) -> Tensor:
+        raise SetupError(f"random weights have no {name}: use a 16-bit model's config with --quantization")
+
 
 @dataclass(frozen=True, slots=True)
 class WeightReader:
@@ -101,18 +121,39 @@ class WeightReader:
     dtype: torch.dtype
     device: torch.device
 
-    def read(self, *slices: WeightSlice) -> Tensor:
+    def read(self, *slices: WeightSlice, dtype: torch.dtype | None = None) -> Tensor:
         """The slices, one below the other."""
-        rows = [each.kept_shape[0] for each in slices]
-        stacked = torch.empty((sum(rows), *slices[0].kept_shape[1:]), dtype=self.dtype, device=self.device)
+        rows = [len(each.rows) for each in slices]
+        shape = sum(rows), *slices[0].kept_shape[1:]
+        stacked = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         for out, each in zip(stacked.split(rows), slices, strict=True):
             self.weights.fill(out, each)
         return stacked
+
+    def scalar(self, name: str) -> float | None:
+        """A scale, or None if the checkpoint lacks it. Of several, such as one a head, the largest."""
+        if name not in self.weights:
+            return None
+        largest = max(self.weights.whole(name).flatten().tolist(), default=0)
+        if largest <= 0:
+            raise SetupError(f"tensor {name} is a scale, so it must be positive, not {largest}")
+        return float(largest)
 
     def release_freed_memory(self) -> None:
         """Packing a weight leaves a hole in glibc's heap. If resident, the holes add a tenth to a model."""
         if _malloc_trim and self.device.type != "meta":
             _malloc_trim(0)
+
+
+def _check_finite(tensor: Tensor, name: str) -> None:
+    if not tensor.numel() or not tensor.is_floating_point():
+        return
+    if tensor.dtype == torch.float8_e4m3fn:  # It has no infinities, and its two NaNs are 0x7F and 0xFF.
+        finite = tensor.view(torch.int8).max() < 0x7F and tensor.view(torch.uint8).max() < 0xFF
+    else:
+        finite = torch.stack((tensor if tensor.itemsize > 1 else tensor.float()).aminmax()).isfinite().all()
+    if not finite:
+        raise SetupError(f"tensor {name} has values that are not finite as {tensor.dtype}")
 
 
 def _seed(wanted: WeightSlice) -> int:

@@ -1,6 +1,5 @@
 """Building one rank of a model, or only measuring it."""
 
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import DTYPES
 from workers.layers.context import BuildContext
-from workers.layers.linear import linear_method_for
 from workers.layers.weights import RandomWeights, WeightReader
 from workers.models.interface import Model
 from workers.models.registry import FAMILIES, check_supported
@@ -23,14 +21,14 @@ from workers.process.groups import Group
 
 
 def read_supported_spec(
-    folder: Path, quantization: str | None = None, kv_cache_dtype: str = "auto"
+    folder: Path, quantization: str | None = None, kv_cache_dtype: str = "auto", *, on_gpu: bool = False
 ) -> ModelSpec:
     """Checks the family first, since another family's config would fail with a less helpful message."""
     config = read_json_object(folder / "config.json")
     check_supported(config)
-    if quantization:
-        raise SetupError("--quantization is not supported yet")
-    return replace(spec_from_config(config), kv_cache_dtype=kv_cache_dtype)
+    if config.get("quantization_config"):
+        raise SetupError("quantization_config in config.json is not supported yet")
+    return spec_from_config(config, quantization, kv_cache_dtype, on_gpu=on_gpu)
 
 
 def load_model(
@@ -48,7 +46,6 @@ def load_model(
         group=group,
         kernels=kernels,
         reader=reader,
-        linear_method=linear_method_for(spec),
         max_positions=max_positions,
     )
     model = FAMILIES[spec.config.model_type](context)

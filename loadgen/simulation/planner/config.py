@@ -3,14 +3,18 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from cluster.config.settings import Settings
 from loadgen.errors import LoadError
 from loadgen.load.config import WorkloadConfig
 from loadgen.load.declaration import flag, same_as, setting
 from loadgen.load.summary import Targets
-from loadgen.simulation.config import HARDWARE, MODEL, SimulationConfig
+from loadgen.simulation.config import HARDWARE, SimulationConfig
 
+MODEL = "Model"
 MAX_GPUS = 1024
 MAX_EFFORT = 1000
+# These settings of `baton serve` hold for every layout.
+SERVE_SETTINGS = ("dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization", "max_model_len")
 # The planner always searches for the rate of an open loop, and warms each run up itself.
 WITHOUT_EFFECT = ("concurrency", "warmup", "sweep", "sweep_steps")
 
@@ -23,8 +27,11 @@ class PlanConfig(WorkloadConfig):
     calibrate: Path | None = same_as(SimulationConfig, "calibrate")  # noqa: RUF009
 
     dtype: str = setting("auto", MODEL, "auto, float32, bfloat16 or float16.")
-    quantization: str | None = same_as(SimulationConfig, "quantization")
-    kv_cache_dtype: str = same_as(SimulationConfig, "kv_cache_dtype")
+    quantization: str | None = setting(None, MODEL, "Quantise a 16-bit checkpoint: fp8, int8 or int4.")
+    kv_cache_dtype: str = setting("auto", MODEL, "auto or fp8.")
+    gpu_memory_utilization: float = setting(
+        Settings.gpu_memory_utilization, MODEL, "The share of a GPU's memory that its ranks may fill."
+    )
     max_model_len: int | None = setting(
         None, MODEL, "The context limit. Default: the model's, or what a layout has room for."
     )

@@ -7,9 +7,11 @@ from typing import Any
 import yaml
 
 from cluster.config import file
+from cluster.config.settings import Settings
 from loadgen.load.experiment import GOOD_FRACTION, outline
 from loadgen.load.results import write_json
 from loadgen.report.page import Page
+from loadgen.simulation.planner.config import SERVE_SETTINGS
 from loadgen.simulation.planner.layouts import Layout
 from loadgen.simulation.planner.planner import Planner
 from loadgen.simulation.planner.search import Candidate
@@ -24,17 +26,12 @@ def save(folder: Path, planner: Planner, page: Page) -> None:
 
 
 def _serve_settings(planner: Planner, layout: Layout) -> dict[str, object]:
-    """The keys of a serve config. The planned types are always among them, even if Baton lacks one."""
-    config = planner.config
-    types = {
-        "dtype": config.dtype,
-        "quantization": config.quantization,
-        "kv_cache_dtype": config.kv_cache_dtype,
-    }
+    """The keys of a serve config."""
+    given = {name: getattr(planner.base, name) for name in SERVE_SETTINGS}
     return {
         "model": planner.base.model,
         **({} if planner.cost.hardware.on_gpu else {"device": "cpu"}),
-        **{name: value for name, value in types.items() if value not in (None, "auto")},
+        **{name: value for name, value in given.items() if value != getattr(Settings, name)},
         **layout.settings(),
         "max_model_len": planner.estimator.context(layout),
     }

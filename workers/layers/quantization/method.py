@@ -1,0 +1,46 @@
+"""The linear method of every quantised format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from cluster.errors import SetupError
+from cluster.model.quantization import WeightScheme
+from workers.kernels.interface import Kernels, Linear
+from workers.kernels.quantized import QuantizedWeight
+from workers.layers.linear import Projection, bias_bytes, read_bias
+from workers.layers.quantization.on_load import read_and_quantize
+from workers.layers.weights import WeightReader
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedLinearMethod:
+    scheme: WeightScheme
+
+    def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
+        weights = sum(self.scheme.weight_bytes(len(p.outputs.keep), p.inputs.keep) for p in projections)
+        return weights + bias_bytes(projections, dtype)
+
+    def load(
+        self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
+    ) -> Linear:
+        name, columns = projections[0].name, projections[0].inputs.keep
+        if self.scheme.bits == 4 and (columns.start % 2 or columns.stop % 2):
+            raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: lower --tp")
+        if reader.device.type == "meta":  # The model is only being measured.
+            return lambda x: x
+        weight = _stacked([read_and_quantize(self.scheme, each, reader) for each in projections])
+        return kernels.quantized_linear(weight, read_bias(projections, reader), reader.dtype, gated=gated)
+
+
+def _stacked(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """Each projection keeps its own scales. They have one input, whose scale must suit them all."""
+    zeros = [each.zeros for each in weights if each.zeros is not None]
+    return replace(
+        weights[0],
+        codes=torch.cat([each.codes for each in weights]),
+        scales=torch.cat([each.scales for each in weights]),
+        zeros=torch.cat(zeros) if zeros else None,
+        input_scale=max((each.input_scale for each in weights if each.input_scale), default=None),
+    )
