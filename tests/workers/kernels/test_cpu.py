@@ -136,7 +136,7 @@ def test_float32_weights_are_halved_only_when_that_is_exact(kernels):
     halved = kernels.packed_linear(weight, None)
     weight[-1, -1] = 1 + 2**-20
     whole = kernels.packed_linear(weight, None)
-    assert (halved.matrix.weight.nbytes, whole.matrix.weight.nbytes) == (weight.nbytes // 2, weight.nbytes)
+    assert [each.matrix.tensors[0].nbytes for each in (halved, whole)] == [weight.nbytes // 2, weight.nbytes]
     assert torch.equal(halved(x)[:, :-1], whole(x)[:, :-1])
 
 

@@ -16,13 +16,17 @@ from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.jobs import launch
 from workers.kernels.cpu.library import address, cache_fields
 from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear, pack
+from workers.kernels.cpu.quantized import Product, choose_product, pack_quantized
 from workers.kernels.cpu.replay import replay_of
-from workers.kernels.interface import AttentionMetadata, Forward, HeadNorm, Linear
+from workers.kernels.interface import UNSCALED, AttentionMetadata, Forward, HeadNorm, KvScales, Linear
+from workers.kernels.quantized import QuantizedWeight
+
+DOT_FEATURES = {"portable": "dot", "avx2": "avx_vnni", "avx512": "avx512_vnni"}  # by torch's names
 
 
 def runnable_isas() -> list[str]:
     """The builds that this processor can run, slowest first."""
-    return [name for name, *_ in library.native.BUILDS]
+    return [build.name for build in library.builds()]
 
 
 class CpuKernels:
@@ -37,8 +41,10 @@ class CpuKernels:
         self._build = isas.index(isa)
         self._arena = Arena()
         has_threads = library.share_torch_threads()
-        *_, takes_pairs = library.native.BUILDS[self._build]
+        _, _, takes_pairs, self._products = library.builds()[self._build]
         features = torch.cpu.get_capabilities()
+        if not features.get(DOT_FEATURES[isa], False):
+            self._products &= ~(1 << Product.DOTS)
         has_bfloat16 = isa == "avx512" and features.get("avx512_bf16", False)
         self._pairs = bool(has_bfloat16 and takes_pairs)
         self._prefers_blas = isa == "portable" or not has_threads
@@ -57,6 +63,13 @@ class CpuKernels:
         return PackedLinear(
             self._build, pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs)
         )
+
+    def quantized_linear(
+        self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool
+    ) -> Linear:
+        product = choose_product(weight, dtype, self._products)
+        matrix = pack_quantized(self._build, self._arena, weight, bias, dtype, product, gated=gated)
+        return PackedLinear(self._build, matrix)
 
     def record(self, forward: Forward) -> Forward:
         return replay_of(forward, self._build)
@@ -77,14 +90,20 @@ class CpuKernels:
         norm: HeadNorm | None,
         layer_cache: Tensor,
         metadata: AttentionMetadata,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
         weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
-        return launch(self._build, jobs.rope_and_store, qkv, cos_sin, *weights, layer_cache, metadata)
+        return launch(self._build, jobs.rope_and_store, qkv, cos_sin, *weights, layer_cache, metadata, scales)
 
     def attention(
-        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+        self,
+        queries: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        window: int,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
-        return launch(self._build, jobs.attention, queries, layer_cache, metadata, window)
+        return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales)
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
         self._transfer(cache, slots, out, 0, cache.shape[3], to_cache=False)
@@ -104,7 +123,7 @@ class CpuKernels:
         self, cache: Tensor, slots: Tensor, chunk: Tensor, first_head: int, heads: int, to_cache: bool
     ) -> None:
         layers, tokens = len(cache), len(slots)
-        *_, kv_heads, dim = fields = cache_fields(cache, (layers,))
+        fields, (kv_heads, _, dim) = cache_fields(cache, (layers,)), cache.shape[-3:]
         if not 0 <= first_head <= kv_heads - heads:
             raise ValueError(f"{heads} heads from head {first_head} on do not fit a cache of {kv_heads}")
         library.native.transfer(

@@ -13,7 +13,7 @@ from torch import Tensor, get_num_threads
 
 from workers.kernels.cpu import library
 from workers.kernels.cpu.library import address, cache_fields, sequences_fields, type_code
-from workers.kernels.interface import AttentionMetadata
+from workers.kernels.interface import AttentionMetadata, KvScales
 from workers.kernels.recording import recordable
 
 Empty = Callable[..., Tensor]  # Takes a shape, as `Tensor.new_empty` does.
@@ -29,12 +29,12 @@ class Job(NamedTuple):
 class PackedMatrix:
     """A linear layer's weight and bias, in the order that the GEMM reads them."""
 
-    weight: Tensor
-    bias: Tensor | None
-    dtype: torch.dtype  # of the weight before it was packed
+    tensors: tuple[Tensor, ...]  # what `fields` points into
+    dtype: torch.dtype  # of the activations
     outputs: int
     inputs: int
     fields: tuple[int, ...]  # of the C struct `Matrix`
+    takes_integers: bool = False  # Its input is rounded a whole row at a time, so no GEMM can stage it.
 
 
 def run(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> Tensor:
@@ -91,8 +91,9 @@ def rope_and_store(
     eps: float,
     layer_cache: Tensor,
     metadata: AttentionMetadata,
+    scales: KvScales,
 ) -> Job:
-    *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
+    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
     dtype = _activation_type(qkv, layer_cache.dtype)
     (tokens, width), max_positions = qkv.shape, cos_sin.shape[0]
     heads = max(width // dim - 2 * kv_heads, 1)
@@ -116,9 +117,14 @@ def rope_and_store(
 
 
 def attention(
-    empty: Empty, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+    empty: Empty,
+    queries: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int,
+    scales: KvScales,
 ) -> Job:
-    *_, kv_heads, dim = cache = cache_fields(layer_cache, ())
+    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
     dtype = _activation_type(queries, layer_cache.dtype)
     tokens, heads, _ = queries.shape
     if heads % kv_heads or window < 0:
@@ -138,5 +144,8 @@ def attention(
 
 
 def _activation_type(x: Tensor, stored: torch.dtype) -> torch.dtype:
-    """Activations have the type of the weights or cache, or are float32, as they are in a replay."""
-    return torch.float32 if x.dtype is torch.float32 else stored
+    """Activations have the type of the weights or cache, or are float32, as they are in a replay.
+
+    An FP8 cache takes any.
+    """
+    return x.dtype if x.dtype is torch.float32 or stored is torch.float8_e4m3fn else stored

@@ -6,12 +6,13 @@ fields returns those of the C struct in `native/jobs.h`, in order.
 
 import ctypes
 import importlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cluster.errors import SetupError
-from workers.kernels.interface import AttentionMetadata
+from workers.kernels.interface import UNSCALED, AttentionMetadata, KvScales
 
 native = importlib.import_module("workers.kernels.cpu._native")
 
@@ -19,6 +20,21 @@ PAGE_SIZE = 16
 MAX_HEAD_DIM = 1024  # A task keeps its queries and sums on the stack.
 PAIRS = 3  # The type code of bfloat16 weights that are packed for AVX512-BF16.
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+CODES = {"fp8": 4, "int8": 5, "int4": 6, "fp4": 7}
+
+
+class Build(NamedTuple):
+    """The kernels, as compiled for one instruction set."""
+
+    name: str
+    task_columns: int
+    takes_pairs: bool
+    products: int  # a bit for each `Product` that it has
+
+
+def builds() -> list[Build]:
+    """Those that this processor can run, slowest first."""
+    return [Build(*build) for build in native.BUILDS]
 
 
 def share_torch_threads() -> bool:
@@ -44,8 +60,9 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...
     )
 
 
-def cache_fields(cache: Tensor, layers: tuple[int, ...]) -> tuple[int, int, int, int, int]:
-    """Address, type, pages, KV heads and head size."""
+def cache_fields(
+    cache: Tensor, layers: tuple[int, ...], scales: KvScales = UNSCALED
+) -> tuple[int | float, ...]:
     *_, pages, kv_heads, page_size, dim = cache.shape
     if page_size != PAGE_SIZE or dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
         raise SetupError(
@@ -54,7 +71,8 @@ def cache_fields(cache: Tensor, layers: tuple[int, ...]) -> tuple[int, int, int,
         )
     dtype = cache.dtype
     tiles = address("the cache", cache, dtype, (*layers, 2, pages, kv_heads, PAGE_SIZE, dim))
-    return tiles, type_code(dtype), pages, kv_heads, dim
+    code = CODES["fp8"] if dtype is torch.float8_e4m3fn else type_code(dtype)
+    return tiles, code, pages, kv_heads, dim, float(scales.key), float(scales.value)
 
 
 def sequences_fields(metadata: AttentionMetadata) -> tuple[int, ...]:

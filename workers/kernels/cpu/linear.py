@@ -12,6 +12,8 @@ from workers.kernels.cpu.library import PAIRS, address, type_code
 from workers.kernels.interface import Linear
 from workers.kernels.recording import recordable
 
+_NOT_QUANTIZED = (0,) * 5  # the last fields of the C struct `Matrix`
+
 
 def pack(
     build: int, arena: Arena, weight: Tensor, bias: Tensor | None, *, gated: bool, pairs: bool
@@ -27,9 +29,9 @@ def pack(
     def copy(source: Tensor, columns: int, stored: torch.dtype, code: int) -> Tensor:
         rows = outputs * (1 + gated)
         start = address("a weight or bias", source, source.dtype, (rows, columns))
-        _, task_columns, _ = library.native.BUILDS[build]
+        task_columns = library.builds()[build].task_columns
         packed = arena.empty((rows + -rows % task_columns) * columns, stored)
-        matrix = packed.data_ptr(), 0, code, outputs, columns, gated
+        matrix = packed.data_ptr(), 0, code, outputs, columns, gated, *_NOT_QUANTIZED
         library.native.pack(build, get_num_threads(), *matrix, start, type_code(source.dtype))
         return packed
 
@@ -39,7 +41,8 @@ def pack(
     if bias is not None:
         bias = copy(bias.detach()[:, None], 1, torch.float32, type_code(torch.float32))
     fields = packed.data_ptr(), 0 if bias is None else bias.data_ptr(), code, outputs, inputs, int(gated)
-    return PackedMatrix(packed, bias, weight.dtype, outputs, inputs, fields)
+    tensors = (packed,) if bias is None else (packed, bias)
+    return PackedMatrix(tensors, weight.dtype, outputs, inputs, fields + _NOT_QUANTIZED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,7 +154,8 @@ class Segment:
         if node.args[1] in (jobs.add_rms_norm, jobs.linear) and len(node.users) == 1:
             [reader] = node.users
             if reader in self._index and reader.args[1] is jobs.linear:
-                return reader
+                matrix = cast(jobs.PackedMatrix, reader.args[3])
+                return None if matrix.takes_integers and node.args[1] is jobs.linear else reader
         return None
 
     def _staging_buffer(self, width: int) -> Tensor:

@@ -22,7 +22,7 @@ typedef struct {
 /* Element d + odd of LANES keys, for an even d. */
 INLINE vec load_keys(const char *keys, long d, const int odd, const long type) {
     const char *from = keys + d * PAGE * SIZE(type);
-    return type == F32 ? load(from, odd * PAGE, F32) : load_half(from, odd, type);
+    return SIZE(type) != 2 ? load(from, odd * PAGE, type) : load_half(from, odd, type);
 }
 
 /* Turns one row's scores into weights. Returns the factor by which its earlier weights shrink. */
@@ -57,8 +57,8 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
     vec acc[HEAD_ROWS][2];
 
     for (long i = begin - begin % (2 * LANES); i < end; i += 2 * LANES) {
-        const char *left = span->keys[i / PAGE] + i % PAGE * 4;
-        const char *right = span->keys[(i + LANES) / PAGE] + (i + LANES) % PAGE * 4;
+        const char *left = span->keys[i / PAGE] + i % PAGE * KEY_BYTES(type);
+        const char *right = span->keys[(i + LANES) / PAGE] + (i + LANES) % PAGE * KEY_BYTES(type);
         UNROLLED (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
         for (long d = 0; d < dim; d += 2) {
             UNROLLED (int byte = 0; byte < 2 * PAGE * size; byte += 64) {
@@ -122,7 +122,8 @@ static void attention(const void *arg, long task) {
     const long tokens = all->query_starts[block.sequence + 1] - first_token;
     const long rows = MIN(QUERY_BLOCK, tokens * group - block.first_row);
     const int32_t *pages = all->page_table + block.sequence * all->table_stride;
-    const float scale = 1 / sqrtf(dim);
+    const float scale = (float)cache->key_scale * SHORTFALL(cache->type) / sqrtf(dim);
+    const float value_scale = (float)cache->value_scale * SHORTFALL(cache->type);
 
     Row state[QUERY_BLOCK];
     long offsets[QUERY_BLOCK];
@@ -141,13 +142,13 @@ static void attention(const void *arg, long task) {
     for (; span.start < end; span.start += SPAN) {
         for (long p = 0; p < 2 * SPAN_PAGES; p++)
             span.keys[p] = tile_at(cache, 0, pages[MIN(span.start / PAGE + p, (end - 1) / PAGE)], head);
-        EACH_TYPE(cache->type, attend_rows(&span, state, queries, sums, rows, N))
+        EACH_CACHE_TYPE(cache->type, attend_rows(&span, state, queries, sums, rows, N))
     }
     for (long r = 0; r < rows; r++) {
-        float inverse = state[r].end ? 1 / sum_lanes(state[r].total) : 0; /* padding sees nothing */
+        float inverse = state[r].end ? value_scale / sum_lanes(state[r].total) : 0; /* padding sees nothing */
         float *sum = sums + r * dim, *out = queries;
         long d = 0;
-        for (; cache->type != F32 && d + 2 * LANES <= dim; d += 2 * LANES) /* undo `load_half` */
+        for (; SIZE(cache->type) == 2 && d + 2 * LANES <= dim; d += 2 * LANES) /* undo `load_half` */
             for (long i = 0; i < LANES; i++)
                 out[d + 2 * i] = sum[d + i] * inverse, out[d + 2 * i + 1] = sum[d + LANES + i] * inverse;
         for (; d < dim; d++) out[d] = sum[d] * inverse;

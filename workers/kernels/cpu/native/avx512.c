@@ -16,11 +16,20 @@
 #define TILE_ROWS 12
 #define FMA _mm512_fmadd_ps
 #define ZERO_EXTEND(h) _mm512_cvtepu16_epi32((__m256i)(h))
-/* AVX512-BF16, which Python asks for only where the processor has it. In assembly, so that the compiler uses
- * it nowhere else. Older compilers come with assemblers that do not know it. */
+#define WIDEN_F16(h) _mm512_cvtph_ps((__m256i)(h))
+#define BYTES_TO_HALVES(q) _mm256_cvtepi8_epi16((__m128i)(q))
+#define BYTES_TO_INTS(q) _mm512_cvtepi8_epi32((__m128i)(q))
+#define BYTES_TO_WORDS(h) _mm512_cvtepi8_epi16((__m256i)(h))
+#define MADD_WORDS(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
+#define MADD_BYTES(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
+#define IN_REGISTER(r) __asm__("" : "+v"(r))
+/* AVX512-BF16 and VNNI, which Python asks for only where the processor has them. They are in assembly, so that
+ * the compiler uses them nowhere else. Older compilers come with assemblers that do not know them. */
 #if __GNUC__ >= 10 || __clang_major__ >= 9
 #define DOT_PAIRS(a, b, acc)                                                                              \
     ({ vec sum = acc; __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
+#define DOT_BYTES(w, x, acc)                                                                              \
+    ({ ints dot = acc; __asm__("vpdpbusd %2, %1, %0" : "+v"(dot) : "v"(w), "v"(x)); dot; })
 #endif
 #include "build.h"
 

@@ -3,4 +3,6 @@
 #include "linear.h"
 #include "rowwise.h"
 
-const Build BUILD = {NAME, COLUMNS, TAKES_PAIRS, pack, stage, linear, norm, silu, rope, attention, transfer};
+const Build BUILD = {
+    NAME, COLUMNS, TAKES_PAIRS, PRODUCTS, pack, stage, linear, norm, silu, rope, attention, transfer,
+};

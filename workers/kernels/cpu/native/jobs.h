@@ -4,7 +4,7 @@
  * fields of a job are the arguments of its Python call, in order, and each is eight bytes wide.
  *
  * A cache is [layers, 2, pages, kv_heads] tiles. A value tile is [PAGE][dim]. A key tile is that transposed,
- * four bytes at a time, so that a vector spans several keys and a score needs no horizontal sum.
+ * so that a vector spans several keys and a score needs no horizontal sum. 16-bit keys move in pairs.
  */
 #pragma once
 #include <math.h>
@@ -20,15 +20,21 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
-#define SIZE(type) ((type) == F32 ? 4 : 2)
+#define SIZE(type) ((type) == F32 ? 4 : (type) == FP8 ? 1 : 2)
+#define KEY_BYTES(type) ((type) == FP8 ? 1 : 4) /* of one key, in a line of its tile */
 
-enum { F32, BF16, F16, PAIRS }; /* PAIRS: packed bfloat16 weights that are multiplied without widening */
+/* PAIRS: packed bfloat16 weights that are multiplied without widening. The last three are only weights. */
+enum { F32, BF16, F16, PAIRS, FP8, INT8, INT4, FP4 };
+/* How a quantised matrix is multiplied; see quantized.h. */
+enum { FLOATS, WORDS, BYTES, DOTS };
 enum {
     PAGE = 16,
     QUERY_BLOCK = 48, /* (token, head) rows in one attention task */
     ROW_BLOCK = 96,   /* input rows in one linear task */
     DEPTH = 640,      /* input columns a pass, so that a panel's share stays in L1 */
     PANELS = 2,       /* panels in one linear task; a panel is two vectors of output columns */
+    SLICE = 128,      /* inputs of a quantised matrix that are unpacked at a time */
+    BLOCK = 32,       /* 8-bit activations that share a scale */
 };
 
 /* Packed weights. A gated matrix has `outputs` rows of gates, then as many that their SiLU multiplies. */
@@ -36,6 +42,9 @@ typedef struct {
     char *packed;
     const float *bias; /* packed as a float32 matrix of one input, or null */
     long type, outputs, inputs, gated;
+    const char *scales;   /* [tasks][groups][columns], or null if the matrix is not quantised */
+    const uint8_t *zeros; /* alike, or null */
+    long scale_type, group, product;
 } Matrix;
 
 typedef struct {
@@ -49,7 +58,7 @@ typedef struct Linear {
     const void *x;
     void *out;
     long type, rows;
-    float *staged;              /* x as [passes][rows][DEPTH] */
+    float *staged;              /* x as the product reads it; see stage.h */
     const struct Linear *feeds; /* if set, the result is staged for that job instead of going to `out` */
 } Linear;
 
@@ -78,6 +87,7 @@ typedef struct {
 typedef struct {
     char *tiles;
     long type, pages, kv_heads, dim;
+    double key_scale, value_scale; /* the tiles hold keys and values divided by these */
 } Cache;
 
 typedef struct {
@@ -119,7 +129,7 @@ typedef void Task(const void *job, long index);
 
 typedef struct {
     const char *name;
-    long task_columns, takes_pairs;
+    long task_columns, takes_pairs, products; /* a bit for each product that it has */
     Task *pack, *stage, *linear, *norm, *silu, *rope, *attention, *transfer;
 } Build;
 
@@ -135,14 +145,6 @@ INLINE long column_tasks(const Matrix *matrix, long task_columns) {
 
 INLINE long linear_tasks(const Build *build, const Linear *job) {
     return CEIL_DIV(job->rows, ROW_BLOCK) * column_tasks(&job->matrix, build->task_columns);
-}
-
-INLINE long staged_type(const Linear *job) { return job->matrix.type == PAIRS ? BF16 : F32; }
-
-/* A staged row of bfloat16 fills only the first half of its room. */
-INLINE char *staged_at(const Linear *job, long row, long input) {
-    float *pass = job->staged + (input / DEPTH * job->rows + row) * DEPTH;
-    return (char *)pass + input % DEPTH * SIZE(staged_type(job));
 }
 
 /* `plane` is twice the layer, plus one for values. */

@@ -1,5 +1,5 @@
 /* The operations that take one token at a time, and the copies between pages and a chunk of KV. */
-#include "vector.h"
+#include "stage.h"
 
 /* `to` may be `from`. */
 INLINE void rms_norm(void *to, const void *from, const void *weight, long weight_type, long width, float eps,
@@ -51,9 +51,21 @@ INLINE void copy_slot(const Cache *cache, long plane, long slot, long head, char
         memcpy(to_cache ? value : row, to_cache ? row : value, dim * size);
         return;
     }
-    char *key = tile + slot % PAGE * 4;
+    char *key = tile + slot % PAGE * KEY_BYTES(cache->type);
+    if (cache->type == FP8) {
+        for (long d = 0; d < dim; d++) *(to_cache ? key + d * PAGE : row + d) = to_cache ? row[d] : key[d * PAGE];
+        return;
+    }
     _Pragma("GCC unroll 4") for (long byte = 0; byte < dim * size; byte += 4)
         memcpy(to_cache ? key + byte * PAGE : row + byte, to_cache ? row + byte : key + byte * PAGE, 4);
+}
+
+/* `x` is overwritten. */
+INLINE void store_slot(const Cache *cache, long plane, long slot, long head, float *x, float scale) {
+    float stored[cache->dim];
+    for (long d = 0; scale != 1 && d < cache->dim; d++) x[d] /= scale;
+    write_row(stored, x, cache->dim, cache->type);
+    copy_slot(cache, plane, slot, head, (char *)stored, 1);
 }
 
 static void rope(const void *arg, long token) {
@@ -63,7 +75,7 @@ static void rope(const void *arg, long token) {
     const long slot = job->slots[token], turned = job->heads + cache->kv_heads;
     const float *cosines = job->cos_sin + job->positions[token] * dim, *sines = cosines + half;
     const char *from = (const char *)job->qkv + token * (turned + cache->kv_heads) * bytes;
-    float x[dim], stored[dim];
+    float x[dim];
     for (long head = 0; head < (slot < 0 ? job->heads : turned); head++, from += bytes) {
         read_row(x, from, dim, type);
         if (job->query_weight)
@@ -77,10 +89,9 @@ static void rope(const void *arg, long token) {
         if (head < job->heads) {
             write_row((char *)job->queries + (token * job->heads + head) * bytes, x, dim, type);
         } else {
-            write_row(stored, x, dim, cache->type);
-            copy_slot(cache, 0, slot, head - job->heads, (char *)stored, 1);
-            convert_row(stored, cache->type, from + cache->kv_heads * bytes, type, dim);
-            copy_slot(cache, 1, slot, head - job->heads, (char *)stored, 1);
+            store_slot(cache, 0, slot, head - job->heads, x, cache->key_scale);
+            read_row(x, from + cache->kv_heads * bytes, dim, type);
+            store_slot(cache, 1, slot, head - job->heads, x, cache->value_scale);
         }
     }
 }

@@ -6,6 +6,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t quarters __attribute__((vector_size(LANES)));
 
 /* Fusing is explicit, and the compiler's own is off, so that every tile shape rounds alike. */
 #ifndef FMA
@@ -13,6 +14,13 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 #endif
 #ifndef ZERO_EXTEND
 #define ZERO_EXTEND(h) __builtin_convertvector(h, bits)
+#endif
+#ifndef BYTES_TO_HALVES
+#define BYTES_TO_HALVES(q) __builtin_convertvector(q, halves)
+#define BYTES_TO_INTS(q) __builtin_convertvector(q, ints)
+#endif
+#ifndef WIDEN_F16
+#define WIDEN_F16(h) widen((bits)ZERO_EXTEND(h), F16)
 #endif
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)") for
@@ -26,6 +34,7 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
     WHEN(base + 1, count, call) WHEN(base + 2, count, call) WHEN(base + 3, count, call)                   \
     WHEN(base + 4, count, call) WHEN(base + 5, count, call) WHEN(base + 6, count, call)
 #define EACH_TYPE(type, call) WHEN(F32, type, call) WHEN(BF16, type, call) WHEN(F16, type, call)
+#define EACH_CACHE_TYPE(type, call) EACH_TYPE(type, call) WHEN(FP8, type, call)
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
@@ -72,19 +81,37 @@ INLINE bits narrow(vec v, long type) {
     return (bits)choose((vec)size < 65520.f, finite, other) | (u >> 16 & 0x8000);
 }
 
+/* Rounds to float8_e4m3fn, ties to even. Anything beyond its range becomes its largest value. */
+INLINE bits narrow_to_fp8(vec v) {
+    vec size = (vec)((bits)v & 0x7fffffff);
+    size = choose(size < 448.f, size, splat(448));
+    bits normal = ((bits)size - (120 << 23) + 0x7ffff + ((bits)size >> 20 & 1)) >> 20;
+    bits subnormal = (bits)(size + 0x1p14f) - (bits)splat(0x1p14f);
+    return (bits)choose(size < 0x1p-6f, (vec)subnormal, (vec)normal) | ((bits)v >> 24 & 0x80);
+}
+
+INLINE quarters load_quarters(const void *from) {
+    quarters q;
+    return memcpy(&q, from, sizeof q), q;
+}
+
+/* FP8 is read as a float16 with the same bits, which is this many times too small. Readers scale it anyway. */
+#define SHORTFALL(type) ((type) == FP8 ? 256.f : 1.f)
+
 INLINE vec load(const void *base, long index, long type) {
     const char *from = (const char *)base + index * SIZE(type);
     vec v;
     halves h;
     if (type == F32) return memcpy(&v, from, sizeof v), v;
+    if (type == FP8) return WIDEN_F16((halves)BYTES_TO_HALVES(load_quarters(from)) << 7 & 0xbfff);
     memcpy(&h, from, sizeof h);
-    return widen((bits)ZERO_EXTEND(h), type);
+    return type == F16 ? WIDEN_F16(h) : widen((bits)ZERO_EXTEND(h), type);
 }
 
-/* Half of 2 * LANES numbers. Of float32: the first or the second vector. Of a 16-bit type: the even or the
- * odd numbers, which takes one bit operation and no shuffle. */
+/* Half of 2 * LANES numbers. Of a 16-bit type: the even or the odd numbers, which takes one bit operation and
+ * no shuffle. Otherwise the first or the second vector. */
 INLINE vec load_half(const char *from, const int second, const long type) {
-    if (type == F32) return load(from, second * LANES, F32);
+    if (SIZE(type) != 2) return load(from, second * LANES, type);
     bits both = (bits)load(from, 0, F32);
     if (type == BF16) return (vec)(second ? both & 0xffff0000 : both << 16);
     return widen(second ? both >> 16 : both & 0xffff, F16);
@@ -94,6 +121,9 @@ INLINE void store(void *base, long index, long type, vec v) {
     char *to = (char *)base + index * SIZE(type);
     if (type == F32) {
         memcpy(to, &v, sizeof v);
+    } else if (type == FP8) {
+        quarters q = __builtin_convertvector(narrow_to_fp8(v), quarters);
+        memcpy(to, &q, sizeof q);
     } else {
         halves h = __builtin_convertvector(narrow(v, type), halves);
         memcpy(to, &h, sizeof h);
@@ -133,7 +163,7 @@ OUTLINE void read_row(float *to, const void *from, long count, long type) {
 }
 
 OUTLINE void write_row(void *to, const float *from, long count, long type) {
-    EACH_TYPE(type, for (long i = 0; i < count; i += LANES)
+    EACH_CACHE_TYPE(type, for (long i = 0; i < count; i += LANES)
         store_until(to, i, count, N, load_until(from, i, count, F32)))
 }
 
@@ -142,10 +172,4 @@ INLINE void convert_row(void *to, long to_type, const void *from, long from_type
     if (to_type == from_type) memcpy(to, from, count * SIZE(to_type));
     else if (to_type == F32) read_row(to, from, count, from_type);
     else write_row(to, from, count, to_type);
-}
-
-INLINE void stage_row(const Linear *job, long row, const char *from, long type) {
-    for (long start = 0; start < job->matrix.inputs; start += DEPTH)
-        convert_row(staged_at(job, row, start), staged_type(job), from + start * SIZE(type), type,
-                    MIN(DEPTH, job->matrix.inputs - start));
 }
