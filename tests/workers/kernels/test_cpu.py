@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from cluster.errors import SetupError
 from workers.kernels import cpu
 from workers.kernels.cpu.arena import HUGE_PAGE, REGION_BYTES, Arena
-from workers.kernels.interface import AttentionMetadata, HeadNorm
+from workers.kernels.interface import AttentionMetadata, HeadNorm, KvScales
 from workers.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.usefixtures("seeded_on_one_thread")
@@ -231,6 +231,35 @@ def test_a_ragged_batch_is_stored_and_attended_to(kernels, dtype, heads, kv_head
     for window in (0, 1, rng.randrange(2, 100)):
         actual = kernels.attention(queries, cache[1], metadata, window)
         assert_close(actual, ORACLE.attention(queries, same_cache[1], metadata, window))
+
+
+def test_an_fp8_cache_rounds_as_torch_does_and_clamps(kernels):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float().nan_to_num(0)
+    values = torch.cat([numbers, numbers * (1 + 2**-20)]).view(-1, 512)
+    tokens, pages = len(values), len(values) // PAGE
+    cache = torch.zeros(1, 2, pages, 1, PAGE, 512).to(torch.float8_e4m3fn)
+    metadata = metadata_of([(list(range(pages)), 0, tokens)])
+    kernels.rope_and_store(F.pad(values, (1024, 0)), torch.ones(tokens, 512), None, cache[0], metadata)
+    stored = gathered(kernels, cache, range(tokens))[0, 0, 1]
+    assert torch.equal(stored.float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 2), (5, 1, 42), (9, 3, 64)])
+def test_an_fp8_cache_is_attended_to_with_its_scales(kernels, dtype, heads, kv_heads, dim):
+    metadata, scales = metadata_of([([], 0, 0), ([5], 0, 1), ([6, 0, 3, 1, 4], 0, 70)]), KvScales(0.03, 1.7)
+    qkv, slots = torch.randn(72, (heads + 2 * kv_heads) * dim).to(dtype), metadata.slots[1:].tolist()
+    cos_sin = F.pad(torch.ones(70, dim // 2), (0, dim // 2))  # no rotation
+    cache = torch.full((1, 2, 7, kv_heads, PAGE, dim), torch.nan).to(torch.float8_e4m3fn)
+    queries = kernels.rope_and_store(qkv, cos_sin, None, cache[0], metadata, scales)
+    kv = qkv[1:, heads * dim :].float().view(-1, 1, 2, kv_heads, dim).permute(3, 1, 2, 0, 4)
+    factors = torch.tensor([scales.key, scales.value])[:, None, None]
+    rounded = (kv / factors).to(torch.float8_e4m3fn).float()
+    assert torch.equal(gathered(kernels, cache, slots).float(), rounded)
+    wide_cache = filled_cache(ORACLE, slots, rounded * factors, 7)
+    for window in (0, 20):
+        expected = ORACLE.attention(queries.float(), wide_cache[0], metadata, window).to(dtype)
+        assert_close(kernels.attention(queries, cache[0], metadata, window, scales), expected)
 
 
 @pytest.mark.parametrize("window", [0, 70])

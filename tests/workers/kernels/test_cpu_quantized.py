@@ -56,9 +56,20 @@ def error_bound(linear, x, weight):
 @each_code
 def test_products_stay_within_the_rounding_of_the_activations(any_kernels, code):
     choose = random.Random(code).choice
-    for inputs, group in [(2, 2), (50, 50), (64, 16), (72, 24), (288, 96), (576, 32), (704, 128), (1344, 1344)]:
+    for inputs, group in [
+        (2, 2),
+        (50, 50),
+        (64, 16),
+        (72, 24),
+        (288, 96),
+        (576, 32),
+        (704, 128),
+        (1344, 1344),
+    ]:
         outputs, rows = choose([1, 7, 64, 70]), choose([1, 2, 7, 9, 17])
-        weight = random_weight(code, outputs, inputs, group, choose([torch.float32, torch.float16, torch.bfloat16]))
+        weight = random_weight(
+            code, outputs, inputs, group, choose([torch.float32, torch.float16, torch.bfloat16])
+        )
         bias, x = choose([None, torch.randn(outputs)]), torch.randn(rows, inputs)
         expected = F.linear(x.double(), weight.dequantize().double(), None if bias is None else bias.double())
         exact = any_kernels.quantized_linear(weight, bias, torch.float32, gated=False)
@@ -74,7 +85,9 @@ def test_products_stay_within_the_rounding_of_the_activations(any_kernels, code)
 @each_code
 def test_the_largest_codes_and_activations_do_not_overflow(any_kernels, code):
     weight = random_weight(code, 32, 256, 256)
-    extremes = torch.tensor([0x00, 0x77, 0x7E, 0x80, 0xFE, 0xEE] + [0xFF] * (code != "fp8"), dtype=torch.uint8)
+    extremes = torch.tensor(
+        [0x00, 0x77, 0x7E, 0x80, 0xFE, 0xEE] + [0xFF] * (code != "fp8"), dtype=torch.uint8
+    )
     weight.codes.view(torch.uint8)[:] = extremes[torch.arange(32) % len(extremes), None]
     if weight.zeros is not None:
         weight.zeros[:] = 15 * (torch.arange(32)[:, None] % 2)

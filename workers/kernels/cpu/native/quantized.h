@@ -65,8 +65,7 @@ INLINE void prefetch_some(Prefetch *ahead) {
     })
 
 INLINE void load_scales(vec *to, const Matrix *matrix, long at) {
-    EACH_TYPE(matrix->scale_type,
-              UNROLLED (int v = 0; v < VECTORS; v++) to[v] = load(matrix->scales, at + v * LANES, N))
+    UNROLLED (int v = 0; v < VECTORS; v++) to[v] = load(matrix->scales, at + v * LANES, matrix->scale_type);
 }
 
 INLINE ints load_zeros(const Matrix *matrix, long at) {
@@ -140,7 +139,8 @@ INLINE void integer_tile(float *sums, const char *records, const Unpacked *slice
         for (long b = block; b < (product == WORDS ? stop : block + 1); b++) {
             prefetch_some(ahead);
             const char *x = records + b * BLOCK / PER_LANE(product) * 4;
-            _Pragma("GCC unroll 8") for (int step = 0; step < BLOCK / PER_LANE(product); step++, weights++) {
+            const int steps = BLOCK / PER_LANE(product);
+            _Pragma("GCC unroll 8") for (int step = 0; step < steps; step++, weights++) {
                 const ints both[2] = {weights[0][0], weights[0][1]};
                 UNROLLED (int r = 0; r < rows; r++) {
                     const ints factor = splat_bits(x + r * RECORD(product) + 4 * step);

@@ -105,7 +105,7 @@ INLINE vec load(const void *base, long index, long type) {
     if (type == F32) return memcpy(&v, from, sizeof v), v;
     if (type == FP8) return WIDEN_F16((halves)BYTES_TO_HALVES(load_quarters(from)) << 7 & 0xbfff);
     memcpy(&h, from, sizeof h);
-    return type == F16 ? WIDEN_F16(h) : widen((bits)ZERO_EXTEND(h), type);
+    return type == F16 ? (vec)WIDEN_F16(h) : widen((bits)ZERO_EXTEND(h), type);
 }
 
 /* Half of 2 * LANES numbers. Of a 16-bit type: the even or the odd numbers, which takes one bit operation and
