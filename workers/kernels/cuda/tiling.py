@@ -14,6 +14,11 @@ SMALLEST_DOT = 16  # tl.dot takes no shorter side
 class Card:
     processors: int
     shared_bytes: int  # the most that one program may use
+    capability: int  # such as 90 for sm_90
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +32,10 @@ class Tile:
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # The interpreter runs one program at a time, so it gets few of them.
-        return Card(processors=8, shared_bytes=227 * 1024)
+        return Card(processors=8, shared_bytes=227 * 1024, capability=80)
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from the stubs
-    return Card(properties.multi_processor_count, shared_bytes)
+    return Card(properties.multi_processor_count, shared_bytes, 10 * properties.major + properties.minor)
 
 
 def power_of_two(size: int) -> int:
