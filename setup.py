@@ -5,6 +5,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 NATIVE = Path("workers/kernels/cpu/native")
+# Python's own flags include -fwrapv, which makes gcc compute every address of an unrolled loop apart.
+FLAGS = ["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 setup(
     ext_modules=[
@@ -13,7 +15,7 @@ setup(
             sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
             depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
             libraries=["m"],
-            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"],
+            extra_compile_args=FLAGS,
             py_limited_api=True,
             optional=True,  # Without a compiler, the PyTorch kernels serve instead.
         )

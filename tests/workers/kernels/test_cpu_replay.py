@@ -91,7 +91,8 @@ def test_each_all_reduce_ends_a_segment(kernels):
 def test_an_operation_that_c_lacks_is_replayed_too():
     loaded = Loaded(cpu.CpuKernels(), "biased")
     plain, first = loaded.two_steps(True)[0], loaded.model.layers[0]
-    loaded.model.layers[0] = dataclasses.replace(first, mlp=lambda x: torch.tanh(first.mlp(x * 0.5)) + x)
+    down = first.mlp._down
+    first.mlp._down = lambda x: torch.tanh(down(x * 0.5))
     separate, replayed = loaded.two_steps(False), loaded.two_steps(True)
     assert all(map(torch.equal, separate, replayed)) and not torch.equal(replayed[0], plain)
     assert len(loaded.forward.segments) == 3
@@ -99,9 +100,7 @@ def test_an_operation_that_c_lacks_is_replayed_too():
 
 def test_a_model_that_branches_on_a_tensor_is_refused():
     loaded = Loaded(cpu.CpuKernels(), "biased")
-    loaded.model.layers[0] = dataclasses.replace(
-        loaded.model.layers[0], mlp=lambda x: x if x.sum() > 0 else -x
-    )
+    loaded.model.layers[0].mlp._down = lambda x: x if x.sum() > 0 else -x
     with pytest.raises(torch.fx.proxy.TraceError, match="control flow"):
         loaded.start(True)
 
@@ -203,6 +202,6 @@ def test_a_wrong_cache_is_refused():
 def test_layers_that_do_not_chain_are_refused():
     loaded = Loaded(cpu.CpuKernels(), "biased")
     layer = loaded.model.layers[0]
-    layer.mlp._down = layer.attention._qkv
+    layer.mlp._down = layer.attention._output
     with pytest.raises(ValueError, match="x must be"):
         loaded.start(True)[0](NEXT)

@@ -22,7 +22,7 @@ class Product(IntEnum):
 
 
 def choose_product(weight: QuantizedWeight, dtype: torch.dtype, available: int) -> Product:
-    """The quickest among the bits of `available`. Only FLOATS leaves activations exact, so float32 gets it."""
+    """The quickest among the bits of `available`. float32 gets FLOATS, which alone is exact."""
     if dtype is torch.float32 or weight.code == "fp8" or _group_of(weight) % BLOCK:
         return Product.FLOATS
     wanted = Product.DOTS, Product.WORDS if weight.code == "int8" else Product.BYTES

@@ -101,7 +101,8 @@ INLINE void unpack_floats(float *to, const char *codes, const Matrix *matrix, lo
 INLINE void unpack_integers(Unpacked *to, const char *codes, long depth, const long type, const long product) {
     for (long step = 0; step < depth / PER_LANE(product); step++)
         UNROLLED (int v = 0; v < VECTORS; v++) {
-            const char *from = codes + CODE_BYTES(type, step * VECTORS + v) * LANES * PER_LANE(product);
+            const long vector = step * CODE_BYTES(type, VECTORS) + CODE_BYTES(type, v);
+            const char *from = codes + vector * LANES * PER_LANE(product);
             ints *weights = &to->weights[v / 2][step][v % 2];
             if (product == WORDS) {
                 half_bytes narrow;

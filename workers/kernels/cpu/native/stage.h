@@ -46,7 +46,7 @@ INLINE float largest_size(const float *x, long count) {
 }
 
 INLINE int32_t nearest(float x) {
-    int32_t whole;
+    uint32_t whole;
     x += 0x1.8p23f;
     return memcpy(&whole, &x, 4), whole - 0x4b400000;
 }
