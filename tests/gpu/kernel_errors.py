@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from workers.kernels.cuda import CudaKernels
-from workers.kernels.interface import AttentionMetadata, HeadNorm
+from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
 from workers.kernels.reference import ReferenceKernels
 
 # The relative error allowed in any one row: a few roundings to the dtype.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+FP8 = torch.float8_e4m3fn
 PADDING = (0, 1)  # A CUDA graph pads its batch with this sequence.
 
 
@@ -29,6 +30,7 @@ class Case:
     page_size: int = 16
     window: int = 0
     head_norm: bool = False
+    fp8_scales: tuple[float, float] | None = None  # for the keys and values of an FP8 cache
     layers: int = 2
     bucket: tuple[int, int] | None = None  # the tokens and sequences of a graph that serves any mix
     skipped_pages: int = 0  # Pages at the pool's front that are never touched, so a CPU never maps them.
@@ -46,6 +48,16 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
         return math.inf
     distance = (actual - expected).nan_to_num(posinf=math.inf, neginf=math.inf).norm(dim=-1)
     return (distance / expected.nan_to_num().norm(dim=-1).clamp(min=1e-20)).max().item()
+
+
+def code_error(actual: Tensor, expected: Tensor) -> float:
+    """The share of 8-bit codes that differ, as they may where a value lies halfway between two of them.
+
+    It is infinite if any differ by more than one step.
+    """
+    steps = (actual.view(torch.int8).int() - expected.view(torch.int8).int()).abs()
+    steps *= actual.float() != expected.float()  # Zero has two codes.
+    return math.inf if steps.max() > 1 else steps.float().mean().item()
 
 
 def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
@@ -109,16 +121,23 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     pages = int(metadata.page_table.max()) + 1
     tile = (case.kv_heads, case.page_size, dim)
 
+    stored, scales = (FP8, KvScales(*case.fp8_scales)) if case.fp8_scales else (dtype, UNSCALED)
+    exact = FP8 if case.fp8_scales else torch.float32  # the reference's cache
+
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=device).to(dtype)
+
+    def random_chunk(tokens: int) -> Tensor:
+        chunk = random(case.kv_heads, case.layers, 2, tokens, dim)
+        return (chunk / chunk.new_tensor([[[scales.key]], [[scales.value]]])).clamp(-448, 448).to(stored)
 
     def shifted(slots: Tensor) -> Tensor:
         return torch.where(slots < 0, slots, slots + skipped * case.page_size)
 
-    expected = torch.full((case.layers, 2, pages, *tile), math.nan, device=device)
-    history = random(case.kv_heads, case.layers, 2, len(cached), dim).float()
+    expected = torch.full((case.layers, 2, pages, *tile), math.nan, device=device).to(exact)
+    history = random_chunk(len(cached)).to(exact)
     reference.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
-    pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=dtype, device=device)
+    pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=stored, device=device)
     used = pool[:, :, skipped:].copy_(expected)
     far = replace(metadata, slots=shifted(metadata.slots), page_table=metadata.page_table + skipped)
     far = far if skipped else metadata  # The original page table also tests strided rows.
@@ -127,21 +146,23 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     angles = torch.rand(int(metadata.context_lens.max()), dim // 2, device=device) * math.tau
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     norm = HeadNorm(random(dim), random(dim), 1e-2) if case.head_norm else None
-    queries = kernels.rope_and_store(qkv, cos_sin, norm, pool[-1], far)
-    rotated = reference.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], metadata)
+    queries = kernels.rope_and_store(qkv, cos_sin, norm, pool[-1], far, scales)
+    rotated = reference.rope_and_store(qkv.float(), cos_sin, norm, expected[-1], metadata, scales)
     errors = {"rope": row_error(queries, rotated), "kv_write": row_error(used, expected)}
+    if case.fp8_scales:
+        errors["kv_write"] = code_error(used, expected)
 
     expected.copy_(used)
-    attended = reference.attention(queries.float(), expected[-1], metadata, case.window)
-    errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window), attended)
+    attended = reference.attention(queries.float(), expected[-1], metadata, case.window, scales)
+    errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window, scales), attended)
 
     slots = metadata.slots[metadata.slots >= 0]
-    chunk = random(case.kv_heads, case.layers, 2, len(slots), dim)
+    chunk = random_chunk(len(slots))
     first_head = case.kv_heads // 2
     kernels.scatter(pool, shifted(slots), first_head, chunk[: case.kv_heads - first_head])
-    reference.scatter(expected, slots, first_head, chunk[: case.kv_heads - first_head].float())
+    reference.scatter(expected, slots, first_head, chunk[: case.kv_heads - first_head].to(exact))
     errors["scatter"] = math.inf if row_error(used, expected) else 0.0
-    gathered = chunk.to(torch.float32, copy=True)
+    gathered = chunk.to(exact, copy=True)
     kernels.gather(pool, shifted(slots), chunk)
     reference.gather(expected, slots, gathered)
     errors["gather"] = math.inf if row_error(chunk, gathered) else 0.0

@@ -2,8 +2,8 @@
 
 A cache has `CacheSpec.pool_shape`, and KV in transfer has `CacheSpec.chunk_shape`. The order inside one
 (page, head) tile is the back end's own, so only its kernels read or write it. Slots that no sequence has
-written may hold anything, NaN included. Activations are contiguous and have the cache's dtype; sums are
-taken in float32.
+written may hold anything, NaN included. Activations are contiguous, and a cache has their dtype or
+float8_e4m3fn. Sums are taken in float32.
 """
 
 from collections.abc import Callable
@@ -50,7 +50,10 @@ class HeadNorm:
 
 @dataclass(frozen=True, slots=True)
 class KvScales:
-    """A float8_e4m3fn cache holds keys and values divided by these, and clamped to its range."""
+    """A float8_e4m3fn cache holds keys and values divided by these, and clamped to its range.
+
+    Any other cache is unscaled.
+    """
 
     key: float = 1.0
     value: float = 1.0

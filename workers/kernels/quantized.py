@@ -26,6 +26,7 @@ class QuantizedWeight:
     group_size: int
     zeros: Tensor | None = None  # [N, G] of uint8, for int4 only. None stands for INT4_MIDDLE.
     input_scale: float | None = None  # for a back end that quantises activations, if the checkpoint has one
+    quantize_inputs: bool = True  # False if the checkpoint was not made for 8-bit activations
 
     @property
     def shape(self) -> tuple[int, int]:

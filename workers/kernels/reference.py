@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.interface import AttentionMetadata, Forward, HeadNorm, Linear
+from workers.kernels.interface import UNSCALED, AttentionMetadata, Forward, HeadNorm, KvScales, Linear
 from workers.kernels.quantized import QuantizedWeight
 
 
@@ -53,6 +53,7 @@ class ReferenceKernels:
         norm: HeadNorm | None,
         layer_cache: Tensor,
         metadata: AttentionMetadata,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
         _, _, kv_heads, page_size, head_dim = layer_cache.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
@@ -64,12 +65,19 @@ class ReferenceKernels:
         stored = metadata.slots >= 0
         slots = metadata.slots[stored]
         pages, offsets = slots // page_size, slots % page_size
-        layer_cache[0][pages, :, offsets] = _rotate(keys, cos, sin).to(qkv.dtype)[stored]
-        layer_cache[1][pages, :, offsets] = values[stored]
+        layer_cache[0][pages, :, offsets] = _as_cached(
+            _rotate(keys, cos, sin)[stored], scales.key, layer_cache.dtype
+        )
+        layer_cache[1][pages, :, offsets] = _as_cached(values[stored], scales.value, layer_cache.dtype)
         return _rotate(queries, cos, sin).to(qkv.dtype)
 
     def attention(
-        self, queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int
+        self,
+        queries: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        window: int,
+        scales: KvScales = UNSCALED,
     ) -> Tensor:
         page_size = layer_cache.shape[3]
         out = torch.zeros_like(queries)
@@ -83,6 +91,9 @@ class ReferenceKernels:
             pages = metadata.page_table[sequence, first // page_size : -(-length // page_size)]
             kv = layer_cache.index_select(1, pages).transpose(1, 2).flatten(2, 3)  # [2, kv_heads, n, dim]
             kv = kv.narrow(2, first % page_size, length - first).float()
+            if layer_cache.dtype == torch.float8_e4m3fn:
+                kv[0] *= scales.key
+                kv[1] *= scales.value
             out[rows] = _attend(queries[rows].float(), kv[0], kv[1], window)
         return out.flatten(1)
 
@@ -94,6 +105,12 @@ class ReferenceKernels:
         page_size = cache.shape[4]
         heads = cache.permute(3, 0, 1, 2, 4, 5)[first_head : first_head + len(kv)]
         heads[:, :, :, slots // page_size, slots % page_size] = kv
+
+
+def _as_cached(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float8_e4m3fn:  # Unclamped, a value out of range would become NaN.
+        x = (x.float() / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

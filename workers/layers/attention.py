@@ -6,11 +6,14 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.spec import ModelSpec, unsupported
-from workers.kernels.interface import AttentionMetadata, HeadNorm
+from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
 from workers.layers.context import BuildContext
 from workers.layers.linear import Axis, Projection
 from workers.layers.norm import RMSNorm
 from workers.layers.parallel import all_reduce
+
+# How compressed-tensors, ModelOpt, vLLM and two versions of AutoFP8 name the scales of keys and values.
+KV_SCALE_NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "attn.{0}_scale", "{0}_proj.output_scale", "kv_scale")
 
 
 class Attention:
@@ -44,6 +47,7 @@ class Attention:
             HeadNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
         )
         self._cache_index = context.add_cache(spec.head_dim, window)
+        self._kv_scales = _read_kv_scales(context, name) if spec.kv_cache_dtype == "fp8" else UNSCALED
         self._kernels, self._group, self._cos_sin, self._window = (
             context.kernels,
             context.group,
@@ -53,13 +57,25 @@ class Attention:
 
     def attend(self, x: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
         """`[T, hidden] -> [T, heads * head_dim]`. Writes the tokens' keys and values to the cache."""
-        pages = cache[self._cache_index]
-        queries = self._kernels.rope_and_store(self._qkv(x), self._cos_sin, self._head_norm, pages, metadata)
-        return self._kernels.attention(queries, pages, metadata, self._window)
+        pages, scales = cache[self._cache_index], self._kv_scales
+        queries = self._kernels.rope_and_store(
+            self._qkv(x), self._cos_sin, self._head_norm, pages, metadata, scales
+        )
+        return self._kernels.attention(queries, pages, metadata, self._window, scales)
 
     def project(self, attended: Tensor) -> Tensor:
         """`[T, heads * head_dim] -> [T, hidden]`."""
         return all_reduce(self._output(attended), self._group)
+
+
+def _read_kv_scales(context: BuildContext, name: str) -> KvScales:
+    """A scale that the checkpoint lacks is 1."""
+
+    def scale(letter: str) -> float:
+        found = (context.reader.scalar(f"{name}.{spelling.format(letter)}") for spelling in KV_SCALE_NAMES)
+        return next(filter(None, found), 1.0)
+
+    return KvScales(scale("k"), scale("v"))
 
 
 def window_of(spec: ModelSpec, index: int) -> int:

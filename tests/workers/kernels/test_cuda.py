@@ -31,6 +31,8 @@ CASES = {
     "a bucket with no decode": {"sequences": [(40, 7)], "bucket": (8, 4)},
     "a bucket with no prefill": {"sequences": [(40, 1), (2100, 1)], "bucket": (3, 4), "kv_heads": 1},
     "a bucket of short chunks": {"sequences": [(n, 3) for n in range(3, 12)], "bucket": (32, 300)},
+    "an FP8 cache": {"sequences": [(200, 1), (0, 1), (50, 20)], "fp8_scales": (0.3, 70.0), "kv_heads": 1},
+    "values past FP8's range": {"sequences": [(70, 1), (9, 9)], "fp8_scales": (3e-3, 1e-3), "head_dim": 24},
     "heads of 8": {"sequences": [(70, 1), (50, 20)], "head_dim": 8, "page_size": 4},
     "heads of 80": {"sequences": [(70, 1), (50, 20)], "head_dim": 80, "page_size": 5, "head_norm": True},
 }

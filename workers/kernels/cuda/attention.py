@@ -19,8 +19,9 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels.cuda import tiling
+from workers.kernels.cuda.codes import for_kernel, widen
 from workers.kernels.cuda.paging import slot_offset
-from workers.kernels.interface import AttentionMetadata
+from workers.kernels.interface import UNSCALED, AttentionMetadata, KvScales
 
 LONG_SPLIT = tl.constexpr(2048)  # tokens, past which a context takes more than the usual splits
 LONG_SPLITS = tl.constexpr(tiling.LONG_SPLITS)
@@ -28,14 +29,24 @@ MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)
 SCAN = tl.constexpr(256)  # sequences whose starts a program reads at once
 BATCH_ARGUMENTS = ["query_starts", "sequences", "decodes", "context_lens", "page_table", "table_stride"]
 
+Factors = tuple[float, float]  # for the scores and for the values
 
-def attention(queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int) -> Tensor:
+
+def attention(
+    queries: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int,
+    scales: KvScales = UNSCALED,
+) -> Tensor:
     tokens, heads, dim = queries.shape
-    out = queries.new_empty(tokens, heads * dim)
+    out, layer_cache = queries.new_empty(tokens, heads * dim), for_kernel(layer_cache)
+    # The softmax is taken in base 2, which the hardware has.
+    factors = scales.key * math.log2(math.e) / math.sqrt(dim), float(scales.value)
     if metadata.decode_count != 0:
-        _decode(queries, layer_cache, metadata, window, out)
+        _decode(queries, layer_cache, metadata, window, factors, out)
     if metadata.decode_count != tokens:
-        _prefill(queries, layer_cache, metadata, window, out)
+        _prefill(queries, layer_cache, metadata, window, factors, out)
     return out
 
 
@@ -55,10 +66,6 @@ def _count_decodes(query_starts, sequences, decodes):
             end = tl.load(query_starts + index + 1, index < sequences, other=-1)
             decodes += tl.sum(((start == index) & (end == index + 1)).to(tl.int32))
     return decodes
-
-
-def _score_scale(dim: int) -> float:
-    return math.log2(math.e) / math.sqrt(dim)  # The softmax is taken in base 2, which the hardware has.
 
 
 @triton.jit
@@ -90,6 +97,7 @@ def _attend(
         else:
             k = tl.load(source, column < DIM, other=0.0)
             v = tl.load(source + values_offset, column < DIM, other=0.0)
+        k, v = widen(k, q.dtype), widen(v, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             seen = key[None, :] <= tl.minimum(position, stop - 1)[:, None]
@@ -125,7 +133,7 @@ def _find_sequence(query_starts, sequences, decodes, tokens, tile, GROUP: tl.con
 
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "all_tokens"])
 def prefill_kernel(
-    queries, out, scale, cache, values_offset, query_starts, sequences, decodes, context_lens,
+    queries, out, scale, value_scale, cache, values_offset, query_starts, sequences, decodes, context_lens,
     page_table, table_stride, all_tokens,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -143,15 +151,17 @@ def prefill_kernel(
         first_row = (tile - _first_tile(first_token, sequence, decodes, GROUP, ROWS)) * ROWS
         if first_row < tokens * GROUP:
             _prefill_tile(
-                queries, out, scale, cache, values_offset, page_table + sequence.to(tl.int64) * table_stride,
-                tl.program_id(0), tl.load(context_lens + sequence) - tokens, first_token, tokens, first_row,
+                queries, out, scale, value_scale, cache, values_offset,
+                page_table + sequence.to(tl.int64) * table_stride, tl.program_id(0),
+                tl.load(context_lens + sequence) - tokens, first_token, tokens, first_row,
                 WINDOW, GROUP, KV_HEADS, PAGE, DIM, BLOCK_DIM, ROWS, KEYS,
             )  # fmt: skip
 
 
 @triton.jit
 def _prefill_tile(
-    queries, out, scale, cache, values_offset, pages, kv_head, cached, first_token, tokens, first_row,
+    queries, out, scale, value_scale, cache, values_offset, pages, kv_head,
+    cached, first_token, tokens, first_row,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -186,11 +196,16 @@ def _prefill_tile(
         True, WINDOW, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
     )  # fmt: skip
     total = tl.where(stop > 0, total, 1.0)  # A graph's padding has no keys, and gets zeros.
-    tl.store(out + place, acc / total[:, None], inside)
+    tl.store(out + place, acc * (value_scale / total)[:, None], inside)
 
 
 def _prefill(
-    queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int, out: Tensor
+    queries: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int,
+    factors: Factors,
+    out: Tensor,
 ) -> None:
     tokens, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
@@ -200,7 +215,7 @@ def _prefill(
     if metadata.decode_count is None:  # Most of these are decodes or padding, so allow for one wave only.
         chunks = min(chunks, -(-card.processors // kv_heads))
     prefill_kernel[kv_heads, (tokens - decodes) * group // tile.rows + chunks](
-        queries, out, _score_scale(dim), layer_cache, layer_cache.stride(0),
+        queries, out, *factors, layer_cache, layer_cache.stride(0),
         *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), tokens,
         window, group, kv_heads, page_size, dim, tiling.dot_side(dim), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -229,8 +244,8 @@ def _cut_context(context, usual_splits, most_splits, WINDOW: tl.constexpr, KEYS:
 
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "filling"])
 def decode_kernel(
-    queries, out, parts, log_totals, scale, cache, values_offset, query_starts, sequences, decodes,
-    context_lens, page_table, table_stride, filling,
+    queries, out, parts, log_totals, scale, value_scale, cache, values_offset,
+    query_starts, sequences, decodes, context_lens, page_table, table_stride, filling,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -259,7 +274,7 @@ def decode_kernel(
         True, 0, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
     )  # fmt: skip
     total = tl.where(context > 0, total, 1.0)  # A graph's padding has no keys, and gets zeros.
-    acc /= total[:, None]
+    acc *= (value_scale / total)[:, None]
     if splits == 1:
         tl.store(out + head[:, None] * DIM + column, acc, inside)
     else:
@@ -294,7 +309,12 @@ def merge_kernel(
 
 
 def _decode(
-    queries: Tensor, layer_cache: Tensor, metadata: AttentionMetadata, window: int, out: Tensor
+    queries: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int,
+    factors: Factors,
+    out: Tensor,
 ) -> None:
     tokens, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = layer_cache.shape
@@ -307,7 +327,7 @@ def _decode(
     parts = queries.new_empty(part_count, heads, dim, dtype=torch.float32)
     log_totals = parts.new_empty(part_count, heads)
     decode_kernel[kv_heads, part_count](
-        queries, out, parts, log_totals, _score_scale(dim), layer_cache, layer_cache.stride(0),
+        queries, out, parts, log_totals, *factors, layer_cache, layer_cache.stride(0),
         *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), filling,
         window, group, kv_heads, page_size, dim, block_dim, tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.kernels.cuda.codes import for_kernel, narrow
 from workers.kernels.cuda.tiling import power_of_two
-from workers.kernels.interface import AttentionMetadata, HeadNorm
+from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
 
 ROPE_HEADS = 16  # a program
 COPY_TOKENS = 32  # a program
@@ -24,6 +25,7 @@ def slot_offset(page, within, head, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, 
 @triton.jit(do_not_specialize=["positions", "slots"])
 def rope_and_store_kernel(
     qkv, cos_sin, query_weight, key_weight, eps, positions, slots, queries, cache, values_offset,
+    key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
@@ -61,8 +63,12 @@ def rope_and_store_kernel(
     offset = slot_offset(slot // PAGE, slot % PAGE, kv_head, KV_HEADS, PAGE, DIM)
     target = cache + offset + is_value.to(tl.int64) * values_offset + column
     kept = inside & (tl.where(is_query, -1, slot) >= 0)
-    tl.store(target, low, kept)
-    tl.store(target + half, high, kept)
+    stored: tl.constexpr = cache.dtype.element_ty
+    if stored.primitive_bitwidth == 8:
+        divisor = tl.where(is_value, value_scale, key_scale)
+        low, high = low / divisor, high / divisor
+    tl.store(target, narrow(low, stored), kept)
+    tl.store(target + half, narrow(high, stored), kept)
 
 
 @triton.jit
@@ -72,7 +78,12 @@ def _head_weight(for_queries, for_keys, is_query, mask):
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, norm: HeadNorm | None, layer_cache: Tensor, metadata: AttentionMetadata
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norm: HeadNorm | None,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    scales: KvScales = UNSCALED,
 ) -> Tensor:
     _, _, kv_heads, page_size, dim = layer_cache.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
@@ -81,7 +92,7 @@ def rope_and_store(
     weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
     rope_and_store_kernel[tokens, -(-all_heads // ROPE_HEADS)](
         qkv, cos_sin, *weights, metadata.positions, metadata.slots, queries,
-        layer_cache, layer_cache.stride(0),
+        for_kernel(layer_cache), layer_cache.stride(0), float(scales.key), float(scales.value),
         heads, kv_heads, page_size, dim, ROPE_HEADS, power_of_two(dim // 2), num_warps=4,
     )  # fmt: skip
     return queries
@@ -128,6 +139,6 @@ def _copy(cache: Tensor, slots: Tensor, first_head: int, chunk: Tensor, to_chunk
     if chunk.dtype != cache.dtype or not (chunk.is_contiguous() and cache.is_contiguous()):
         raise ValueError("KV and its cache must be contiguous and of one dtype")
     copy_kernel[-(-count // COPY_TOKENS), 2 * layers, heads](
-        cache, cache.stride(1), slots, count, first_head, chunk,
+        for_kernel(cache), cache.stride(1), slots, count, first_head, for_kernel(chunk),
         to_chunk, kv_heads, page_size, dim, COPY_TOKENS, power_of_two(dim), num_warps=4,
     )  # fmt: skip
