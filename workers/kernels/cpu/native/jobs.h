@@ -35,6 +35,7 @@ enum {
     PANELS = 2,       /* panels in one linear task; a panel is two vectors of output columns */
     SLICE = 128,      /* inputs of a quantised matrix that are unpacked at a time */
     BLOCK = 32,       /* 8-bit activations that share a scale */
+    BLOCKS = SLICE / BLOCK,
 };
 
 /* Packed weights. A gated matrix has `outputs` rows of gates, then as many that their SiLU multiplies. */

@@ -35,25 +35,29 @@ typedef int8_t half_bytes __attribute__((vector_size(2 * LANES)));
 #define BYTES_TO_WORDS(h) __builtin_convertvector(h, words)
 #endif
 enum { PRODUCTS = 1 << FLOATS | MADD_PRODUCTS | DOT_PRODUCTS };
-enum { VECTORS = COLUMNS / LANES, INTEGER_ROWS = 6, SLICES_AHEAD = 2 };
+enum { VECTORS = COLUMNS / LANES, INTEGER_ROWS = 6, SLICES_AHEAD = 2, ROW_AHEAD = 2048 };
 
+#define EACH_INTEGER_CODE(type, call) { WHEN(INT8, type, call) WHEN(INT4, type, call) WHEN(FP4, type, call) }
+#define EACH_INTEGER_PRODUCT(product, call)                                                                \
+    if (MADD_PRODUCTS) { WHEN(WORDS, product, call) WHEN(BYTES, product, call) }                           \
+    if (DOT_PRODUCTS) WHEN(DOTS, product, call)
 #define CODE_BYTES(type, count) ((long)(type) >= INT4 ? (count) / 2 : (count))
 #define PER_LANE(product) ((product) == WORDS ? 2 : 4)
 
 typedef struct {
     ints weights[PANELS][SLICE / 2][2];
-    vec scales[SLICE / BLOCK][VECTORS];
-    ints zeros[SLICE / BLOCK][VECTORS];
+    vec scales[BLOCKS][VECTORS];
+    ints zeros[BLOCKS][VECTORS];
+    long blocks, run, has_zeros;
+    const char *prefetch_next;
+    long prefetch_lines;
 } Unpacked;
 
-/* Memory should be busy throughout, so each tile prefetches a share of a later slice. */
-typedef struct {
-    const char *next;
-    long lines;
-} Prefetch;
-
-INLINE void prefetch_some(Prefetch *ahead) {
-    for (long i = 0; i < ahead->lines; i++, ahead->next += 64) __builtin_prefetch(ahead->next);
+/* Memory should be busy throughout, so each block of each tile prefetches a share of a later slice. */
+INLINE void prefetch_some(Unpacked *slice) {
+    const char *next = slice->prefetch_next, *end = next + 64 * slice->prefetch_lines;
+    slice->prefetch_next = end;
+    do __builtin_prefetch(next); while ((next += 64) < end);
 }
 
 /* Twice the value of each E2M1 code: 0, 1, 2, 3, 4, 6, 8, 12, and then the same below zero. */
@@ -65,6 +69,7 @@ INLINE void prefetch_some(Prefetch *ahead) {
     })
 
 INLINE void load_scales(vec *to, const Matrix *matrix, long at) {
+    __builtin_prefetch(matrix->scales + (at + 16 * COLUMNS) * SIZE(matrix->scale_type));
     UNROLLED (int v = 0; v < VECTORS; v++) to[v] = load(matrix->scales, at + v * LANES, matrix->scale_type);
 }
 
@@ -98,23 +103,15 @@ INLINE void unpack_floats(float *to, const char *codes, const Matrix *matrix, lo
     }
 }
 
-INLINE void unpack_integers(Unpacked *to, const char *codes, long depth, const long type, const long product) {
-    for (long step = 0; step < depth / PER_LANE(product); step++)
-        UNROLLED (int v = 0; v < VECTORS; v++) {
-            const long vector = step * CODE_BYTES(type, VECTORS) + CODE_BYTES(type, v);
-            const char *from = codes + vector * LANES * PER_LANE(product);
-            ints *weights = &to->weights[v / 2][step][v % 2];
-            if (product == WORDS) {
-                half_bytes narrow;
-                memcpy(&narrow, from, sizeof narrow);
-                *weights = (ints)BYTES_TO_WORDS(narrow);
-                continue;
-            }
-            const bits all = (bits)load(from, 0, F32);
-            bytes nibbles = (bytes)(all >> v % 2 * 4 & 0x0f0f0f0f);
-            if (type == INT8) *weights = (ints)(all ^ INT8_MIDDLE * 0x01010101u);
-            else *weights = (ints)(type == FP4 ? DOUBLED_FP4(nibbles) + MIDDLE(FP4) : nibbles);
-        }
+/* Vector `v` of a step's weights, as the product's instruction takes them. */
+INLINE ints load_weights(const char *codes, long step, const int v, const long type, const long product) {
+    const char *from = codes + (step * CODE_BYTES(type, VECTORS) + CODE_BYTES(type, v)) * LANES * PER_LANE(product);
+    half_bytes narrow;
+    if (product == WORDS) return memcpy(&narrow, from, sizeof narrow), (ints)BYTES_TO_WORDS(narrow);
+    const bits all = (bits)load(from, 0, F32);
+    bytes nibbles = (bytes)(all >> v % 2 * 4 & 0x0f0f0f0f);
+    if (type == INT8) return (ints)(all ^ INT8_MIDDLE * 0x01010101u);
+    return (ints)(type == FP4 ? DOUBLED_FP4(nibbles) + MIDDLE(FP4) : nibbles);
 }
 
 INLINE ints splat_bits(const void *from) {
@@ -122,87 +119,155 @@ INLINE ints splat_bits(const void *from) {
     return memcpy(&all, from, 4), all + (ints){0};
 }
 
-/* Adds `rows` records times one panel to `sums`, scaling the integer sums after every `span` inputs. */
-INLINE void integer_tile(float *sums, const char *records, const Unpacked *slice, long panel, long depth,
-                         long span, int has_zeros, Prefetch *ahead, const int rows, const long product) {
-    const Bytes *as_bytes = (const Bytes *)records;
-    const ints (*weights)[2] = slice->weights[panel];
-    for (long start = 0; start < depth; start += span) {
-        const long block = start / BLOCK, stop = MIN(start + span, depth) / BLOCK;
+/* An integer sum starts, takes in weights and x, maybe loses the weights' own zeros, and ends as a float. */
+INLINE ints start_sum(const char *record, long block, const long product) {
+    return product == WORDS ? (ints){0} : splat_bits(((const Bytes *)record)->offsets + block);
+}
+
+INLINE ints apply_zeros(ints started, ints zeros, const long product) {
+    return product == BYTES ? (ints)((words)started * (words)(zeros | zeros << 16)) : started * zeros;
+}
+
+INLINE ints add_to_sum(ints sum, ints weights, ints x, const long product) {
+    if (product == WORDS) sum += (ints)MADD_WORDS(weights, x);
+    if (product == BYTES) sum = (ints)((words)sum + (words)MADD_BYTES(weights, x));
+    if (product == DOTS) sum = DOT_BYTES(weights, x, sum);
+    IN_REGISTER(sum); /* Otherwise gcc reorders the additions, and spills. */
+    return sum;
+}
+
+INLINE vec end_sum(ints sum, const char *record, long block, const long product) {
+    if (product == WORDS) return __builtin_convertvector(sum, vec);
+    const ints scale = splat_bits(((const Bytes *)record)->scales + block);
+    if (product == DOTS) return __builtin_convertvector(sum, vec) * (vec)scale;
+    return __builtin_convertvector((ints)MADD_WORDS(sum, scale), vec);
+}
+
+/* WORDS needs a new scale only with a new group, so its sums may run on over this many blocks. */
+INLINE long run_blocks(const Matrix *matrix) { return MIN(SLICE, matrix->group & -matrix->group) / BLOCK; }
+
+/* One row reads each weight once, so it unpacks in registers. It rounds as a tile does. */
+INLINE void integer_row(float *sums, const Linear *job, long row, const char *codes, long group_at,
+                        const long type, const long product) {
+    const Matrix *matrix = &job->matrix;
+    const long blocks = CEIL_DIV(matrix->inputs, BLOCK), run = product == WORDS ? run_blocks(matrix) : 1;
+    const long block_bytes = CODE_BYTES(type, BLOCK * COLUMNS);
+    const int steps = BLOCK / PER_LANE(product);
+    vec totals[VECTORS] = {0}, scales[VECTORS];
+    for (unsigned long block = 0, group_end = matrix->group; block < (unsigned long)blocks;) {
+        if (block * BLOCK == group_end) group_at += COLUMNS, group_end += matrix->group;
+        const char *record = record_at(job, row, block * BLOCK);
+        ints acc[VECTORS];
+        UNROLLED (int v = 0; v < VECTORS; v++) {
+            acc[v] = start_sum(record, block % BLOCKS, product);
+            if (matrix->zeros) acc[v] = apply_zeros(acc[v], load_zeros(matrix, group_at + v * LANES), product);
+        }
+        do {
+            const char *x = record + block % BLOCKS * steps * 4;
+            __asm__("" : "+r"(x));
+            UNROLLED (int step = 0; step < steps; step++) {
+                for (long byte = 0; byte < block_bytes / steps; byte += 64)
+                    __builtin_prefetch(codes + ROW_AHEAD + step * block_bytes / steps + byte);
+                const ints factor = splat_bits(x + 4 * step);
+                UNROLLED (int v = 0; v < VECTORS; v++)
+                    acc[v] = add_to_sum(acc[v], load_weights(codes, step, v, type, product), factor, product);
+            }
+            codes += block_bytes;
+        } while (++block & (run - 1) && block < (unsigned long)blocks);
+        load_scales(scales, matrix, group_at);
+        UNROLLED (int v = 0; v < VECTORS; v++)
+            totals[v] = FMA(end_sum(acc[v], record, (block - 1) % BLOCKS, product), scales[v], totals[v]);
+    }
+    memcpy(sums, totals, sizeof totals);
+}
+
+/* Adds `rows` records times one panel of the slice to `sums`. */
+INLINE void integer_tile(float *sums, const char *records, Unpacked *slice, long panel, const int rows,
+                         const long product) {
+    const int steps = BLOCK / PER_LANE(product);
+    for (long block = 0; block < slice->blocks;) {
         ints acc[INTEGER_ROWS][2];
         UNROLLED (int r = 0; r < rows; r++)
-            acc[r][0] = acc[r][1] = product == WORDS ? (ints){0} : splat_bits(as_bytes[r].offsets + block);
-        if (product != WORDS && has_zeros)
-            UNROLLED (int i = 0; i < 2 * rows; i++) {
-                ints *sum = &acc[i / 2][i % 2], zeros = slice->zeros[block][2 * panel + i % 2];
-                *sum = product == BYTES ? (ints)((words)*sum * (words)(zeros | zeros << 16)) : *sum * zeros;
-            }
-        for (long b = block; b < (product == WORDS ? stop : block + 1); b++) {
-            prefetch_some(ahead);
-            const char *x = records + b * BLOCK / PER_LANE(product) * 4;
-            const int steps = BLOCK / PER_LANE(product);
-            _Pragma("GCC unroll 8") for (int step = 0; step < steps; step++, weights++) {
-                const ints both[2] = {weights[0][0], weights[0][1]};
+            acc[r][0] = acc[r][1] = start_sum(records + r * RECORD(product), block, product);
+        if (product != WORDS && slice->has_zeros)
+            UNROLLED (int i = 0; i < 2 * rows; i++)
+                acc[i / 2][i % 2] = apply_zeros(acc[i / 2][i % 2], slice->zeros[block][2 * panel + i % 2], product);
+        do {
+            prefetch_some(slice);
+            const ints (*weights)[2] = slice->weights[panel] + block * steps;
+            const char *x = records + block * steps * 4;
+            __asm__("" : "+r"(x)); /* Otherwise gcc keeps a pointer for each step and row. */
+            UNROLLED (int step = 0; step < steps; step++) {
+                const ints left = weights[step][0], right = weights[step][1];
                 UNROLLED (int r = 0; r < rows; r++) {
                     const ints factor = splat_bits(x + r * RECORD(product) + 4 * step);
-                    UNROLLED (int v = 0; v < 2; v++) {
-                        ints sum = acc[r][v];
-                        if (product == WORDS) sum += (ints)MADD_WORDS(both[v], factor);
-                        if (product == BYTES) sum = (ints)((words)sum + (words)MADD_BYTES(both[v], factor));
-                        if (product == DOTS) sum = DOT_BYTES(both[v], factor, sum);
-                        IN_REGISTER(sum); /* Otherwise gcc reorders the additions, and spills. */
-                        acc[r][v] = sum;
-                    }
+                    acc[r][0] = add_to_sum(acc[r][0], left, factor, product);
+                    acc[r][1] = add_to_sum(acc[r][1], right, factor, product);
                 }
             }
-        }
+        } while (++block < slice->blocks && product == WORDS && block & (slice->run - 1));
+        __asm__("" ::: "memory"); /* There are no registers left for `sums`. */
         UNROLLED (int r = 0; r < rows; r++) {
-            const ints scale = product == WORDS ? (ints){0} : splat_bits(as_bytes[r].scales + block);
+            const char *record = records + r * RECORD(product);
+            const vec ended[2] = {end_sum(acc[r][0], record, block - 1, product),
+                                  end_sum(acc[r][1], record, block - 1, product)};
             UNROLLED (int v = 0; v < 2; v++) {
-                vec sum = __builtin_convertvector(product == BYTES ? (ints)MADD_WORDS(acc[r][v], scale) : acc[r][v], vec);
                 const long at = r * COLUMNS + v * LANES;
-                if (product == DOTS) sum *= (vec)scale;
-                store(sums, at, F32, FMA(sum, slice->scales[block][2 * panel + v], load(sums, at, F32)));
+                store(sums, at, F32, FMA(ended[v], slice->scales[block - 1][2 * panel + v], load(sums, at, F32)));
             }
         }
     }
 }
 
-INLINE void multiply_integers(float *sums, const Linear *job, long first, long rows, const char *codes,
-                              long group_at, const long product) {
+INLINE void unpack_integers(Unpacked *to, const char *codes, const long type, const long product) {
+    for (long step = 0, steps = to->blocks * BLOCK / PER_LANE(product); step < steps; step++) {
+        ints line[VECTORS];
+        UNROLLED (int v = 0; v < VECTORS; v++) line[v] = load_weights(codes, step, v, type, product);
+        UNROLLED (int v = 0; v < VECTORS; v++) to->weights[v / 2][step][v % 2] = line[v];
+    }
+}
+
+INLINE void integer_tiles(float *sums, const char *records, Unpacked *slice, long rows, const long product) {
+    for (long count; rows; rows -= count, sums += count * COLUMNS, records += count * RECORD(product)) {
+        count = rows > 8 ? INTEGER_ROWS : rows > INTEGER_ROWS ? 4 : rows;
+        UP_TO_6(0, count, for (long p = 0; p < PANELS; p++) integer_tile(sums + p * PANEL, records, slice, p, N, product))
+    }
+}
+
+OUTLINE void multiply_slice(float *sums, const char *records, Unpacked *slice, long rows, long product) {
+    EACH_INTEGER_PRODUCT(product, integer_tiles(sums, records, slice, rows, N))
+}
+
+OUTLINE void multiply_integers(float *sums, const Linear *job, long first, long rows, const char *codes,
+                               long group_at) {
     const Matrix *matrix = &job->matrix;
     const long type = matrix->type, padded = CEIL_DIV(matrix->inputs, BLOCK) * BLOCK;
     const long tiles = CEIL_DIV(rows, INTEGER_ROWS), slice_bytes = CODE_BYTES(type, SLICE * COLUMNS);
-    const long span = product == WORDS ? MIN(SLICE, matrix->group & -matrix->group) : BLOCK;
-    const long lines = CEIL_DIV(slice_bytes / 64, tiles * PANELS * SLICE / BLOCK);
-    const int has_zeros = matrix->zeros != 0;
     Unpacked slice;
+    slice.has_zeros = matrix->zeros != 0;
+    slice.run = run_blocks(matrix);
+    slice.prefetch_lines = CEIL_DIV(slice_bytes / 64, tiles * PANELS * BLOCKS);
     for (long start = 0, group_end = matrix->group; start < padded; start += SLICE, codes += slice_bytes) {
-        const long depth = MIN(SLICE, padded - start);
-        for (long b = 0; b < depth / BLOCK; b++) {
+        slice.blocks = MIN(SLICE, padded - start) / BLOCK;
+        slice.prefetch_next = codes + SLICES_AHEAD * slice_bytes;
+        for (long b = 0; b < slice.blocks; b++) {
             if (start + b * BLOCK == group_end) group_at += COLUMNS, group_end += matrix->group;
-            __builtin_prefetch(matrix->scales + (group_at + 16 * COLUMNS) * SIZE(matrix->scale_type));
             load_scales(slice.scales[b], matrix, group_at);
-            for (int v = 0; has_zeros && v < VECTORS; v++) slice.zeros[b][v] = load_zeros(matrix, group_at + v * LANES);
+            for (int v = 0; slice.has_zeros && v < VECTORS; v++)
+                slice.zeros[b][v] = load_zeros(matrix, group_at + v * LANES);
         }
-        if (product != BYTES) WHEN(INT8, type, unpack_integers(&slice, codes, depth, N, product))
-        if (product != WORDS) WHEN(INT4, type, unpack_integers(&slice, codes, depth, N, product))
-        if (product != WORDS) WHEN(FP4, type, unpack_integers(&slice, codes, depth, N, product))
-        Prefetch ahead = {codes + SLICES_AHEAD * slice_bytes, lines};
-        const char *records = record_at(job, first, start);
-        for (long row = 0, left = rows; left; row = rows - left) {
-            const long count = left > 8 ? INTEGER_ROWS : left > INTEGER_ROWS ? 4 : left;
-            for (long p = 0; p < PANELS; p++) {
-                UP_TO_6(0, count, integer_tile(sums + row * COLUMNS + p * PANEL, records + row * RECORD(product),
-                                               &slice, p, depth, span, has_zeros, &ahead, N, product))
-            }
-            left -= count;
-        }
+        if (matrix->product == WORDS) unpack_integers(&slice, codes, INT8, WORDS);
+        else EACH_INTEGER_CODE(type, unpack_integers(&slice, codes, N, DOTS))
+        multiply_slice(sums, record_at(job, first, start), &slice, rows, matrix->product);
     }
-    const float *units = units_of(job) + first;
-    for (long r = 0; r < rows; r++)
-        UNROLLED (int c = 0; c < COLUMNS; c += LANES)
-            store(sums, r * COLUMNS + c, F32, load(sums, r * COLUMNS + c, F32) * units[r]);
+}
+
+OUTLINE void multiply_row(float *sums, const Linear *job, long row, long rows, const char *codes, long group_at) {
+    const long type = job->matrix.type, product = job->matrix.product;
+#define ROW(type, product) integer_row(sums, job, row, codes, group_at, type, product)
+    if (MADD_PRODUCTS && product == WORDS) ROW(INT8, WORDS);
+    if (MADD_PRODUCTS && product == BYTES) { WHEN(INT4, type, ROW(N, BYTES)) WHEN(FP4, type, ROW(N, BYTES)) }
+    if (DOT_PRODUCTS && product == DOTS) EACH_INTEGER_CODE(type, ROW(N, DOTS))
 }
 
 /* As `multiply_floats`. `sums` starts at zero. */
@@ -210,13 +275,19 @@ OUTLINE void multiply_quantized(float *sums, const Linear *job, long first, long
     const Matrix *matrix = &job->matrix;
     const long type = matrix->type, group_at = column * CEIL_DIV(matrix->inputs, matrix->group);
     const char *codes = matrix->packed + CODE_BYTES(type, column * CEIL_DIV(matrix->inputs, BLOCK) * BLOCK);
-#define INTEGERS(p) if (PRODUCTS >> p & 1) WHEN(p, matrix->product, multiply_integers(sums, job, first, rows, codes, group_at, N))
-    INTEGERS(WORDS) INTEGERS(BYTES) INTEGERS(DOTS)
-    for (long start = 0; matrix->product == FLOATS && start < matrix->inputs; start += SLICE) {
+    if (matrix->product != FLOATS) {
+        (rows == 1 ? multiply_row : multiply_integers)(sums, job, first, rows, codes, group_at);
+        for (long r = 0; r < rows; r++) {
+            const float unit = units_of(job)[first + r];
+            for (long c = 0; c < COLUMNS; c++) sums[r * COLUMNS + c] *= unit;
+        }
+        return;
+    }
+    for (long start = 0; start < matrix->inputs; start += SLICE, codes += CODE_BYTES(type, SLICE * COLUMNS)) {
         const long depth = MIN(SLICE, matrix->inputs - start);
         float weights[SLICE * COLUMNS] __attribute__((aligned(64)));
-#define UNPACK unpack_floats(weights, codes + CODE_BYTES(N, start * COLUMNS), matrix, group_at, start, depth, N)
-        WHEN(FP8, type, UNPACK) WHEN(INT8, type, UNPACK) WHEN(INT4, type, UNPACK) WHEN(FP4, type, UNPACK)
+        if (type == FP8) unpack_floats(weights, codes, matrix, group_at, start, depth, FP8);
+        else EACH_INTEGER_CODE(type, unpack_floats(weights, codes, matrix, group_at, start, depth, N))
         float32_pass(sums, (const float *)staged_at(job, first, start), (const char *)weights, depth, rows);
     }
 }

@@ -13,7 +13,7 @@ typedef struct {
 /* An input is `x * scale` units. `offsets` start a block's sums, and take the weights' zero point out. */
 typedef struct {
     int8_t x[SLICE];
-    uint32_t scales[SLICE / BLOCK], offsets[SLICE / BLOCK];
+    uint32_t scales[BLOCKS], offsets[BLOCKS];
 } Bytes;
 
 /* Where the dot product wants unsigned weights, this is added to signed ones. */
