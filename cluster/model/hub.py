@@ -13,6 +13,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import tqdm
 
 from cluster.errors import SetupError
+from cluster.model.json_files import MODELOPT_FILE
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
@@ -25,13 +26,26 @@ FINGERPRINT_SAMPLE_BYTES = 4096
 def fetch_model(model: str, *, weights: bool) -> Path:
     """The folder that holds `model`, downloading whatever is not cached. No code or pickle is fetched."""
     folder = Path(model).expanduser()
+    if folder.suffix.lower() == ".gguf":
+        raise _gguf_refusal(model)
     if not folder.is_dir():
         folder = _download(model, DESCRIPTION_FILES + (WEIGHT_FILES if weights else []))
-    if not (folder / "config.json").is_file():
+    has_config, has_weights = (folder / "config.json").is_file(), any(folder.glob("*.safetensors"))
+    # A repository's GGUF files are never downloaded, but by custom its name says that it has them.
+    if not has_weights and (model.lower().endswith("-gguf") or any(folder.glob("*.gguf"))):
+        raise _gguf_refusal(model)
+    if not has_config:
         raise SetupError(f"{model} has no config.json, so it is not a model in the Hugging Face format")
-    if weights and not any(folder.glob("*.safetensors")):
+    if weights and not has_weights:
         raise SetupError(f"{model} has no .safetensors weights; Baton does not load pickled weights")
     return folder
+
+
+def _gguf_refusal(model: str) -> SetupError:
+    return SetupError(
+        f"{model} is in llama.cpp's GGUF format, which Baton cannot serve: "
+        "give the model that it was made from, with --quantization int8 or int4"
+    )
 
 
 def _download(model: str, patterns: list[str]) -> Path:
@@ -76,7 +90,7 @@ def _progress_bars() -> Iterator[type[tqdm]]:
 def weights_fingerprint(folder: Path) -> str:
     """Hashes samples spread over each file, because hashing all of a 140 GB model would take minutes."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob(MODELOPT_FILE)]):
         size = path.stat().st_size
         digest.update(str(size).encode())
         with path.open("rb") as file:

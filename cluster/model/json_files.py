@@ -5,6 +5,8 @@ from pathlib import Path
 
 from cluster.errors import SetupError
 
+MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt declares its quantisation here, and not in config.json.
+
 
 def read_json_object(path: Path) -> dict[str, object]:
     try:

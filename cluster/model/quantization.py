@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from cluster.model.cache_spec import ITEM_BYTES
+
 Code = Literal["fp8", "int8", "int4", "fp4"]
 # How a checkpoint stores a weight. "unquantized" is a weight that Baton quantises as it loads.
 Layout = Literal["unquantized", "unpacked", "packed", "gptq", "gptq_v2", "awq", "mxfp4"]
@@ -43,7 +45,7 @@ class WeightScheme:
 
     def weight_bytes(self, rows: int, columns: range) -> int:
         """The memory that a rank's slice of a weight takes, with its scales and zero points."""
-        group_bytes = (4 if self.scale_dtype == "float32" else 2) + self.zero_points
+        group_bytes = ITEM_BYTES[self.scale_dtype] + self.zero_points
         groups = len(columns) // self.group_within(columns)
         return rows * (len(columns) * self.bits // 8 + groups * group_bytes)
 
@@ -64,6 +66,10 @@ class QuantizationSpec:
     @property
     def name(self) -> str:
         return f"{self.method} {'+'.join(dict.fromkeys(scheme.name for scheme in self.schemes))}"
+
+    @property
+    def unserved(self) -> str | None:
+        return next((scheme.unserved for scheme in self.schemes if scheme.unserved), None)
 
     @property
     def alignment(self) -> int:

@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from cluster.errors import SetupError
-from cluster.model.json_files import read_json_object
-from cluster.model.quantization import QuantizationSpec, WeightScheme, quantize_on_load
+from cluster.model.json_files import MODELOPT_FILE, read_json_object
+from cluster.model.quantization import Code, QuantizationSpec, WeightScheme, quantize_on_load
+from cluster.model.quantization_config import read_quantization
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -46,7 +47,17 @@ class ModelSpec:
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    return spec_from_config(read_json_object(folder / "config.json"))
+    return spec_from_config(read_model_config(folder))
+
+
+def read_model_config(folder: Path) -> dict[str, object]:
+    """The contents of config.json, with the quantisation that ModelOpt declares in a file of its own."""
+    config = read_json_object(folder / "config.json")
+    if (folder / MODELOPT_FILE).is_file():
+        declared = read_json_object(folder / MODELOPT_FILE).get("quantization")
+        if isinstance(declared, dict) and declared.get("quant_algo"):
+            config["quantization_config"] = declared
+    return config
 
 
 def spec_from_config(
@@ -62,6 +73,9 @@ def spec_from_config(
     """
     from transformers import AutoConfig
 
+    declared = given.get("quantization_config")
+    float32 = "float32" in (given.get("dtype"), given.get("torch_dtype"))
+    quantized = read_quantization(declared, "float32" if float32 else "bfloat16") if declared else None
     try:
         config = AutoConfig.for_model(**deepcopy(given))  # type: ignore[arg-type]
     except Exception as error:  # Each of transformers' validators raises a type of its own.
@@ -74,7 +88,13 @@ def spec_from_config(
     if heads % kv_heads:
         raise SetupError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
     head_dim, mlp_size = _count(config, "head_dim", hidden_size // heads), _count(config, "intermediate_size")
-    widths = math.gcd(hidden_size, heads * head_dim, mlp_size)
+    if quantization and not (quantized and quantized.schemes):
+        widths = math.gcd(hidden_size, heads * head_dim, mlp_size)
+        quantized = quantize_on_load(cast(Code, quantization), widths, on_gpu=on_gpu)
+    elif quantization and quantized and quantization not in {scheme.code for scheme in quantized.schemes}:
+        raise SetupError(
+            f"the checkpoint is already in {quantized.name}, so drop --quantization {quantization}"
+        )
     settings = config.to_dict() | {"transformers_version": None}
     return ModelSpec(
         layers=_count(config, "num_hidden_layers"),
@@ -87,7 +107,7 @@ def spec_from_config(
         max_positions=_count(config, "max_position_embeddings"),
         digest=hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16],
         config=config,
-        quantization=quantize_on_load(quantization, widths, on_gpu=on_gpu) if quantization else None,
+        quantization=quantized,
         kv_cache_dtype=kv_cache_dtype,
     )
 

@@ -110,7 +110,7 @@ class RandomWeights:
             out.uniform_(-bound, bound, generator=torch.Generator(out.device).manual_seed(_seed(wanted)))
 
     def whole(self, name: str) -> Tensor:
-        raise SetupError(f"random weights have no {name}: use a 16-bit model's config with --quantization")
+        raise KeyError(name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import torch
 
-from cluster.errors import SetupError
-from cluster.model.json_files import read_json_object
 from cluster.model.memory import ShardSize
+from cluster.model.quantization_config import refusal
 from cluster.model.sharding import Shard, shards_of
-from cluster.model.spec import ModelSpec, spec_from_config
+from cluster.model.spec import ModelSpec, read_model_config, spec_from_config
 from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import DTYPES
@@ -24,11 +23,12 @@ def read_supported_spec(
     folder: Path, quantization: str | None = None, kv_cache_dtype: str = "auto", *, on_gpu: bool = False
 ) -> ModelSpec:
     """Checks the family first, since another family's config would fail with a less helpful message."""
-    config = read_json_object(folder / "config.json")
+    config = read_model_config(folder)
     check_supported(config)
-    if config.get("quantization_config"):
-        raise SetupError("quantization_config in config.json is not supported yet")
-    return spec_from_config(config, quantization, kv_cache_dtype, on_gpu=on_gpu)
+    spec = spec_from_config(config, quantization, kv_cache_dtype, on_gpu=on_gpu)
+    if spec.quantization and spec.quantization.unserved:
+        raise refusal(spec.quantization.unserved)
+    return spec
 
 
 def load_model(

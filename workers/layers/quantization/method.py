@@ -11,7 +11,9 @@ from workers.kernels.interface import Kernels, Linear
 from workers.kernels.quantized import QuantizedWeight
 from workers.layers.linear import Projection, bias_bytes, read_bias
 from workers.layers.quantization.on_load import read_and_quantize
-from workers.layers.weights import WeightReader
+from workers.layers.quantization.readers import READERS
+from workers.layers.quantization.stored import StoredModule
+from workers.layers.weights import RandomWeights, WeightReader
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +32,18 @@ class QuantizedLinearMethod:
             raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: lower --tp")
         if reader.device.type == "meta":  # The model is only being measured.
             return lambda x: x
-        weight = _stacked([read_and_quantize(self.scheme, each, reader) for each in projections])
+        weight = _stacked([self._read(each, reader) for each in projections])
         return kernels.quantized_linear(weight, read_bias(projections, reader), reader.dtype, gated=gated)
+
+    def _read(self, projection: Projection, reader: WeightReader) -> QuantizedWeight:
+        scheme = self.scheme
+        if scheme.layout == "unquantized":
+            return read_and_quantize(scheme, projection, reader)
+        if isinstance(reader.weights, RandomWeights):  # A benchmark needs only codes of the right size.
+            group = scheme.group_within(range(projection.inputs.size))
+            scheme = replace(scheme, code="int4" if scheme.bits == 4 else scheme.code, group_size=group)
+            return read_and_quantize(scheme, projection, reader)
+        return READERS[scheme.layout](StoredModule(scheme, projection, reader))
 
 
 def _stacked(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:

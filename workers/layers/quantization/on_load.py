@@ -37,7 +37,7 @@ def read_and_quantize(scheme: WeightScheme, projection: Projection, reader: Weig
     return QuantizedWeight(
         code=scheme.code,
         codes=torch.cat(codes),
-        scales=torch.cat(scales)[:, stored_groups(scheme, inputs.keep, reader.device) - groups.start],
+        scales=torch.cat(scales)[:, stored_groups(scheme, inputs.keep) - groups.start],
         group_size=scheme.group_within(inputs.keep),
     )
 
