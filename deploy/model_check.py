@@ -34,7 +34,9 @@ def check_model(settings: Settings, *, in_host_memory: bool) -> None:
 def _check(settings: Settings, in_host_memory: bool) -> None:
     from workers.models.loader import read_supported_spec, size_worker
 
-    spec = read_supported_spec(Path(settings.model), settings.quantization, settings.kv_cache_dtype)
+    spec = read_supported_spec(
+        Path(settings.model), settings.quantization, settings.kv_cache_dtype, on_gpu=not in_host_memory
+    )
     settings.context_limit(spec.max_positions)
     workers = [size_worker(spec, tp, settings.dtype) for tp in settings.worker_tps]
     if in_host_memory:

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from cluster.config.settings import PAGE_SIZE
+from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.memory import GIB, Footprint, Limits, ShardSize, size_text
-from cluster.model.spec import ModelSpec
+from cluster.model.spec import ModelSpec, spec_from_config
 from loadgen.simulation.cost.cards import CARDS
 
 FORMAT_VERSION = 1
@@ -28,6 +28,7 @@ class WorkerFit:
     dtype: str
     limits: Limits
     gpus_per_node: int = 8
+    utilization: float = Settings.gpu_memory_utilization
 
     @property
     def spans_nodes(self) -> bool:
@@ -45,7 +46,7 @@ class WorkerFit:
         for size in self.ranks():
             used = memory.footprint(size, self.limits, gpu=True)
             token_bytes = size.cache.bytes_per_token
-            ranks.append((used, token_bytes, memory.gpu_pool_bytes(used, self.card_bytes)))
+            ranks.append((used, token_bytes, memory.gpu_pool_bytes(used, self.card_bytes, self.utilization)))
         return min(ranks, key=lambda rank: rank[2] / rank[1] if rank[2] > 0 else rank[2])
 
     @property
@@ -64,6 +65,11 @@ def fit(
     tp: Annotated[int, typer.Option(help="GPUs in a worker.")] = 1,
     gpus_per_node: Annotated[int, typer.Option(help="A worker never spans nodes.")] = 8,
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="fp8, int8 or int4, for a 16-bit model.")] = None,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
+    gpu_memory_utilization: Annotated[
+        float, typer.Option(help="The share of a GPU's memory that may be filled.")
+    ] = Settings.gpu_memory_utilization,
     max_model_len: Annotated[int | None, typer.Option(help="Context limit; default: the model's.")] = None,
     max_batch_size: Annotated[int | None, typer.Option(help="Sequences in a step.")] = None,
     max_step_tokens: Annotated[int | None, typer.Option(help="Tokens in a step.")] = None,
@@ -74,18 +80,21 @@ def fit(
     from cluster.model.hub import fetch_model
     from workers.models.loader import read_supported_spec
 
-    sizes = {
+    flags = {
+        "quantization": quantization,
+        "kv_cache_dtype": kv_cache_dtype,
+        "gpu_memory_utilization": gpu_memory_utilization,
         "max_model_len": max_model_len,
         "max_batch_size": max_batch_size,
         "max_step_tokens": max_step_tokens,
     }
-    settings = parse_settings({"model": model, "tp": tp, "dtype": dtype, **sizes})
+    settings = parse_settings({"model": model, "tp": tp, "dtype": dtype, **flags})
     card_bytes = _card_bytes(gpu)
     if gpus_per_node < 1:
         raise SetupError(f"--gpus-per-node must be at least 1, not {gpus_per_node}")
-    spec = read_supported_spec(fetch_model(model, weights=False))
+    spec = read_supported_spec(fetch_model(model, weights=False), quantization, kv_cache_dtype, on_gpu=True)
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
-    worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node)
+    worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node, gpu_memory_utilization)
     print(json.dumps(_summary(worker), indent=2) if as_json else _report(worker, model))
 
 
@@ -106,12 +115,17 @@ def _suggestions(worker: WorkerFit) -> list[str]:
     context = worker.limits.max_model_len
     if worker.kv_tokens >= context:
         return []
-    small_steps = replace(worker.limits, max_batch_size=32, max_step_tokens=512, staging_tokens=1024)
+    small_steps = replace(
+        worker.limits, max_batch_size=32, max_step_tokens=512, staging_tokens=1024, graph_tokens=512
+    )
     wider = [tp for tp in SUGGESTED_TPS if worker.tp < tp <= worker.spec.heads]
     tps = [worker.gpus_per_node] if worker.spans_nodes else wider
+    codes = () if worker.spec.quantization else ("fp8", "int4")
     kinds = [
         {f"--tp {tp}": replace(worker, tp=tp) for tp in tps},
         {"--dtype bfloat16": replace(worker, dtype="bfloat16")},
+        {f"--quantization {code}": _quantized(worker, code) for code in codes},
+        {"--kv-cache-dtype fp8": replace(worker, spec=replace(worker.spec, kv_cache_dtype="fp8"))},
         {"--max-batch-size 32 --max-step-tokens 512": replace(worker, limits=small_steps)},
         {f"--gpu {name}": replace(worker, card_bytes=card.memory_bytes) for name, card in CARDS.items()},
     ]
@@ -122,6 +136,11 @@ def _suggestions(worker: WorkerFit) -> list[str]:
                 suggestions.append(f"{flags} leaves {changed.kv_tokens:,} KV tokens")
                 break
     return suggestions or ["no single change is enough: use a whole node of larger GPUs, or a smaller model"]
+
+
+def _quantized(worker: WorkerFit, code: str) -> WorkerFit:
+    spec = spec_from_config(worker.spec.config.to_dict(), code, worker.spec.kv_cache_dtype, on_gpu=True)
+    return replace(worker, spec=spec)
 
 
 def _rows(used: Footprint) -> dict[str, int]:
@@ -139,6 +158,9 @@ def _summary(worker: WorkerFit) -> dict[str, object]:
         "kv_bytes_per_token_per_gpu": token_bytes,
         "kv_tokens": worker.kv_tokens,
         "max_model_len": worker.limits.max_model_len,
+        "quantization": worker.spec.quantization_name,
+        "kv_cache_dtype": worker.ranks()[0].cache.dtype,
+        "gpu_memory_utilization": worker.utilization,
         "tp": worker.tp,
         "gpus_per_node": worker.gpus_per_node,
         "gpu_bytes": worker.card_bytes,

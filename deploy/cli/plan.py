@@ -34,7 +34,7 @@ def plan(
     hardware = choose_hardware(config.gpu, config.calibrate, config.gpus_per_node, ranks)
     workload = plan_workload(config)
     model_folder = fetch_model(model, weights=False)
-    shape = read_model_shape(model_folder, base.quantization, base.kv_cache_dtype, base.dtype)
+    shape = read_model_shape(model_folder, base, on_gpu=hardware.on_gpu)
     planner = Planner(config, base, CostModel(shape, hardware), workload)
     folder = make_folder(out, "plan")
 

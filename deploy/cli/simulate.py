@@ -49,9 +49,7 @@ def simulate(settings: Settings, load: SimulationConfig, out: Out = None) -> Non
         )
     plan(load, TokenCounter(), None)
     model = fetch_model(settings.model, weights=False)
-    cost = CostModel(
-        read_model_shape(model, settings.quantization, settings.kv_cache_dtype, settings.dtype), hardware
-    )
+    cost = CostModel(read_model_shape(model, settings, on_gpu=hardware.on_gpu), hardware)
     context = context_of(settings, cost)
     folder = make_folder(out, "simulate")
 

@@ -35,7 +35,8 @@ def test_it_agrees_with_the_model_and_with_transformers(tmp_path, config):
         assert KvCache(size.cache, 1, 1, None, "meta").tensor.nbytes == answer["kv_bytes_per_token_per_gpu"]
     assert answer["fits"] and answer["kv_bytes_per_token"] == 320 * 1024
     pool = answer["kv_tokens"] * answer["kv_bytes_per_token_per_gpu"]
-    assert 0.98 < (pool + sum(answer["bytes_per_gpu"].values())) / answer["gpu_bytes"] < 1
+    filled = (pool + sum(answer["bytes_per_gpu"].values())) / answer["gpu_bytes"]
+    assert filled == pytest.approx(answer["gpu_memory_utilization"], abs=1e-4)
 
 
 def test_a_pair_of_h100s_holds_less_than_one_full_context(tmp_path):
@@ -44,6 +45,16 @@ def test_a_pair_of_h100s_holds_less_than_one_full_context(tmp_path):
     assert f"--max-model-len {answer['kv_tokens']}" in answer["suggestions"][0]
     assert fit_json(tmp_path, "--tp", "2", "--max-model-len", "8192")["suggestions"] == []
     assert f"{answer['kv_tokens']:,} KV tokens" in fit(tmp_path, "--tp", "2")
+
+
+def test_fp8_weights_and_kv_give_a_pair_of_h100s_half_a_million_tokens(tmp_path):
+    flags = ["--tp", "2", "--kv-cache-dtype", "fp8"]
+    by_flag = fit_json(config_folder(tmp_path, LLAMA_70B), *flags, "--quantization", "fp8")
+    assert by_flag["kv_tokens"] >= 500_000 and by_flag["kv_bytes_per_token"] == 160 * 1024
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert fit_json(tmp_path, *flags) == by_flag | {"quantization": "modelopt fp8"}
+    lost = by_flag["kv_tokens"] - fit_json(tmp_path, *flags, "--gpu-memory-utilization", "0.88")["kv_tokens"]
+    assert lost == pytest.approx(0.1 * by_flag["gpu_bytes"] / (80 * 1024), abs=16)
 
 
 def test_a_worker_never_spans_nodes(tmp_path):
@@ -76,6 +87,9 @@ def test_every_suggestion_works(tmp_path, flags):
         (["--gpus-per-node", "0"], "--gpus-per-node"),
         (["--tp", "65"], "64 attention heads"),
         (["--dtype", "int4"], "--dtype"),
+        (["--quantization", "fp4"], "--quantization"),
+        (["--kv-cache-dtype", "int8"], "--kv-cache-dtype"),
+        (["--gpu-memory-utilization", "98"], "--gpu-memory-utilization"),
         (["--max-model-len", "200000"], "131072"),
     ],
 )

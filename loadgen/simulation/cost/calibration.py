@@ -11,6 +11,7 @@ import numpy as np
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
+from cluster.model.cache_spec import ITEM_BYTES
 from cluster.model.json_files import read_json_object
 from loadgen.simulation.cost.cards import CARDS, Card, card_named
 from loadgen.simulation.cost.hardware import Constants, Hardware
@@ -79,7 +80,8 @@ def read_timings(path: Path) -> Timings:
             steps=_tables(steps, ("sequences", "query", "context", "ms")),
             host=_tables(host, ("sequences", "ms")),
         )
-        if report["format_version"] == 1 and timings.steps and timings.steps.keys() == timings.host.keys():
+        complete = timings.steps and timings.steps.keys() == timings.host.keys()
+        if report["format_version"] == 1 and complete and about["dtype"] in ITEM_BYTES:
             return timings
     except (KeyError, TypeError, ValueError):
         pass

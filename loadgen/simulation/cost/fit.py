@@ -17,9 +17,8 @@ import typer
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_model
-from cluster.model.json_files import read_json_object
+from cluster.model.spec import read_model_config
 from loadgen.simulation.cost.closed_loop import ClosedLoop
-from loadgen.simulation.cost.formats import read_formats
 from loadgen.simulation.cost.hardware import Constants, Hardware
 from loadgen.simulation.cost.model import WorkerCost
 from loadgen.simulation.cost.shape import ModelShape, shape_from_config
@@ -59,10 +58,10 @@ def read_measurements(path: Path, configs: Path | None = None) -> list[Measureme
     @cache
     def shape_of(model: str, fp8: bool) -> ModelShape:
         folder = configs / model if configs else fetch_model(model, weights=False)
-        config = read_json_object(folder / "config.json")
-        stored, fp8_kv = read_formats(folder, config, None, "auto")
+        config = read_model_config(folder)
+        quantization = "fp8" if fp8 and not config.get("quantization_config") else None
         # The file does not record KV types either. A run in FP8 is taken to keep its KV in FP8.
-        return shape_from_config(config, "auto", stored or ("fp8" if fp8 else None), fp8_kv or fp8)
+        return shape_from_config(config, "auto", quantization, "fp8" if fp8 else "auto")
 
     @cache
     def worker_of(model: str, fp8: bool, system: str, tp: int) -> tuple[WorkerCost, int]:

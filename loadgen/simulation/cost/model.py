@@ -1,17 +1,15 @@
 """The time and the memory of one worker. docs/internals/cost-model.md explains the terms."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
-from cluster.model.sharding import shards_of
-from loadgen.simulation.cost.formats import FORMATS, WeightFormat
 from loadgen.simulation.cost.hardware import Hardware
-from loadgen.simulation.cost.shape import ModelShape
+from loadgen.simulation.cost.shape import Matrices, ModelShape
 
 # Between its products, a layer reads or writes each token's hidden state about this many times.
 HIDDEN_PASSES = 10
@@ -29,29 +27,26 @@ class WorkerCost:
         self.shape, self.hardware, self.tp, self.on_gpu = shape, hardware, tp, hardware.on_gpu
         spec, card, constants = shape.spec, hardware.card, hardware.constants
         dtype = hardware.auto_dtype if shape.dtype == "auto" else shape.dtype
-        self._sizes = [shape.size_of(shard, dtype) for shard in shards_of(spec, tp)]
+        self._sizes = shape.ranks(tp, dtype)
         size = max(self._sizes, key=lambda size: size.weight_bytes)
-        shard, counts, plain = size.shard, shape.weights_of(size.shard), FORMATS[dtype]
+        shard = size.shard
 
-        self.head_token_bytes = size.cache.bytes_per_head_token // (size.item_bytes if shape.fp8_kv else 1)
+        self.head_token_bytes = size.cache.bytes_per_head_token
         self.kv_bytes_per_token = spec.kv_heads * self.head_token_bytes  # of the whole model, as it is sent
         self.stored_heads = sum(len(size.shard.kv_heads) for size in self._sizes)
         self._rank_token_bytes = len(shard.kv_heads) * self.head_token_bytes
 
         bandwidth = 1e9 * card.memory_gb_per_s
 
-        def matrices(count: int, weights: WeightFormat) -> tuple[float, float]:
-            """The seconds to read `count` weights, and to multiply one token by them."""
-            read_s = count * weights.item_bytes / (bandwidth * constants.memory_share)
-            return read_s, 2 * count / (card.flops(weights.product) * constants.compute_share)
+        def seconds(matrices: Matrices) -> tuple[float, float]:
+            """To read the matrices, and to multiply one token by them."""
+            read_s = matrices.bytes / (bandwidth * constants.memory_share)
+            return read_s, 2 * matrices.count / (card.flops(matrices.product) * constants.compute_share)
 
-        self._overlap = constants.overlap
-        self._dense = matrices(counts.dense, shape.weights or plain)
-        self._head = matrices(counts.head, plain)
-        self._experts, self._expert_odds = (0.0, 0.0), 0.0
+        self._overlap, self._expert_odds = constants.overlap, 0.0
+        self._dense, self._experts, self._head = map(seconds, shape.matrices_of(shard, dtype))
         self._fixed_s = spec.layers * constants.layer_s
         if experts := shape.experts:
-            self._experts = matrices(counts.experts, experts.weights or plain)
             self._expert_odds = experts.per_token / experts.count
             self._fixed_s += spec.layers * constants.expert_layer_s
 
@@ -65,24 +60,22 @@ class WorkerCost:
 
         self._kv_s = self._rank_token_bytes / (bandwidth * constants.kv_share)
         pair_flops = 4 * spec.layers * len(shard.heads) * spec.head_dim
-        self._pair_s = pair_flops / (card.flops(plain.product) * constants.attention_share)
-        self._window = max(shape.windows)
-        self._sliding = sum(window > 0 for window in shape.windows) / spec.layers
+        self._pair_s = pair_flops / (card.flops(dtype) * constants.attention_share)
+        windows = [layer.window for layer in size.cache.layers]
+        self._window, self._sliding = max(windows), sum(window > 0 for window in windows) / spec.layers
 
     def kv_tokens(self, settings: Settings, role: str) -> int:
         """The size of the worker's KV pool, or 0 if the worker would refuse to start."""
         limits = memory.limits_of(settings, role, self.shape.spec, gpu=self.on_gpu)
         card_bytes, rooms = self.hardware.card.memory_bytes, []
         for size in self._sizes:
-            token_bytes = len(size.shard.kv_heads) * self.head_token_bytes
             used = memory.footprint(size, limits, gpu=self.on_gpu)
-            used = replace(used, staging=limits.staging_tokens * token_bytes)  # KV may be in FP8.
             if self.on_gpu:
-                room = memory.gpu_pool_bytes(used, card_bytes)
+                room = memory.gpu_pool_bytes(used, card_bytes, settings.gpu_memory_utilization)
             else:
                 ranks = sum(settings.worker_tps)
                 room = memory.host_pool_bytes(used, card_bytes - ranks * (used.weights + used.runtime), ranks)
-            rooms.append(room // (token_bytes * PAGE_SIZE))
+            rooms.append(room // (size.cache.bytes_per_token * PAGE_SIZE))
         pages = min(rooms)
         needed = _pages(settings.kv_tokens or min(memory.LEAST_KV_TOKENS, limits.max_model_len))
         if pages < needed:

@@ -1,21 +1,21 @@
 """What the cost model knows of a model, read from its config alone.
 
-Reading a shape imports transformers and torch. The shape itself holds only numbers, so a process that
-unpickles one needs neither.
+Reading a shape or sizing its ranks imports transformers and torch. The shape holds only plain data and keeps
+the sizes that it has measured, so a process that unpickles one needs neither.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec, LayerCache
-from cluster.model.json_files import read_json_object
 from cluster.model.memory import ShardSize
-from cluster.model.sharding import Shard
-from cluster.model.spec import ModelSpec, spec_from_config
-from loadgen.simulation.cost.formats import FORMATS, WeightFormat, read_formats
+from cluster.model.quantization import HEAD, WeightScheme
+from cluster.model.sharding import Shard, shards_of
+from cluster.model.spec import ModelSpec, read_model_config, spec_from_config
 
 # A config that sets one of these keys has layers whose cost the model cannot work out.
 UNMODELLED = {
@@ -38,33 +38,25 @@ UNMODELLED = {
 class Experts:
     count: int
     per_token: int
-    weights: WeightFormat | None  # if they are quantised
 
 
 @dataclass(frozen=True, slots=True)
-class ShardWeights:
-    """How many parameters of each kind one rank holds."""
+class Matrices:
+    """The weights of one kind that a rank multiplies by."""
 
-    dense: int  # in the matrices that every token is multiplied by
-    experts: int
-    head: int
-    other: int  # the embedding unless it is the head, norms, biases and the experts' routers
+    count: int
+    bytes: float
+    product: str  # the type that the device multiplies in
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelShape:
     spec: ModelSpec  # It has no `config`. With experts, `mlp_size` is the width of one expert.
     dtype: str  # of activations, and of whatever is not quantised; "auto" is left to the device
-    weights: WeightFormat | None  # of the dense matrices, if they are quantised
-    fp8_kv: bool
     experts: Experts | None
-    windows: tuple[int, ...]  # Each layer reads this many latest tokens, or all if 0.
-    tied_head: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    head_norms: bool
     unserved: tuple[str, ...]  # what Baton lacks to serve the model
+    config: Mapping[str, Any]  # the contents of config.json
+    _sizes: dict[tuple[int, str], list[ShardSize]] = field(default_factory=dict, compare=False)
 
     @property
     def caveat(self) -> str | None:
@@ -73,53 +65,74 @@ class ModelShape:
             return None
         return f"Baton cannot yet serve {' or '.join(self.unserved)}, so these figures are a projection."
 
-    def weights_of(self, shard: Shard) -> ShardWeights:
+    def matrices_of(self, shard: Shard, dtype: str) -> tuple[Matrices, Matrices, Matrices]:
+        """Those that every token is multiplied by, the experts, and the head."""
         spec, hidden = self.spec, self.spec.hidden_size
-        queries, keys = len(shard.heads) * spec.head_dim, len(shard.kv_heads) * spec.head_dim
-        mlp, table = 3 * hidden * len(shard.mlp), hidden * len(shard.vocab)
-        experts = self.experts.count if self.experts else 0
-        first = shard.rank == 0  # Only this rank adds the bias of a sum over ranks.
-        small = (2 + experts) * hidden + self.head_norms * 2 * spec.head_dim
-        small += self.qkv_bias * (queries + 2 * keys) + self.output_bias * first * hidden
-        small += self.mlp_bias * (2 * len(shard.mlp) + first * hidden)
-        return ShardWeights(
-            dense=spec.layers * (2 * hidden * (queries + keys) + (0 if experts else mlp)),
-            experts=spec.layers * experts * mlp,
-            head=table,
-            other=spec.layers * small + hidden + (0 if self.tied_head else table),
+        attention = 2 * spec.layers * hidden * (len(shard.heads) + len(shard.kv_heads)) * spec.head_dim
+        mlp = 3 * spec.layers * hidden * len(shard.mlp)
+        # A middle layer stands for all, since the first and the last may be left unquantised.
+        layer = f"model.layers.{spec.layers // 2}"
+        dense = (attention, "self_attn.q_proj") if self.experts else (attention + mlp, "mlp.up_proj")
+        experts = self.experts.count * mlp if self.experts else 0
+        return (
+            _matrices(dense[0], hidden, spec.scheme_of(f"{layer}.{dense[1]}"), dtype),
+            _matrices(experts, hidden, spec.scheme_of(f"{layer}.mlp.experts.0.up_proj"), dtype),
+            _matrices(hidden * len(shard.vocab), hidden, spec.scheme_of(HEAD), dtype),
         )
 
-    def size_of(self, shard: Shard, dtype: str) -> ShardSize:
-        """What the loader would measure, for models that it cannot build too. The cache is in `dtype`."""
-        counts, plain = self.weights_of(shard), FORMATS[dtype]
-        weight_bytes = (counts.head + counts.other) * plain.item_bytes
-        weight_bytes += counts.dense * (self.weights or plain).item_bytes
-        weight_bytes += counts.experts * ((self.experts and self.experts.weights) or plain).item_bytes
-        layers = tuple(LayerCache(self.spec.head_dim, dtype, window) for window in self.windows)
-        cache = CacheSpec(layers, shard.kv_heads)
-        return ShardSize(self.spec, shard, ITEM_BYTES[dtype], int(weight_bytes), cache)
+    def ranks(self, tp: int, dtype: str) -> list[ShardSize]:
+        if (tp, dtype) not in self._sizes:
+            self._sizes[tp, dtype] = [replace(size, spec=self.spec) for size in self._measure(tp, dtype)]
+        return self._sizes[tp, dtype]
+
+    def _measure(self, tp: int, dtype: str) -> list[ShardSize]:
+        from workers.models.loader import size_worker  # It imports torch.
+
+        spec = replace(self.spec, config=spec_from_config(_text_config(self.config)).config)
+        if _has_family(self.config):
+            return size_worker(spec, tp, dtype)
+        return [self._estimate(spec, shard, dtype) for shard in shards_of(spec, tp)]
+
+    def _estimate(self, spec: ModelSpec, shard: Shard, dtype: str) -> ShardSize:
+        """A family that Baton cannot build is taken to be a Llama, with or without experts."""
+        from workers.layers.attention import window_of  # It imports torch.
+
+        tied = self.config.get("tie_word_embeddings", getattr(spec.config, "tie_word_embeddings", False))
+        norms_and_routers = spec.layers * (2 + (self.experts.count if self.experts else 0)) + 1
+        vectors = norms_and_routers + (0 if tied else len(shard.vocab))
+        weight_bytes = vectors * spec.hidden_size * ITEM_BYTES[dtype]
+        weight_bytes += int(sum(matrices.bytes for matrices in self.matrices_of(shard, dtype)))
+        kv_dtype = "float8_e4m3fn" if spec.kv_cache_dtype == "fp8" else dtype
+        slides = getattr(spec.config, "sliding_window", None)
+        windows = [window_of(spec, index) if slides else 0 for index in range(spec.layers)]
+        cache = CacheSpec(
+            tuple(LayerCache(spec.head_dim, kv_dtype, each) for each in windows), shard.kv_heads
+        )
+        return ShardSize(spec, shard, ITEM_BYTES[dtype], weight_bytes, cache)
 
 
-def read_model_shape(
-    folder: Path, quantization: str | None = None, kv_cache_dtype: str = "auto", dtype: str = "auto"
-) -> ModelShape:
-    config = read_json_object(folder / "config.json")
-    return shape_from_config(config, dtype, *read_formats(folder, config, quantization, kv_cache_dtype))
+def read_model_shape(folder: Path, settings: Settings, *, on_gpu: bool = True) -> ModelShape:
+    types = settings.dtype, settings.quantization, settings.kv_cache_dtype
+    return shape_from_config(read_model_config(folder), *types, on_gpu=on_gpu)
 
 
 def shape_from_config(
-    given: Mapping[str, Any], dtype: str = "auto", quantized: str | None = None, fp8_kv: bool = False
+    given: Mapping[str, Any],
+    dtype: str = "auto",
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    *,
+    on_gpu: bool = True,
 ) -> ModelShape:
-    """`given` is the contents of config.json, and `quantized` is a key of `FORMATS`."""
-    if dtype not in ("auto", *ITEM_BYTES):
-        raise SetupError(f"--dtype must be one of auto, {', '.join(ITEM_BYTES)}, not {dtype!r}")
-    text = given["text_config"] if isinstance(given.get("text_config"), dict) else given
+    """`given` is the contents of config.json, and the types are the settings of those names."""
+    text = _text_config(given)
     for feature, keys in UNMODELLED.items():
         if key := next((key for key in keys if text.get(key)), None):
             raise SetupError(f"the cost model does not cover {feature} ({key} in config.json)")
-    spec = spec_from_config(text)
-    config, family = spec.config, spec.config.model_type
-    weights = FORMATS[quantized] if quantized else None
+    spec = spec_from_config(text, quantization, kv_cache_dtype, on_gpu=on_gpu)
+    config = spec.config
+    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise SetupError(f"the cost model does not cover {min(unknown)} (layer_types in config.json)")
 
     def value(*keys: str) -> int:
         return next((found for key in keys if (found := getattr(config, key, None))), 0)
@@ -129,38 +142,33 @@ def shape_from_config(
         per_token = value("num_experts_per_tok")
         if not 1 <= per_token <= count:
             raise SetupError(f"num_experts_per_tok in config.json must be from 1 to {count}, not {per_token}")
-        experts = Experts(count, per_token, weights)
-    unserved = {
-        "mixtures of experts": experts,
-        f"the {given.get('model_type')} family": not experts and not _has_family(given),
-        f"{quantized} weights": quantized,
-        "an FP8 KV cache": fp8_kv,
-    }
-    attention_bias = family != "mistral" and bool(value("attention_bias"))
+        experts = Experts(count, per_token)
+    unserved = (
+        experts and "mixtures of experts",
+        not experts and not _has_family(given) and f"the {given.get('model_type')} family",
+        spec.quantization and spec.quantization.unserved,
+    )
     return ModelShape(
         spec=replace(spec, mlp_size=value("moe_intermediate_size") or spec.mlp_size, config=None),  # type: ignore[arg-type]
         dtype=dtype,
-        weights=None if experts and quantized == "mxfp4" else weights,  # MXFP4 is used for experts alone.
-        fp8_kv=fp8_kv,
         experts=experts,
-        windows=_windows(spec),
-        tied_head=bool(given.get("tie_word_embeddings", value("tie_word_embeddings"))),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias and family != "qwen2",
-        mlp_bias=family == "llama" and bool(value("mlp_bias")),
-        head_norms=family.startswith("qwen3"),
-        unserved=tuple(what for what, lacking in unserved.items() if lacking),
+        unserved=tuple(what for what in unserved if what),
+        config=given,
     )
 
 
-def _windows(spec: ModelSpec) -> tuple[int, ...]:
-    from workers.layers.attention import window_of  # It imports torch.
+def _matrices(count: int, width: int, scheme: WeightScheme | None, dtype: str) -> Matrices:
+    if not scheme:
+        return Matrices(count, count * ITEM_BYTES[dtype], dtype)
+    product = scheme.code if scheme.bits == 8 and scheme.quantized_inputs else dtype
+    return Matrices(count, count * scheme.weight_bytes(1, range(width)) / width, product)
 
-    if spec.config.model_type == "llama" or not getattr(spec.config, "sliding_window", None):
-        if unknown := set(getattr(spec.config, "layer_types", None) or ()) - {"full_attention"}:
-            raise SetupError(f"the cost model does not cover {min(unknown)} (layer_types in config.json)")
-        return (0,) * spec.layers
-    return tuple(window_of(spec, index) for index in range(spec.layers))
+
+def _text_config(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A multimodal model nests its decoder's config, but declares its quantisation at the top."""
+    if not isinstance(given.get("text_config"), dict):
+        return given
+    return {"quantization_config": given.get("quantization_config"), **given["text_config"]}
 
 
 def _has_family(config: Mapping[str, Any]) -> bool:

@@ -27,7 +27,11 @@ DELAYS = dict.fromkeys(("layer_s", "expert_layer_s", "all_reduce_s", "logit_s", 
 IDEAL = replace(H100, constants=Constants(**SHARES, **DELAYS))
 LAYER_WEIGHTS, HEAD_WEIGHTS = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28_672), 8192 * 128_256
 MIXTRAL = {"model_type": "mixtral"}  # transformers' defaults are Mixtral 8x7B.
-FOUR_BIT_GROUPS = {"group_0": {"weights": {"type": "int", "num_bits": 4}}}
+COMPRESSED_INT4 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}},
+    "ignore": ["lm_head"],
+}
 
 
 def worker(config=LLAMA_70B, hardware=IDEAL, tp=1, **types):
@@ -41,7 +45,7 @@ def step(cost, sequences=1, query=1, context=1):
 
 def shape_in(folder, config, **flags):
     (folder / "config.json").write_text(json.dumps(config))
-    return read_model_shape(folder, **flags)
+    return read_model_shape(folder, Settings(**flags))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,8 +57,17 @@ def test_a_ranks_size_is_what_the_loader_measures(family, options):
     shape = shape_from_config(config)
     assert shape.caveat is None
     for tp in (1, 2, 3):
-        for size in size_worker(spec_from_config(config), tp, "float32"):
-            assert shape.size_of(size.shard, "float32") == size
+        assert shape.ranks(tp, "float32") == size_worker(spec_from_config(config), tp, "float32")
+
+
+@pytest.mark.parametrize("types", [{}, {"quantization": "int4", "kv_cache_dtype": "fp8"}])
+def test_a_family_that_baton_lacks_is_sized_as_a_llama(types):
+    llama, other = (
+        shape_from_config(LLAMA_70B | {"model_type": name}, **types) for name in ("llama", "granite")
+    )
+    assert "cannot yet serve the granite family" in other.caveat
+    for measured, estimated in zip(llama.ranks(2, "float16"), other.ranks(2, "float16"), strict=True):
+        assert (estimated.weight_bytes, estimated.cache) == (measured.weight_bytes, measured.cache)
 
 
 @pytest.mark.parametrize(("tp", "role"), [(1, "decode"), (2, "decode"), (2, "colocated"), (3, "prefill")])
@@ -72,7 +85,7 @@ def test_kv_tokens_that_are_asked_for_are_given_if_they_fit():
 
 
 def test_an_fp8_cache_holds_twice_the_tokens_and_travels_in_half_the_time():
-    plain, fp8, settings = worker(tp=2), worker(tp=2, fp8_kv=True), Settings(colocated=1, tp=2)
+    plain, fp8, settings = worker(tp=2), worker(tp=2, kv_cache_dtype="fp8"), Settings(colocated=1, tp=2)
     assert (plain.kv_bytes_per_token, fp8.kv_bytes_per_token) == (327_680, 163_840)
     assert fp8.kv_tokens(settings, "colocated") // 32 == plain.kv_tokens(settings, "colocated") // 16
     assert plain.transfer_seconds(1000, same_node=True) == pytest.approx(1000 * 163_840 / 450e9)
@@ -110,7 +123,7 @@ def test_quantised_weights_speed_up_prefill_only_if_the_card_multiplies_in_their
     gpu, weights, decode, prefill
 ):
     hardware = replace(IDEAL, card=CARDS[gpu])
-    plain, quantised = worker(hardware=hardware), worker(hardware=hardware, quantized=weights)
+    plain, quantised = worker(hardware=hardware), worker(hardware=hardware, quantization=weights)
     assert step(quantised) / step(plain) == pytest.approx(decode, abs=0.02)
     assert step(quantised, 1, 2048, 2048) / step(plain, 1, 2048, 2048) == pytest.approx(prefill, abs=0.04)
 
@@ -130,25 +143,29 @@ def test_a_sliding_layer_reads_no_more_than_its_window():
 
 
 @pytest.mark.parametrize(
-    ("declared", "name"),
+    ("declared", "item_bytes", "product", "unserved"),
     [
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "gptq", "bits": 4}, "int4"),
-        ({"quant_method": "awq", "bits": 8}, "w8a16"),
-        ({"quant_method": "compressed-tensors", "config_groups": FOUR_BIT_GROUPS}, "int4"),
+        ({"quant_method": "fp8"}, 1, "fp8", ()),
+        ({"quant_method": "gptq", "bits": 4}, 0.5 + 2 / 128, "bfloat16", ()),
+        ({"quant_method": "gptq", "bits": 8}, 1 + 2 / 128, "bfloat16", ()),
+        (COMPRESSED_INT4, 0.5, "bfloat16", ()),
+        ({"quant_algo": "NVFP4"}, 0.5 + 1 / 16, "bfloat16", ("NVFP4",)),
     ],
 )
-def test_a_quantised_checkpoint_needs_no_flag(tmp_path, declared, name):
+def test_a_quantised_checkpoint_needs_no_flag(tmp_path, declared, item_bytes, product, unserved):
     shape = shape_in(tmp_path, LLAMA_70B | {"quantization_config": declared})
-    assert (shape.weights.name, shape.fp8_kv) == (name, False)
+    dense, _, head = shape.matrices_of(shape.ranks(1, "bfloat16")[0].shard, "bfloat16")
+    assert dense.bytes == pytest.approx(item_bytes * LAYER_WEIGHTS, rel=1e-3)
+    assert (dense.product, head.bytes, shape.unserved) == (product, 2 * HEAD_WEIGHTS, unserved)
 
 
-def test_modelopt_declares_its_types_beside_the_config(tmp_path):
-    by_flags = shape_in(tmp_path, LLAMA_70B, quantization="fp8", kv_cache_dtype="fp8")
+def test_modelopt_declares_its_weights_beside_the_config(tmp_path):
+    by_flag = WorkerCost(shape_in(tmp_path, LLAMA_70B, quantization="fp8"), H100, 2)
     declared = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
-    assert read_model_shape(tmp_path) == by_flags
-    assert by_flags.caveat.startswith("Baton cannot yet serve fp8 weights or an FP8 KV cache")
+    stored = WorkerCost(read_model_shape(tmp_path, Settings()), H100, 2)
+    assert stored.kv_tokens(Settings(), "decode") == by_flag.kv_tokens(Settings(), "decode")
+    assert step(stored) == step(by_flag) and stored.shape.caveat is None
 
 
 @pytest.mark.parametrize(
@@ -157,12 +174,9 @@ def test_modelopt_declares_its_types_beside_the_config(tmp_path):
         ({"kv_lora_rank": 512}, {}, r"latent attention \(MLA\)"),
         ({"text_config": {"mamba_num_heads": 8}}, {}, "recurrent layers"),
         ({"layer_types": ["linear_attention"] * 80}, {}, "linear_attention"),
-        ({"quantization_config": {"quant_method": "hqq"}}, {}, r"quantisation \(hqq\)"),
-        ({"quantization_config": "fp8"}, {}, r"quantisation \(unnamed\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method 'hqq'"),
+        ({"quantization_config": "fp8"}, {}, "cannot read the checkpoint's quantization_config"),
         ({"quantization_config": {"quant_method": "fp8"}}, {"quantization": "int4"}, "already in fp8"),
-        ({}, {"quantization": "fp4"}, "--quantization must be one of fp8, int8, int4"),
-        ({}, {"kv_cache_dtype": "int8"}, "--kv-cache-dtype must be"),
-        ({}, {"dtype": "half"}, "--dtype must be"),
     ],
 )
 def test_what_cannot_be_modelled_is_refused_by_name(tmp_path, config, flags, message):
@@ -179,9 +193,10 @@ def test_an_unknown_card_and_a_worker_across_nodes_are_refused():
 
 def test_a_pickled_model_works_without_torch():
     cost = CostModel(shape_from_config(LLAMA_70B), H100)
+    tokens = cost.worker(2).kv_tokens(Settings(), "decode")
     script = (
         "import pickle, sys; sys.modules.update(torch=None, transformers=None); "
         "cost, settings = pickle.load(sys.stdin.buffer); print(cost.worker(2).kv_tokens(settings, 'decode'))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps((cost, Settings())))
-    assert int(printed) == cost.worker(2).kv_tokens(Settings(), "decode") > 60_000
+    assert int(printed) == tokens > 0

@@ -105,11 +105,16 @@ def test_it_names_the_nearest_layout_when_none_meets_the_targets(baton, tmp_path
     assert "only came nearest" in (tmp_path / "a/serve.yaml").read_text()
 
 
-def test_a_config_for_weights_that_baton_cannot_serve_is_refused_rather_than_misread(baton, tmp_path):
-    shown = baton("plan", "llama", "--gpus", "1", "--quantization", "fp8", *SHORT, "--out", "a")
-    assert "cannot yet serve fp8 weights" in shown and not written(tmp_path / "a")["servable"]
-    with pytest.raises(SetupError, match="quantization"):
-        read_config(tmp_path / "a/serve.yaml")
+def test_a_plan_in_fp8_is_a_config_that_baton_serves(baton, tmp_path):
+    types = ["--quantization", "fp8", "--kv-cache-dtype", "fp8", "--gpu-memory-utilization", "0.97"]
+    shown = baton("plan", "llama", "--gpus", "1", *types, *SHORT, "--out", "a")
+    assert "cannot yet serve" not in shown and written(tmp_path / "a")["servable"]
+    settings = parse_settings(read_config(tmp_path / "a/serve.yaml"))
+    assert (settings.quantization, settings.kv_cache_dtype, settings.gpu_memory_utilization) == (
+        "fp8",
+        "fp8",
+        0.97,
+    )
 
 
 @pytest.mark.parametrize(

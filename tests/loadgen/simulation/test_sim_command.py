@@ -58,12 +58,12 @@ def test_a_serve_config_and_a_load_config_go_together_under_the_flags(baton, tmp
     assert "sesame" not in json.dumps(result)
 
 
-def test_fp8_fits_more_kv_and_is_called_a_projection(baton, tmp_path):
+def test_fp8_fits_more_kv(baton, tmp_path):
     baton("simulate", "llama", *SMALL, "--out", "a")
     baton("simulate", "llama", *SMALL, "--quantization", "fp8", "--kv-cache-dtype", "fp8", "--out", "b")
     plain, fp8 = (summary(tmp_path / name) for name in "ab")
     assert fp8["workers"][0]["kv_tokens"] > 4 * plain["workers"][0]["kv_tokens"]
-    assert any("projection" in note for note in fp8["notes"])
+    assert not any("projection" in note for note in fp8["notes"])
 
 
 def test_requests_are_shortened_to_the_limit_that_the_router_would_report(baton, tmp_path):
