@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.json_files import read_json_object
+from workers.layers.read_ahead import ReadAhead
 
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")  # Any of these converts to another.
 CODE_TYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8", torch.int32: "I32"}
@@ -61,6 +62,7 @@ class Checkpoint:
         for path in _weight_files(folder):
             with _opened(path, "its header") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
+        self._read_ahead = ReadAhead(set(self._files.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -91,6 +93,7 @@ class Checkpoint:
     def _file_of(self, name: str) -> AbstractContextManager[safe_open]:
         if name not in self._files:
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        self._read_ahead.wait_for(name)
         return _opened(self._files[name], name)
 
 
