@@ -11,6 +11,8 @@ RUN apt-get update \
 
 # Every node of a cluster must have the same Ray. The other versions come from pyproject.toml.
 ARG RAY_VERSION=2.61.0
+# PyPI's torch needs NVIDIA driver 580. For an older one, name the index of the wheel that `baton serve` asks for.
+ARG PIP_EXTRA_INDEX_URL=""
 COPY . /src
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir -c /src/constraints.txt /src "ray[serve]==${RAY_VERSION}" \
@@ -26,6 +28,9 @@ ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL="" \
     RAY_worker_niceness=0 \
     HF_HOME=/models
+# GKE mounts the NVIDIA driver here, and does not tell the dynamic loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=${PATH}:/usr/local/nvidia/bin
 
 USER 1000
 WORKDIR /home/baton
