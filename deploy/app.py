@@ -12,7 +12,7 @@ from cluster.config.settings import DECLARATIONS, Role, Settings
 from cluster.errors import SetupError
 from cluster.timeouts import SHUTDOWN_GRACE_S
 from deploy.ray import private, scaling
-from deploy.ray.devices import Devices, choose_devices, local_gpu_count
+from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
 from deploy.ray.interfaces import EVERY_INTERFACE
 from deploy.ray.replicas.control_plane import ControlPlaneReplica
 from deploy.ray.replicas.router import RouterReplica
@@ -36,7 +36,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
     if "host" in values and not listen:
         logging.getLogger("ray.serve").warning("host has no effect without http_port or grpc_port")
     settings = parse_settings(values)
-    gpus = cluster_gpu_count() if ray.is_initialized() else local_gpu_count(settings)
+    gpus = cluster_gpu_count() if ray.is_initialized() else local_gpus(settings).count
+    settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)
     return application(settings, devices, listen=listen, model_checked=False)
 

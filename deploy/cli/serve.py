@@ -34,8 +34,8 @@ def _start_ray(settings: Settings, announcer: "Announcer") -> None:
     from deploy.ray.start import embedded_ray
 
     announcer.say(f"Fetching {settings.model}")
-    settings, devices, gpus = prepare(settings)
-    announcer.devices(devices, gpus)
+    settings, devices, gpus = prepare(settings, announcer.warn)
+    announcer.devices(settings, devices, gpus)
     on_stop_signals(signal.default_int_handler)
     announcer.say("Starting Ray")
     workers = sum(bounds.least for bounds in settings.bounds.values())

@@ -43,15 +43,20 @@ class Announcer:
         self._console.print(when, style="dim", end="  ")
         self._console.print(text, style=style)
 
-    def devices(self, devices: Devices, gpus: int) -> None:
-        if devices.cuda and devices.sharers > 1:
-            self.say(
+    def warn(self, text: str) -> None:
+        self.say(text, "yellow")
+
+    def devices(self, settings: Settings, devices: Devices, gpus: int) -> None:
+        """`settings` has the pools that were chosen for these devices."""
+        if settings.colocated and not self._settings.colocated:
+            self.say("There is one GPU, so one colocated worker runs on it. --prefill 1 --decode 1 runs two.")
+        elif devices.cuda and devices.sharers > 1:
+            self.warn(
                 f"There is one GPU, so {devices.sharers} workers share it and KV moves through host memory. "
-                "--colocated 1 is faster on one GPU.",
-                "yellow",
+                "--colocated 1 is faster on one GPU."
             )
-        elif devices.cuda and (shortage := gpu_shortage(self._settings, gpus)):
-            self.say(f"{shortage}. Waiting for more nodes to join.", "yellow")
+        elif devices.cuda and (shortage := gpu_shortage(settings, gpus)):
+            self.warn(f"{shortage}. Waiting for more nodes to join.")
 
     def members(self, view: Membership | Snapshot) -> None:
         self._scaling(view)
@@ -78,7 +83,7 @@ class Announcer:
         unplaced = {pool.role: pool.unplaced_reason for pool in view.pools if pool.unplaced_workers}
         for role, reason in unplaced.items():
             if reason and reason != self._unplaced.get(role):
-                self.say(f"A {role} worker cannot be placed yet: {reason}", "yellow")
+                self.warn(f"A {role} worker cannot be placed yet: {reason}")
         self._unplaced = unplaced
 
     def _describe(self, member: Member) -> None:
@@ -94,9 +99,8 @@ class Announcer:
             f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens"
         )
         if profile.kernels == "pytorch":
-            self.say(
-                "It uses the slower PyTorch path. For compiled kernels, install a C compiler and reinstall.",
-                "yellow",
+            self.warn(
+                "It uses the slower PyTorch path. For compiled kernels, install a C compiler and reinstall."
             )
 
     def ready(self, logs: Path, router_hosts: Sequence[str]) -> None:
@@ -115,7 +119,7 @@ class Announcer:
             f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
         if settings.host in EVERY_INTERFACE and not settings.api_key:
-            self.say("Anyone who can reach this machine can call it: consider --api-key.", "yellow")
+            self.warn("Anyone who can reach this machine can call it: consider --api-key.")
 
     def stopping(self, grace_s: float) -> None:
         self.say(f"Stopping. Running requests have {grace_s:.0f} s to finish; Ctrl-C again cuts them.")

@@ -21,7 +21,7 @@ from deploy import app
 from deploy.local.announcer import Announcer
 from deploy.local.signals import stop_signals
 from deploy.ray import private
-from deploy.ray.devices import Devices, choose_devices
+from deploy.ray.devices import Devices, choose_devices, with_default_pools
 from deploy.ray.interfaces import EVERY_INTERFACE
 from deploy.ray.replicas.node import control_client, share_cluster_token
 
@@ -43,8 +43,10 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
             f"this Ray cluster already has an application named {APP_NAME}. Stop its `baton serve`, or if "
             f"that is gone, run: python -c 'from ray import serve; serve.delete(\"{APP_NAME}\")'"
         )
-    devices = choose_devices(settings, app.cluster_gpu_count(), may_grow=True)
-    announcer.devices(devices, gpus=int(ray.cluster_resources().get("GPU", 0)))
+    most_gpus = app.cluster_gpu_count()
+    settings = with_default_pools(settings, most_gpus)
+    devices = choose_devices(settings, most_gpus, may_grow=True)
+    announcer.devices(settings, devices, gpus=int(ray.cluster_resources().get("GPU", 0)))
     announcer.say(f"Deploying {settings.model_name}. A node that lacks it fetches it first.")
     try:
         _deploy(settings, devices)

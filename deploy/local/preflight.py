@@ -4,6 +4,7 @@ import errno
 import re
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from cluster.errors import SetupError
 from cluster.model.hub import fetch_model
 from cluster.rpc import host_of
 from deploy.model_check import check_model
-from deploy.ray.devices import Devices, choose_devices, local_gpu_count
+from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
 from deploy.ray.interfaces import address_on
 from router.api.listeners import Tls
 from router.inputs.template import read_template
@@ -20,10 +21,11 @@ from router.inputs.template import read_template
 CONNECT_TIMEOUT_S = 5
 
 
-def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
+def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, Devices, int]:
     """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
     settings = _check_for_any_cluster(settings)
-    gpus = local_gpu_count(settings)
+    gpus = _usable_gpus(settings, warn)
+    settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus)
     check_model(settings, in_host_memory=not devices.cuda)
     folder = fetch_model(settings.model, weights=True).resolve()
@@ -31,13 +33,26 @@ def prepare(settings: Settings) -> tuple[Settings, Devices, int]:
 
 
 def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
-    """Each node fetches a model id for itself, while a folder must be at the same path on all of them."""
+    """Each node fetches a model id for itself, while a folder must be at the same path on all of them.
+
+    This node may have no GPU, so a worker checks the driver of its own node before it fetches the model.
+    """
     _check_reachable(ray_address)
     settings = _check_for_any_cluster(settings)
     check_model(settings, in_host_memory=False)
     if Path(folder := _absolute(settings.model)).is_dir():
         return replace(settings, model=folder, served_model_name=settings.model_name)
     return settings
+
+
+def _usable_gpus(settings: Settings, warn: Callable[[str], None]) -> int:
+    """With `--device auto`, GPUs that torch would not even try to use leave the workers on the CPU."""
+    gpus = local_gpus(settings)
+    if gpus.problem and (gpus.count or settings.device == "cuda"):
+        raise SetupError(gpus.problem)
+    if gpus.problem:
+        warn(f"The workers will run on the CPU, because {gpus.problem}")
+    return gpus.count
 
 
 def _check_for_any_cluster(settings: Settings) -> Settings:

@@ -1,16 +1,20 @@
 """Decides which devices the workers run on, and what each worker reserves from Ray."""
 
-import ctypes
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cluster.config.settings import Settings
+from cluster.config.settings import DECLARATIONS, Settings
 from cluster.errors import SetupError
+from workers.process.driver import Gpus, find_gpus
 
 # Reserving this tiny amount keeps a worker off a node that was started with no CPUs, as a head often is.
 NOMINAL_CPUS = 0.001
+POOL_SETTINGS = (
+    *("prefill", "decode", "colocated", "tp", "prefill_tp", "decode_tp"),
+    *("disaggregate", "local_prefill_tokens", "kv_transfer"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,19 @@ class Devices:
         return [f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}" for gpu in sorted(gpu_ids)]
 
 
-def local_gpu_count(settings: Settings) -> int:
-    """Counts GPUs through torch, because a build of torch without CUDA cannot use any."""
-    if settings.device == "cpu":
-        return 0
-    try:
-        ctypes.CDLL("libcuda.so.1")  # With no driver there is no need to spend seconds loading torch.
-    except OSError:
-        return 0
-    import torch
+def local_gpus(settings: Settings) -> Gpus:
+    return Gpus() if settings.device == "cpu" else find_gpus()
 
-    return torch.cuda.device_count()
+
+def with_default_pools(settings: Settings, gpus: int) -> Settings:
+    """A single GPU gets one colocated worker, unless a setting concerns the two pools.
+
+    Two workers on one GPU would each hold the weights, take turns on it, and pass KV through host memory.
+    """
+    chosen = any(getattr(settings, name) != DECLARATIONS[name].default for name in POOL_SETTINGS)
+    if gpus != 1 or settings.device == "cpu" or chosen:
+        return settings
+    return replace(settings, colocated=1)
 
 
 def choose_devices(settings: Settings, gpus: int, *, may_grow: bool = False) -> Devices:

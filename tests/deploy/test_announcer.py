@@ -38,10 +38,18 @@ def test_a_replacement_is_promised_only_if_the_pool_is_short(capsys):
 
 
 def test_gpus_that_a_cluster_lacks_are_waited_for(capsys):
-    Announcer(Settings(colocated="2:9", tp=2)).devices(Devices(cuda=True, sharers=1), gpus=2)
+    settings = Settings(colocated="2:9", tp=2)
+    Announcer(settings).devices(settings, Devices(cuda=True, sharers=1), gpus=2)
     assert lines(capsys) == [
         "2 colocated at TP 2 need 4 GPUs, and 2 can be used here. Waiting for more nodes to join."
     ]
+
+
+def test_the_default_for_one_gpu_is_told_only_when_it_was_chosen_for_the_user(capsys):
+    for asked in (Settings(), Settings(colocated=1)):
+        Announcer(asked).devices(Settings(colocated=1), Devices(cuda=True, sharers=1), gpus=1)
+    (line,) = lines(capsys)
+    assert line.startswith("There is one GPU, so one colocated worker")
 
 
 def test_every_routers_address_is_printed_with_the_scheme_of_tls(capsys):

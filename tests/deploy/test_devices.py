@@ -2,7 +2,7 @@ import pytest
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
-from deploy.ray.devices import NOMINAL_CPUS, Devices, choose_devices
+from deploy.ray.devices import NOMINAL_CPUS, Devices, choose_devices, with_default_pools
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,32 @@ from deploy.ray.devices import NOMINAL_CPUS, Devices, choose_devices
 def test_workers_get_gpus_of_their_own_or_share_the_only_one(settings, gpus, devices, asked_of_ray):
     assert choose_devices(settings, gpus) == devices
     assert devices.gpus_for(settings.tp) == asked_of_ray
+
+
+@pytest.mark.parametrize("settings", [Settings(), Settings(device="cuda", max_batch_size=8)])
+def test_a_single_gpu_gets_one_colocated_worker(settings):
+    chosen = with_default_pools(settings, gpus=1)
+    assert chosen.bounds == {"colocated": (1, 1)}
+    assert choose_devices(chosen, gpus=1) == Devices(cuda=True, sharers=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus"),
+    [
+        ({}, 0),
+        ({}, 2),
+        ({"device": "cpu"}, 1),
+        ({"prefill": 1}, 1),
+        ({"decode": "1:2"}, 1),
+        ({"colocated": 2}, 1),
+        ({"decode_tp": 1}, 1),
+        ({"disaggregate": "always"}, 1),
+        ({"local_prefill_tokens": 64}, 1),
+        ({"kv_transfer": "host"}, 1),
+    ],
+)
+def test_other_machines_and_explicit_settings_keep_their_pools(given, gpus):
+    assert with_default_pools(Settings(**given), gpus) == Settings(**given)
 
 
 @pytest.mark.parametrize("gpus", [0, 1, 3])

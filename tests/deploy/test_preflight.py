@@ -1,14 +1,20 @@
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from cluster.config.settings import DEFAULT_MODEL, Settings
 from cluster.errors import SetupError
-from deploy.local.preflight import prepare_to_join
+from deploy.local import preflight
+from deploy.local.preflight import prepare, prepare_to_join
+from deploy.ray.devices import Devices
 from deploy.ray.interfaces import address_on
+from deploy.ray.replicas import worker
 from loadgen.clients.local_cluster import free_ports
+from tests.support.fake_driver import install_driver, install_torch
+from workers.process.ranks import Placement
 
 
 @pytest.fixture
@@ -22,13 +28,13 @@ def join(tmp_path, monkeypatch):
     Path("chat.jinja").write_text("{{ messages[0].content }}")
     with socket.create_server(("127.0.0.1", 0)) as head:
 
-        def prepare(address=None, **settings):
+        def prepare_here(address=None, **settings):
             ports = dict(zip(("http_port", "grpc_port"), free_ports(2), strict=True))
             return prepare_to_join(
                 Settings(**ports, **settings), address or f"127.0.0.1:{head.getsockname()[1]}"
             )
 
-        yield prepare
+        yield prepare_here
 
 
 @pytest.mark.slow
@@ -70,6 +76,65 @@ def test_an_address_at_which_nothing_listens(join):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(SetupError, match=r"cannot reach Ray at 127\.0\.0\.1:\d+: Connection refused"):
             join(f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """Stands in for the hub and the model's check, and lists what was asked of them."""
+    asked = []
+    monkeypatch.setattr(preflight, "check_model", lambda *_, **__: asked.append("config"))
+    monkeypatch.setattr(preflight, "fetch_model", lambda *_, **__: asked.append("weights") or Path())
+    return asked
+
+
+def start(warn=pytest.fail, **settings):
+    return prepare(
+        Settings(**dict(zip(("http_port", "grpc_port"), free_ports(2), strict=True)), **settings), warn
+    )
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_driver_that_is_too_old_is_refused_before_any_download(tmp_path, monkeypatch, fetched, device):
+    install_driver(tmp_path, monkeypatch, cuda=12040)
+    install_torch(monkeypatch, "2.11.0", cuda="13.0")
+    with pytest.raises(SetupError, match=r"pip install torch==2\.11\.0\+cu126 "):
+        start(device=device)
+    assert fetched == []
+    assert not start(device="cpu")[1].cuda
+
+
+def test_a_gpu_that_torch_ignores_is_a_warning_unless_cuda_was_asked_for(tmp_path, monkeypatch, fetched):
+    install_driver(tmp_path, monkeypatch)
+    install_torch(monkeypatch, "2.13.0+cpu", cuda=None)
+    with pytest.raises(SetupError, match="built without CUDA"):
+        start(device="cuda")
+    warnings = []
+    settings, devices, _ = start(warnings.append)
+    assert (devices.cuda, list(settings.pools)) == (False, ["prefill", "decode"])
+    assert ["will run on the CPU" in line and "+cu130" in line for line in warnings] == [True]
+
+
+def test_a_machine_with_one_gpu_starts_one_colocated_worker(tmp_path, monkeypatch, fetched):
+    install_driver(tmp_path, monkeypatch)
+    install_torch(monkeypatch, "2.11.0", cuda="13.0")
+    settings, devices, gpus = start()
+    assert (settings.pools, devices.cuda, gpus) == ({"colocated": 1}, True, 1)
+    assert fetched == ["config", "weights"]
+
+
+def test_the_node_that_joins_a_cluster_needs_no_working_driver(tmp_path, monkeypatch, fetched, join):
+    install_driver(tmp_path, monkeypatch, cuda=11080)
+    assert join(device="cuda").device == "cuda"
+
+
+async def test_a_worker_checks_its_own_nodes_driver_before_it_downloads(tmp_path, monkeypatch):
+    install_driver(tmp_path, monkeypatch, cuda=12040)
+    install_torch(monkeypatch, "2.11.0", cuda="13.0")
+    monkeypatch.setattr(worker, "place_worker", lambda *_: Placement("127.0.0.1", ["cuda:0"], sharers=1))
+    monkeypatch.setattr(worker, "fetch_model", lambda *_, **__: pytest.fail("it began the download"))
+    replica = SimpleNamespace()  # Only Ray can make an object whose constructor is a coroutine.
+    with pytest.raises(SetupError, match=r"pip install torch==2\.11\.0\+cu126 "):
+        await worker.WorkerReplica.__init__(replica, "decode", Settings(), Devices(True, 1), None)
 
 
 def test_an_interface_gives_its_address():

@@ -30,6 +30,7 @@ from deploy.cli.fit import WorkerFit
 from deploy.ray import private
 from loadgen.simulation.cost.cards import CARDS
 from tests.support.checkpoints import LLAMA_70B, config_folder
+from workers.process.driver import Gpus
 
 DEPLOY = Path(deploy.__file__).parent
 PROJECT = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
@@ -110,6 +111,13 @@ def test_routers_leave_the_head_only_if_they_can_be_reached_elsewhere(args, on_t
     assert (private.HEAD_NODE in router.ray_actor_options["resources"]) == on_the_head
 
 
+def test_the_builder_gives_a_cluster_with_one_gpu_one_colocated_worker(monkeypatch):
+    monkeypatch.setattr(app, "local_gpus", lambda _: Gpus(1))
+    built = deployments({})
+    assert built.keys() == {app.CONTROL_PLANE, app.ROUTER, "colocated"}
+    assert built["colocated"].ray_actor_options["num_gpus"] == 1
+
+
 @pytest.mark.parametrize("args", [{"ray_address": "h:1"}, {"tls_cert": "c", "tls_key": "k"}])
 def test_the_builder_refuses_what_it_would_ignore(args):
     with pytest.raises(SetupError, match=min(args)):
@@ -152,6 +160,10 @@ def test_the_image_keeps_ray_from_calling_out():
     assert f"echo '{private.BOOTSTRAP_TEXT.strip()}' > /home/baton/{private.BOOTSTRAP_FILE}" in DOCKERFILE
     variables = {name: value.strip('"') for name, value in re.findall(r"(RAY_\w+)=(\S+)", DOCKERFILE)}
     assert (private.NO_USAGE_REPORTS | private.NORMAL_PRIORITY).items() <= variables.items()
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    assert re.search(r"^ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64\b", DOCKERFILE, re.MULTILINE)
 
 
 def test_the_launcher_file_fits_rays_schema():

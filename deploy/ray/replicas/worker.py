@@ -11,6 +11,7 @@ from cluster.model.hub import fetch_model
 from cluster.timeouts import LEAVING_GRACE_S
 from deploy.ray.devices import Devices
 from deploy.ray.replicas.node import control_client, place_worker
+from workers.process.driver import require_gpus
 from workers.process.supervisor import Supervisor
 
 
@@ -21,6 +22,8 @@ class WorkerReplica:
         self, role: str, settings: Settings, devices: Devices, control_plane: DeploymentHandle
     ) -> None:
         placement = place_worker(role, settings, devices)
+        if placement.devices[0] != "cpu":
+            await asyncio.to_thread(require_gpus)
         folder = await asyncio.to_thread(fetch_model, settings.model, weights=True)
         self._supervisor = Supervisor(
             role, replace(settings, model=str(folder), api_key=None), placement, control_client(control_plane)
