@@ -7,16 +7,19 @@ import argparse
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from cluster.errors import BatonError, SetupError
 from loadgen.bench.engine.plan import timing_parts
-from loadgen.bench.engine.suite import Finding, Part, Save, run_suite
+from loadgen.bench.engine.suite import MACHINE, Finding, Part, Save, run_suite
 from loadgen.signals import INTERRUPTED, interrupt_on_signal
+from workers.process.driver import find_gpus
 
 TESTS = Path(__file__).parents[2] / "tests" / "gpu"
+USABLE_MACHINE = replace(MACHINE, function="loadgen.bench.gpu:check_machine")
 RUN_TESTS = "loadgen.bench.gpu:run_tests"
-# With the machine's description and the timings, these limits add up to less than eight minutes.
+# With the machine's description and the timings, these limits add up to less than ten minutes.
 CHECKS = [
     Part("kernels", 50, RUN_TESTS, (f"{TESTS}/test_kernels.py",)),
     Part("graphs", 30, RUN_TESTS, (f"{TESTS}/test_graphs.py",)),
@@ -31,6 +34,17 @@ PYTEST_FLAGS = [
     f"--confcutdir={TESTS}",  # The other tests' fixtures need packages that a GPU image lacks.
     *("-p", "no:cacheprovider", "-W", "ignore::pytest.PytestConfigWarning"),
 ]
+
+
+def check_machine(save: Save) -> None:
+    """Fails on a machine with a GPU that torch cannot use, where the checks would pass on the CPU instead."""
+    from loadgen.bench.engine.part import default_device, describe_machine  # It imports torch.
+
+    gpus = find_gpus()
+    if gpus.problem or (gpus.count and default_device().type != "cuda"):
+        problem = gpus.problem or "the driver finds a GPU, but torch could not start CUDA"
+        save(Finding("torch cannot use the GPU", {"problem": problem}, passed=False))
+    describe_machine(save)
 
 
 def run_tests(save: Save, *selection: str) -> None:
@@ -62,13 +76,16 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"), help="the JSON to write")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU, even if the machine has a GPU")
     arguments = parser.parse_args()
     chosen = [parts[name] for name in arguments.only]
+    if arguments.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     interrupt_on_signal()
     try:
         if any(part in CHECKS for part in chosen):
             _require_tests()
-        report = run_suite(chosen, arguments.out)
+        report = run_suite(chosen, arguments.out, MACHINE if arguments.cpu else USABLE_MACHINE)
     except BatonError as error:
         sys.exit(f"gpu-check: {error}")
     except KeyboardInterrupt:

@@ -77,18 +77,20 @@ class Report:
 MACHINE = Part("machine", 40, "loadgen.bench.engine.part:describe_machine")
 
 
-def run_suite(parts: Sequence[Part], out: Path) -> Report:
-    """Prints each outcome as it comes, and keeps `out` up to date."""
+def run_suite(parts: Sequence[Part], out: Path, machine: Part = MACHINE) -> Report:
+    """Prints each outcome as it comes, and keeps `out` up to date. If `machine` fails, nothing else runs."""
     report, deadline = Report(), time.monotonic()
     _save(report, out)
-    for part in (MACHINE, *parts):
-        deadline += part.seconds * (1 if report.gpu_result or part is MACHINE else CPU_PATIENCE)
+    for part in (machine, *parts):
+        deadline += part.seconds * (1 if report.gpu_result or part is machine else CPU_PATIENCE)
         outcome = run_part(part, deadline - time.monotonic())
-        if part is MACHINE:
-            report.gpu_result = any(finding.values["gpus"] for finding in outcome.findings)
+        if part is machine:
+            report.gpu_result = any(finding.values.get("gpus") for finding in outcome.findings)
         report.parts.append(outcome)
         _save(report, out)
         _show(outcome)
+        if part is machine and outcome.status != "passed":
+            break
     fell_back = [outcome.name for outcome in report.parts if outcome.status == "fell back"]
     failed = [outcome.name for outcome in report.parts if outcome.status in ("failed", "timed out")]
     report.passed = not failed and not (fell_back and report.gpu_result)
@@ -96,7 +98,7 @@ def run_suite(parts: Sequence[Part], out: Path) -> Report:
     verdicts = {"Failed": failed, "Fell back, and so did not pass": fell_back}
     lines = [f"{verdict}: {', '.join(names)}." for verdict, names in verdicts.items() if names]
     print("", *lines or ["Every part passed."], f"Wrote {out}.", sep="\n")
-    if not report.gpu_result:
+    if not report.gpu_result and len(report.parts) > 1:
         print(NO_GPU)
     return report
 

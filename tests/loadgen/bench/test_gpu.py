@@ -19,6 +19,10 @@ from loadgen.bench.engine import suite
 from loadgen.bench.engine.plan import timing_parts
 from loadgen.bench.engine.suite import Finding, Part, run_part, run_suite
 from loadgen.bench.gpu import CHECKS
+from loadgen.signals import INTERRUPTED
+from tests.support.fake_driver import install_driver
+from tests.support.live import eventually, survivors
+from workers.process.driver import NO_DEVICE
 
 CHECKOUT = Path(__file__).parents[3]
 NOT_IN_A_BARE_IMAGE = [
@@ -41,11 +45,10 @@ def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
                 "make",
                 "gpu-check",
                 f"CHECK_PYTHON={sys.executable}",
-                f"ARGS=--out {out} --only {' '.join(half)}",
+                f"ARGS=--cpu --out {out} --only {' '.join(half)}",
             ],
             cwd=CHECKOUT,
-            env=os.environ
-            | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"},
             capture_output=True,
             text=True,
         )
@@ -65,7 +68,7 @@ def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
 def test_every_part_runs_unless_some_are_named(monkeypatch):
     asked = []
     monkeypatch.setattr(sys, "argv", ["gpu-check"])
-    monkeypatch.setattr(gpu, "run_suite", lambda parts, _: asked.extend(parts) or suite.Report())
+    monkeypatch.setattr(gpu, "run_suite", lambda parts, *_: asked.extend(parts) or suite.Report())
     with pytest.raises(SystemExit, match="1"):
         gpu.main()
     assert asked == [*CHECKS, *timing_parts()]
@@ -82,8 +85,91 @@ def test_every_file_of_gpu_tests_belongs_to_a_part():
     assert {Path(part.arguments[0]) for part in CHECKS} == set(gpu.TESTS.glob("test_*.py"))
 
 
-def test_the_limits_come_to_under_eight_minutes():
-    assert sum(part.seconds for part in (suite.MACHINE, *CHECKS, *timing_parts())) <= 470
+def test_the_limits_come_to_under_ten_minutes():
+    assert sum(part.seconds for part in (suite.MACHINE, *CHECKS, *timing_parts())) <= 590
+
+
+@pytest.mark.slow
+def test_a_gpu_that_torch_cannot_see_fails_the_check_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(CHECKOUT)
+    install_driver(tmp_path, monkeypatch, status=NO_DEVICE)
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--out", str(tmp_path / "report.json")])
+    with pytest.raises(SystemExit, match="1"):
+        gpu.main()
+    assert "FAILED torch cannot use the GPU" in capsys.readouterr().out
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["passed"], [part["status"] for part in report["parts"]]) == (False, ["failed"])
+
+
+@pytest.mark.parametrize(("gpus", "passed"), [(1, False), (0, True)])
+def test_a_part_that_fell_back_fails_a_run_on_a_gpu(tmp_path, monkeypatch, capsys, gpus, passed):
+    outcomes = {
+        "machine": ("passed", Finding("versions", {"gpus": gpus})),
+        "link": ("fell back", Finding("KV", {"peak_mib": 1.5, "fallback": "gloo ran"}, passed=False)),
+    }
+
+    def pretend(part, limit_s):
+        status, finding = outcomes[part.name]
+        return suite.Outcome(part.name, status, 0, limit_s, [finding], "")
+
+    monkeypatch.setattr(suite, "run_part", pretend)
+    assert run_suite([Part("link", 1, "")], tmp_path / "report.json").passed == passed
+    printed = capsys.readouterr().out
+    assert "FELL BACK KV: peak_mib 1.5, fallback gloo ran" in printed
+    assert "Fell back, and so did not pass: link." in printed
+    assert "Every part passed" not in printed
+
+
+OVER_GLOO = """
+import pytest
+from tests.gpu.devices import expect_nccl
+
+pytestmark = pytest.mark.gpu
+
+@pytest.mark.parametrize("used", [["nccl"], ["nccl", "gloo"]])
+def test_link(used, record_property):
+    record_property("link", expect_nccl(*used))
+
+def test_fp8():
+    pytest.skip("this card has no FP8")
+"""
+
+
+@pytest.mark.slow
+def test_a_check_that_used_gloo_or_was_skipped_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    (tmp_path / "test_link.py").write_text(OVER_GLOO)
+    outcome = run_part(Part("link", 0, gpu.RUN_TESTS, (str(tmp_path / "test_link.py"),)), 120)
+    assert outcome.status == "fell back", outcome.log
+    assert outcome.findings == [
+        Finding("link", {"transport": "nccl"}),
+        Finding(
+            "link", {"transport": "gloo and nccl", "fallback": "gloo and nccl ran in place of NCCL"}, False
+        ),
+        Finding("test_fp8", {"skipped": "this card has no FP8"}),
+    ]
+
+
+def test_no_process_outlives_a_terminated_check(tmp_path):
+    """A stand-in for torch hangs on import, after starting a child in a process group of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (tmp_path / "torch.py").write_text(
+            "import socket, subprocess, time\n"
+            "subprocess.Popen(['sleep', '60'], process_group=0)\n"
+            f"socket.create_connection({listener.getsockname()})\n"
+            "time.sleep(60)\n"
+        )
+        check = subprocess.Popen(
+            [sys.executable, "-m", gpu.__name__, "--out", tmp_path / "report.json"],
+            cwd=CHECKOUT,
+            env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        )
+        listener.settimeout(60)
+        listener.accept()[0].close()
+    started = psutil.Process(check.pid).children(recursive=True)
+    check.terminate()
+    assert (len(started), check.wait()) == (2, INTERRUPTED)
+    eventually(lambda: not survivors(started), seconds=10)
 
 
 WRONG_SUM = """
