@@ -112,8 +112,8 @@ def goodput(
         duration_s=duration,
         rounds=rounds,
         ttft_ms=ttft_ms,
-        mean_gap_ms=tpot_ms,
-        longest_gap_ms=max_itl_ms,
+        tpot_ms=tpot_ms,
+        max_itl_ms=max_itl_ms,
         length_scale=length_scale,
         serve_flags=split_flags(serve_flags),
     )

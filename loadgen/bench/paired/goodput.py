@@ -31,6 +31,8 @@ WORKLOADS = {
 }
 CAPACITY_REQUESTS = 16
 LEAST_REQUESTS = 4
+# Version 1 of goodput.json has these names for two fields of `Setup`.
+STORED_KEYS = {"tpot_ms": "mean_gap_ms", "max_itl_ms": "longest_gap_ms"}
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,8 @@ class Setup:
     duration_s: float
     rounds: int
     ttft_ms: float
-    # These two are the limits on TPOT and on the longest ITL. Their names are keys of goodput.json.
-    mean_gap_ms: float
-    longest_gap_ms: float
+    tpot_ms: float
+    max_itl_ms: float
     length_scale: float
     serve_flags: Sequence[str]
 
@@ -100,9 +101,9 @@ def take_turns(
 
 
 def good_shares(setup: Setup, run: Run) -> tuple[float, float]:
-    good = list(filter(Targets(setup.ttft_ms, setup.mean_gap_ms).met_by, run.records))
+    good = list(filter(Targets(setup.ttft_ms, setup.tpot_ms).met_by, run.records))
     smooth = sum(
-        all(1000 * (later - earlier) <= setup.longest_gap_ms for earlier, later in pairwise(record.chunks))
+        all(1000 * (later - earlier) <= setup.max_itl_ms for earlier, later in pairwise(record.chunks))
         for record in good
     )
     return len(good) / len(run.records), smooth / len(run.records)
@@ -123,13 +124,13 @@ def _outcome(setup: Setup, capacities: dict[str, float], trials: list[Trial]) ->
     ]
     subtitle = (
         f"{setup.model}. A request is good if its TTFT is at most {setup.ttft_ms:g} ms and its TPOT "
-        f"at most {setup.mean_gap_ms:g} ms. It is smooth if, in addition, no ITL is over "
-        f"{setup.longest_gap_ms:g} ms. Rates are requests a second."
+        f"at most {setup.tpot_ms:g} ms. It is smooth if, in addition, no ITL is over "
+        f"{setup.max_itl_ms:g} ms. Rates are requests a second."
     )
     notes = cache_notes(trial.summary for trial in trials)
     return Outcome(
         {
-            "setup": asdict(setup),
+            "setup": {STORED_KEYS.get(name, name): value for name, value in asdict(setup).items()},
             "capacity_per_s": capacities,
             "trials": list(map(asdict, trials)),
         },

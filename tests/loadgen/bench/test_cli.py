@@ -33,7 +33,7 @@ def test_the_goodput_limits_have_two_spellings(flags, tmp_path, monkeypatch):
     setups = []
     monkeypatch.setattr("loadgen.bench.paired.goodput.compare", lambda setup, *_: setups.append(setup))
     CliRunner().invoke(app, ["goodput", flags[0], "7", flags[1], "9", "--out", str(tmp_path)])
-    assert [(setup.mean_gap_ms, setup.longest_gap_ms) for setup in setups] == [(7, 9)]
+    assert [(setup.tpot_ms, setup.max_itl_ms) for setup in setups] == [(7, 9)]
 
 
 def test_a_terminated_benchmark_keeps_its_finished_rounds(tmp_path):

@@ -24,8 +24,8 @@ GOODPUT = goodput.Setup(
     duration_s=0.01,
     rounds=1,
     ttft_ms=2000,
-    mean_gap_ms=100,
-    longest_gap_ms=250,
+    tpot_ms=100,
+    max_itl_ms=250,
     length_scale=0.5,
     serve_flags=[],
 )
