@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, cast
 
 from cluster.errors import BatonError, InvalidRequest, Overloaded
 from cluster.requests import TokenRequest
@@ -56,8 +55,7 @@ class SimulatedRequest:
             self.record.fail(_REFUSALS.get(type(error), "http_503"), error)
             self._end()
         else:
-            # The stream wakes its reader through an asyncio event. No loop runs here, so this stands in.
-            self.routed._updated = cast(Any, self)
+            self.routed.read_with(self._read)
 
     def abandon(self, kind: str, detail: str) -> None:
         """Closes the stream, as a client that gives up does."""
@@ -65,16 +63,15 @@ class SimulatedRequest:
             self.record.fail(kind, detail)
             self.routed.close()
 
-    def set(self) -> None:
-        """The stream calls this after each token, and once more when it ends."""
+    def _read(self) -> None:
         routed, record = self.routed, self.record
         assert routed
         if not routed.ended:
             record.chunks.append(self._clock.now)
             return
         record.output_tokens, record.cached_tokens = len(routed.tokens), routed.cached_tokens
-        if routed._error:
-            record.fail("stream_error" if routed.tokens else "http_503", routed._error)
+        if routed.error:
+            record.fail("stream_error" if routed.tokens else "http_503", routed.error)
         elif not record.error:
             timings = routed.timings()
             record.stages = {stage: getattr(timings, f"{stage}_seconds") for stage in STAGES}

@@ -24,8 +24,9 @@ class RoutedRequest:
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.ended = False
-        self._error: BatonError | None = None
+        self.error: BatonError | None = None
         self._updated = asyncio.Event()
+        self._notify_reader: Callable[[], None] = self._updated.set
         self._on_close = on_close
 
         self.page_keys: list[bytes] = []  # Of the prompt's pages that a prefix cache could supply.
@@ -83,12 +84,17 @@ class RoutedRequest:
         """Returns whether the token is the answer's last."""
         self.tokens.append(token_id)
         self.last_token_at = now
-        self._updated.set()
+        self._notify_reader()
         return token_id in self.spec.stop_ids or len(self.tokens) >= self.spec.max_tokens
 
     def end(self, error: BatonError | None) -> None:
-        self.ended, self._error = True, error
-        self._updated.set()
+        self.ended, self.error = True, error
+        self._notify_reader()
+
+    def read_with(self, callback: Callable[[], None]) -> None:
+        """For a reader with no event loop, in place of iterating. `callback` runs after each token, and once
+        more when the request ends. It runs inside the dispatcher, so it must not call the dispatcher."""
+        self._notify_reader = callback
 
     async def __aiter__(self) -> AsyncIterator[list[int]]:
         read = 0
@@ -99,8 +105,8 @@ class RoutedRequest:
             else:
                 new, read = self.tokens[read:], len(self.tokens)
                 yield new
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def timings(self) -> StageTimings:
         end = self.last_token_at
