@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from tests.gpu.devices import DEVICE, ON_GPU
+from tests.gpu.emulation import emulated_card
 from tests.gpu.kernel_errors import PADDING, TOLERANCE, Case, kernel_errors
 
 pytestmark = pytest.mark.gpu
 
+DTYPE = torch.bfloat16
 if ON_GPU:
-    DTYPE, LARGE_POOL = torch.bfloat16, 2**31
+    LARGE_POOL = 2**31
     SEQUENCES = [(1, 1), (1024, 1), PADDING, (9001, 1), (2048, 2048), (2, 2), (3000, 301)]
     MIXED = Case(SEQUENCES, heads=32, kv_heads=8, head_dim=128, hidden=4096, mlp=14_336)
-else:  # Triton's interpreter is slow, and has no bfloat16 product.
-    DTYPE, LARGE_POOL = torch.float16, 2**16
+else:  # Triton's interpreter is slow.
+    LARGE_POOL = 2**16
     MIXED = Case([(150, 1), PADDING, (40, 20)])
 CONTEXT = MIXED.sequences[-1][0]
 CASES = {
@@ -36,7 +38,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_every_kernel_matches_the_reference(name, record_property):
     case = CASES[name]
-    errors = kernel_errors(case, DTYPE, DEVICE)
+    with emulated_card(90):
+        errors = kernel_errors(case, DTYPE, DEVICE)
     wrong = {kernel: error for kernel, error in errors.items() if not error <= TOLERANCE[DTYPE]}
     values = {"dtype": str(DTYPE), "head_dim": case.head_dim, "worst_error": max(errors.values())}
     record_property(name, values | wrong)

@@ -6,6 +6,7 @@ written may hold anything, NaN included. Activations are contiguous, and a cache
 float8_e4m3fn. Sums are taken in float32.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,6 +17,21 @@ from torch import Tensor
 from workers.kernels.quantized import QuantizedWeight
 
 Linear = Callable[[Tensor], Tensor]
+
+
+class FusingLinear(ABC):
+    """A `Linear` that quantises its input, and can do so inside the kernel that makes that input."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def after_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """`Kernels.add_rms_norm`, then this layer."""
+
+    @abstractmethod
+    def after_gate(self, gate_up: Tensor) -> Tensor:
+        """`Kernels.silu_mul`, then this layer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +97,7 @@ class Kernels(Protocol):
         """`linear`, or `gated_linear`, for activations of `dtype`. The weight stays as narrow as it came.
 
         In float32 the product is that of the dequantised weight. In 16 bits a back end may quantise the
-        activations as well.
+        activations as well, and return a `FusingLinear`.
         """
 
     def record(self, forward: Forward) -> Forward:

@@ -37,7 +37,7 @@ class Attention:
         hidden = Axis.whole(spec.hidden_size)
         queries = Axis.of_heads(spec.heads, shard.heads, spec.head_dim)
         keys = Axis.of_heads(spec.kv_heads, shard.kv_heads, spec.head_dim)
-        self._qkv = context.linear(
+        self.qkv = context.linear(
             Projection(f"{name}.q_proj", hidden, queries, qkv_bias),
             Projection(f"{name}.k_proj", hidden, keys, qkv_bias),
             Projection(f"{name}.v_proj", hidden, keys, qkv_bias),
@@ -55,12 +55,10 @@ class Attention:
             window,
         )
 
-    def attend(self, x: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
-        """`[T, hidden] -> [T, heads * head_dim]`. Writes the tokens' keys and values to the cache."""
+    def attend(self, qkv: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
+        """The result of `self.qkv` `-> [T, heads * head_dim]`. Writes the keys and values to the cache."""
         pages, scales = cache[self._cache_index], self._kv_scales
-        queries = self._kernels.rope_and_store(
-            self._qkv(x), self._cos_sin, self._head_norm, pages, metadata, scales
-        )
+        queries = self._kernels.rope_and_store(qkv, self._cos_sin, self._head_norm, pages, metadata, scales)
         return self._kernels.attention(queries, pages, metadata, self._window, scales)
 
     def project(self, attended: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from cluster.model.spec import unsupported
+from workers.kernels.interface import FusingLinear
 from workers.layers.context import BuildContext
 from workers.layers.linear import Axis, Projection
 from workers.layers.parallel import all_reduce
@@ -15,13 +16,16 @@ class GatedMLP:
         if activation not in ("silu", "swish"):
             raise unsupported("hidden_act", activation, "silu")
         hidden, inner = Axis.whole(context.spec.hidden_size), Axis(context.spec.mlp_size, context.shard.mlp)
-        self._gate_up = context.linear(
+        down = context.linear(Projection(f"{name}.down_proj", inner, hidden, bias))
+        # A layer that quantises its input takes the activation over, so that one kernel does both.
+        self._down = down.after_gate if isinstance(down, FusingLinear) else down
+        self.gate_up = context.linear(
             Projection(f"{name}.gate_proj", hidden, inner, bias),
             Projection(f"{name}.up_proj", hidden, inner, bias),
-            gated=True,
+            gated=self._down is down,
         )
-        self._down = context.linear(Projection(f"{name}.down_proj", inner, hidden, bias))
         self._group = context.group
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return all_reduce(self._down(self._gate_up(x)), self._group)
+    def project(self, inner: Tensor) -> Tensor:
+        """The result of `gate_up` `-> [T, hidden]`."""
+        return all_reduce(self._down(inner), self._group)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from cluster.errors import SetupError
+from workers.kernels.interface import FusingLinear, Linear
 from workers.layers.context import BuildContext
 
 
@@ -18,3 +19,9 @@ class RMSNorm:
     def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
         """Adds `update` to `residual` in place, and returns the norm of the sum."""
         return self._kernels.add_rms_norm(residual, update, self.weight, self.eps)
+
+    def feed(self, linear: Linear, residual: Tensor, update: Tensor | None) -> Tensor:
+        """`linear(self(residual, update))`. If the layer quantises its input, the norm's kernel does that."""
+        if isinstance(linear, FusingLinear):
+            return linear.after_norm(residual, update, self.weight, self.eps)
+        return linear(self(residual, update))

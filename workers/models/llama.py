@@ -59,12 +59,13 @@ class Llama:
         select_rows = self.context.kernels.select_rows
         residual, update = self.embedding(token_ids), None  # [T, hidden]
         for layer in self.layers:
-            attended = layer.attention.attend(layer.attention_norm(residual, update), metadata, cache)
+            qkv = layer.attention_norm.feed(layer.attention.qkv, residual, update)
+            attended = layer.attention.attend(qkv, metadata, cache)
             if rows is not None and layer is self.layers[-1]:
                 # All KV is written by now, so only the wanted rows need the rest of the last layer.
                 attended, residual = select_rows(attended, rows), select_rows(residual, rows)
             update = layer.attention.project(attended)
-            update = layer.mlp(layer.mlp_norm(residual, update))
+            update = layer.mlp.project(layer.mlp_norm.feed(layer.mlp.gate_up, residual, update))
         return self.final_norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,19 +1,35 @@
-"""The CPU kernels in every build that this machine can run.
+"""The CPU kernels in every build that this machine can run, and a process for the Triton kernels.
 
 The "wide" build is the portable one compiled with the AVX-512 shapes, so that those run on any processor.
 """
 
 import importlib.util
+import multiprocessing
 import os
 import shlex
 import subprocess
 import sysconfig
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 from workers.kernels import cpu
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+
+
+def choose_triton_mode():
+    os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
+
+
+@pytest.fixture(scope="package")
+def run():
+    """Triton reads its mode while it is imported, so its kernels get a process of their own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_triton_mode) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
 @pytest.fixture(scope="session")

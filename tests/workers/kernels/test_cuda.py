@@ -1,20 +1,17 @@
 """The Triton kernels against the oracle: on a GPU if there is one, else in Triton's interpreter."""
 
 import importlib.util
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+
+from tests.workers.kernels.conftest import DEVICE
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed"),
 ]
 
-GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
 MIXED = [(1, 1), (150, 1), (0, 1), (64, 1), (37, 37), (2, 2), (171, 45)]
 CASES = {
     "mixed batch": {"sequences": MIXED},
@@ -26,6 +23,10 @@ CASES = {
     "no grouping": {"sequences": [(70, 1), (50, 20)], "heads": 3, "kv_heads": 3, "head_dim": 64},
     "groups of seven": {"sequences": [(70, 1), (50, 20), (9, 9)], "heads": 14, "head_norm": True},
     "a group wider than a tile": {"sequences": [(70, 1), (9, 3)], "heads": 40, "kv_heads": 1},
+    "heads of 8": {"sequences": [(70, 1), (50, 20)], "head_dim": 8, "page_size": 4},
+    "heads of 80": {"sequences": [(70, 1), (50, 20)], "head_dim": 80, "page_size": 5, "head_norm": True},
+}
+GRAPH_AND_FP8_CASES = {
     "a bucket with padding": {"sequences": MIXED, "bucket": (128, 12), "window": 50, "kv_heads": 1},
     "a bucket that is full": {"sequences": [(300, 1), (9, 7)], "bucket": (8, 16)},
     "a bucket with no decode": {"sequences": [(40, 7)], "bucket": (8, 4)},
@@ -33,36 +34,39 @@ CASES = {
     "a bucket of short chunks": {"sequences": [(n, 3) for n in range(3, 12)], "bucket": (32, 300)},
     "an FP8 cache": {"sequences": [(200, 1), (0, 1), (50, 20)], "fp8_scales": (0.3, 70.0), "kv_heads": 1},
     "values past FP8's range": {"sequences": [(70, 1), (9, 9)], "fp8_scales": (3e-3, 1e-3), "head_dim": 24},
-    "heads of 8": {"sequences": [(70, 1), (50, 20)], "head_dim": 8, "page_size": 4},
-    "heads of 80": {"sequences": [(70, 1), (50, 20)], "head_dim": 80, "page_size": 5, "head_norm": True},
 }
+BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.long)
 
 
-def choose_mode():
-    # Triton reads this while it is imported, so the kernels get a process of their own.
-    os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
-
-
-@pytest.fixture(scope="module")
-def run():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_mode) as process:
-        yield lambda function, *arguments: process.submit(function, *arguments).result()
-
-
-def faults(settings, dtype, beyond=None):
+def faults(settings, dtype, beyond=None, capability=80):
+    from tests.gpu.emulation import emulated_card
     from tests.gpu.kernel_errors import TOLERANCE, Case, kernel_errors
 
     case = Case(**settings).beyond(*beyond) if beyond else Case(**settings)
-    errors = kernel_errors(case, dtype, DEVICE)
+    with emulated_card(capability):
+        errors = kernel_errors(case, dtype, DEVICE)
     return {kernel: error for kernel, error in errors.items() if not error <= TOLERANCE[dtype]}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_match_the_oracle(run, name, dtype):
-    if dtype == torch.bfloat16 and not GPU:
-        pytest.skip("The interpreter has no bfloat16 product")
-    assert run(faults, CASES[name], dtype) == {}
+    capability = 90 if dtype == torch.float16 else 80  # The two cards' tiles differ.
+    assert run(faults, CASES[name], dtype, None, capability) == {}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability"),
+    [
+        (torch.float16, 80),
+        pytest.param(torch.float32, 80, marks=pytest.mark.long),
+        pytest.param(torch.bfloat16, 90, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", GRAPH_AND_FP8_CASES)
+def test_padded_batches_and_fp8_caches_match_the_oracle(run, name, dtype, capability):
+    assert run(faults, GRAPH_AND_FP8_CASES[name], dtype, None, capability) == {}
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,21 @@
-"""Builds every kernel for an H100, through the launchers, at the shapes of real models. No GPU is needed."""
+"""Builds every kernel for three cards, through the launchers, at the shapes of real models."""
 
 import importlib.util
-import multiprocessing
-import os
+import itertools
 import re
-import subprocess
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from types import SimpleNamespace
+from collections import Counter
 
 import pytest
 import torch
 
-from workers.kernels.interface import AttentionMetadata, HeadNorm
+from tests.support.cuda_compile import CARDS, compiler, misfits
+from workers.kernels.interface import AttentionMetadata, FusingLinear, HeadNorm
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed"),
 ]
 
-H100_SHARED_BYTES = 227 * 1024
 MODELS = {
     "llama-8b": {"hidden": 4096, "mlp": 14336, "heads": 32, "kv_heads": 8},
     "llama-70b-tp2": {"hidden": 8192, "mlp": 14336, "heads": 32, "kv_heads": 4},
@@ -32,33 +27,46 @@ MODELS = {
         "window": 4096,
         "head_norm": True,
     },
+    "groups-of-seven": {"hidden": 3584, "mlp": 18944, "heads": 28, "kv_heads": 4, "dtype": torch.float16},
+    "heads-of-64": {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "dim": 64},
+    "heads-of-256": {"hidden": 3072, "mlp": 9216, "heads": 12, "kv_heads": 4, "dim": 256},
+    "float32": {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "dim": 64, "dtype": torch.float32},
+    "float32-8b": {"hidden": 4096, "mlp": 14336, "heads": 32, "kv_heads": 8, "dtype": torch.float32},
 }
+MODELS |= {f"{name}-fp8-kv": model | {"kv": torch.float8_e4m3fn} for name, model in MODELS.items()}
+QUICK = [("sm_80", "llama-70b-tp2-fp8-kv"), ("sm_90", "llama-70b-tp2"), ("sm_90", "float32")]
+TARGETS = [
+    pytest.param(
+        (card, model), id=f"{card}-{model}", marks=() if (card, model) in QUICK else pytest.mark.long
+    )
+    for card in CARDS
+    for model in MODELS
+]
+PRODUCT_FORMATS = [  # Those that differ in their kernels.
+    *("fp8 by tensor, static", "fp8 by row", "fp8 in blocks", "int8 by row", "int8, static"),
+    *("int8 in groups", "int4", "int4 with zeros", "int4 by row", "mxfp4"),
+]
 
 
-@dataclass
-class Build:
-    kernel: str
-    shared_bytes: int
-    registers: int
-    spilled_bytes: int
-    ptx: str
-
-
-def launch_all(decodes, chunks, hidden, mlp, heads, kv_heads, window=0, head_norm=False, dim=128, dtype=None):
+def launch_step(
+    decodes, chunks, hidden, mlp, heads, kv_heads, window=0, head_norm=False, dim=128, dtype=None, kv=None
+):
     from workers.kernels.cuda import CudaKernels
 
-    def empty(*shape, dtype=dtype or torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    activations = dtype or torch.bfloat16
+
+    def empty(*shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or activations, device="meta")
 
     def ints(*shape):  # at any alignment, like slices of one upload
         return empty(1 + len(chunks), *shape, dtype=torch.int32)[-1]
 
-    kernels, tokens, sequences = CudaKernels(), decodes + sum(chunks), decodes + len(chunks)
+    kernels, tokens, sequences = CudaKernels(), (decodes or 0) + sum(chunks), (decodes or 0) + len(chunks)
     table = ints(sequences, tokens)
     metadata = AttentionMetadata(
         ints(tokens), ints(tokens), ints(sequences + 1), ints(sequences), table, decodes, tokens
     )
-    cache = empty(32, 2, 20_000, kv_heads, 16, dim)
+    cache = empty(32, 2, 20_000, kv_heads, 16, dim, dtype=kv)
     norm = HeadNorm(empty(dim), empty(dim), 1e-6) if head_norm else None
     qkv, cos_sin = empty(tokens, (heads + 2 * kv_heads) * dim), empty(8192, dim, dtype=torch.float32)
     kernels.add_rms_norm(empty(tokens, hidden), None, empty(hidden), 1e-5)
@@ -67,59 +75,31 @@ def launch_all(decodes, chunks, hidden, mlp, heads, kv_heads, window=0, head_nor
         kernels.rope_and_store(qkv, cos_sin, norm, cache[1], metadata), cache[1], metadata, window
     )
     kernels.silu_mul(empty(tokens, 2 * mlp))
-    kernels.gather(cache, ints(tokens), empty(kv_heads, 32, 2, tokens, dim))
-    kernels.scatter(cache, ints(tokens), len(chunks) % kv_heads, empty(1, 32, 2, tokens, dim))
+    kernels.gather(cache, ints(tokens), empty(kv_heads, 32, 2, tokens, dim, dtype=kv))
+    kernels.scatter(cache, ints(tokens), len(chunks) % kv_heads, empty(1, 32, 2, tokens, dim, dtype=kv))
 
 
-def build(model):
-    """Every distinct binary that batches of many shapes ask for. Runs in a process with no real driver."""
-    os.environ["TRITON_INTERPRET"] = "0"
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from workers.kernels.cuda import tiling
-
-    binaries = {}
-
-    def compile_only(kernel, grid):
-        def launch(*arguments, **options):
-            binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
-            binaries[binary.hash] = binary
-
-        return launch
-
-    triton.JITFunction.__getitem__ = compile_only
-    tiling.card_of = lambda device: tiling.Card(132, H100_SHARED_BYTES)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        )
-    )
-    for decodes, chunks in [(1, []), (16, []), (256, []), (0, [2048]), (1, [2]), (3, [5, 33, 700])]:
-        launch_all(decodes, chunks, **model)
-    return [describe(binary, triton.knobs.nvidia.cuobjdump.path) for binary in binaries.values()]
-
-
-def describe(binary, cuobjdump):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return Build(binary.name, binary.metadata.shared, registers, stack, binary.asm["ptx"])
+def launch_steps(model):
+    """Batches of many shapes. The last is a graph's bucket, whose decodes the host cannot count."""
+    for batch in [(1, []), (16, []), (256, []), (0, [2048]), (1, [2]), (3, [5, 33, 700]), (None, [1, 63])]:
+        launch_step(*batch, **model)
 
 
 @pytest.fixture(scope="module")
-def compiler():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda model: process.submit(build, model).result()
+def build():
+    with compiler() as build:
+        yield build
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def builds(request, compiler):
-    return compiler(MODELS[request.param])
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def builds(build, target):
+    card, model = target
+    return build(card, launch_steps, MODELS[model])
 
 
 def test_no_batch_shape_compiles_a_kernel_again(builds):
@@ -129,22 +109,54 @@ def test_no_batch_shape_compiles_a_kernel_again(builds):
 
 
 def test_kernels_fit_the_card_without_spilling(builds):
-    for each in builds:
-        assert each.shared_bytes <= H100_SHARED_BYTES, each.kernel
-        assert each.spilled_bytes == 0, each.kernel
+    assert misfits(builds) == []
 
 
-def test_attention_prefetches_pages_and_uses_the_matrix_units(builds):
+def test_attention_uses_the_matrix_units_unless_they_would_round_float32(builds, target):
+    card, model = target
     ptx = {each.kernel: each.ptx for each in builds}
-    assert "wgmma.mma_async" in ptx["prefill_kernel"]
+    if MODELS[model].get("dtype") == torch.float32:
+        assert not [kernel for kernel in ptx if "tf32" in ptx[kernel]]
+        return
+    assert ("wgmma.mma_async" if card == "sm_90" else "mma.sync") in ptx["prefill_kernel"]
     assert "mma.sync" in ptx["decode_kernel"]
     for kernel in ("prefill_kernel", "decode_kernel"):
         assert re.search(r"cp\.async\.cg\.shared\.global .* 0x10", ptx[kernel]), "no 16-byte prefetch"
 
 
-def test_float32_is_not_rounded_to_tf32(compiler):
-    for each in compiler(
-        {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "dim": 64, "dtype": torch.float32}
-    ):
-        assert each.shared_bytes <= H100_SHARED_BYTES, each.kernel
+def launch_products(name, dtype, hidden, mlp):
+    """An MLP's two layers, for batches of many sizes. The weights' values are never read."""
+    from tests.gpu.product_errors import FORMATS, random_weight
+    from workers.kernels.cuda import CudaKernels
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    up, down = (
+        CudaKernels().quantized_linear(random_weight(FORMATS[name], *shape, "meta"), bias, dtype, gated=False)
+        for shape, bias in [((2 * mlp, hidden), empty(2 * mlp)), ((hidden, mlp), None)]
+    )
+    for tokens in (1, 16, 32, 48, 255, 2048):
+        up(empty(tokens, hidden))
+        down(empty(tokens, mlp))
+        if isinstance(up, FusingLinear):
+            up.after_norm(empty(tokens, hidden), empty(tokens, hidden), empty(hidden), 1e-5)
+            down.after_gate(empty(tokens, 2 * mlp))
+
+
+def product_cases():
+    quick = [("sm_90", "fp8 by row", torch.bfloat16)]
+    for case in itertools.product(CARDS, PRODUCT_FORMATS, [torch.bfloat16, torch.float16, torch.float32]):
+        if case[0] != "sm_89" or case[2] == torch.bfloat16:
+            yield pytest.param(*case, marks=() if case in quick else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("card", "name", "dtype"), list(product_cases()), ids=str)
+def test_quantised_products_fit_the_card(build, card, name, dtype):
+    builds = build(card, launch_products, name, dtype, 8192, 28672)
+    assert misfits(builds) == []
+    # Each of the two layers has at most three tiles, whatever the batch.
+    assert 0 < max(Counter(each.kernel for each in builds).values()) <= 6
+    for each in builds:
         assert "tf32" not in each.ptx, each.kernel
+        assert not re.search(r"(mul|fma\.rn)\.ftz", each.ptx), "small FP8 codes pass through subnormal floats"

@@ -59,7 +59,7 @@ def logits_of(folder, group=None, kv_cache_dtype="fp8"):
 
 
 def assert_rounded_alike(logits, plain, scales):
-    """A value halfway between two codes may round either way, so the bound is on the rounding's own effect."""
+    """A value halfway between two codes may round either way, so the bound is a share of FP8's effect."""
     model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor([PROMPT]), past_key_values=RoundingCache(scales)).logits[0]

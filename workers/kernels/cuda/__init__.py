@@ -1,8 +1,8 @@
 """The CUDA back end, in Triton.
 
-Nothing here waits for the device or tunes itself. A kernel is compiled once for a model's shape and dtype,
-whatever the batch. Launches go to the calling thread's current device and stream. Inside a (page, head) tile
-of the cache the order is `[page_size, head_dim]`.
+Once a model has loaded, nothing here waits for the device or tunes itself, and no size of batch needs a
+new kernel. Launches go to the calling thread's current device and stream. Inside a (page, head) tile of the
+cache the order is `[page_size, head_dim]`.
 
 With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run on CPU tensors.
 """
@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.cuda import attention, paging, rowwise
+from workers.kernels.cuda.linear import quantized_linear
 from workers.kernels.interface import Forward, Linear
 
 
 class CudaKernels:
     name = "cuda-triton"
 
+    quantized_linear = staticmethod(quantized_linear)
     add_rms_norm = staticmethod(rowwise.add_rms_norm)
     silu_mul = staticmethod(rowwise.silu_mul)
     rope_and_store = staticmethod(paging.rope_and_store)

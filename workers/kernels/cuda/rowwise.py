@@ -13,28 +13,47 @@ from workers.kernels.cuda.tiling import power_of_two
 SILU_BLOCK = 1024
 
 
+def row_warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
+
+
 @triton.jit
-def add_rms_norm_kernel(residual, update, weight, out, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+def normed_row(residual, update, weight, eps, token, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds a token's update to its residual, and returns the norm in float32, with zeros past its end."""
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
-    row = tl.program_id(0).to(tl.int64) * HIDDEN + columns
-    scale = tl.load(weight + columns, inside)
+    row = token * HIDDEN + columns
+    scale = tl.load(weight + columns, inside, other=0.0)
     x = tl.load(residual + row, inside, other=0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + row, inside, other=0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + row, x, inside)
     wide = x.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps)
-    tl.store(out + row, normed * scale.to(tl.float32), inside)
+    return wide * tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps) * scale.to(tl.float32)
+
+
+@triton.jit
+def add_rms_norm_kernel(residual, update, weight, out, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    normed = normed_row(residual, update, weight, eps, token, HIDDEN, BLOCK)
+    tl.store(out + token * HIDDEN + columns, normed, columns < HIDDEN)
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     tokens, hidden = residual.shape
-    out = residual.new_empty(tokens, hidden)
-    block = power_of_two(hidden)
-    warps = min(max(block // 512, 1), 16)
-    add_rms_norm_kernel[(tokens,)](residual, update, weight, out, eps, hidden, block, num_warps=warps)
+    out, block = residual.new_empty(tokens, hidden), power_of_two(hidden)
+    add_rms_norm_kernel[(tokens,)](
+        residual, update, weight, out, eps, hidden, block, num_warps=row_warps(block)
+    )
     return out
+
+
+@triton.jit
+def gated_columns(gate_up, token, columns, WIDTH: tl.constexpr):
+    """SiLU of a token's gate times its up projection, in float32, with zeros past the row's end."""
+    source, inside = gate_up + token * 2 * WIDTH + columns, columns < WIDTH
+    gate = tl.load(source, inside, other=0.0).to(tl.float32)
+    return gate * tl.sigmoid(gate) * tl.load(source + WIDTH, inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -42,10 +61,7 @@ def silu_mul_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + columns, gated_columns(gate_up, token, columns, WIDTH), columns < WIDTH)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

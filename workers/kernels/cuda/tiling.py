@@ -1,4 +1,4 @@
-"""How the attention kernels divide their work, from what the host knows without asking the device."""
+"""How the kernels divide their work, from what the host knows without asking the device."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,6 +7,7 @@ import torch
 
 MAX_SPLITS = 64
 LONG_SPLITS = 4  # what a long context may take even in a batch that fills the card
+PRODUCT_TOKENS = (1, 33, 129)  # a batch for each of the widening product's tiles
 SMALLEST_DOT = 16  # tl.dot takes no shorter side
 
 
@@ -20,11 +21,26 @@ class Card:
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def has_block_fp8(self) -> bool:
+        """cuBLAS has FP8 scales for blocks of 128 only on Hopper, and only from CUDA 12.9."""
+        cuda = torch.version.cuda
+        return self.capability == 90 and (cuda is None or tuple(map(int, cuda.split("."))) >= (12, 9))
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
     rows: int  # (token, head) pairs
     keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class ProductTile:
+    tokens: int
+    outputs: int
+    inputs: int  # a multiple of 128 in 16 bits, which is the unit of torch's int4 layout
     warps: int
     stages: int
 
@@ -49,17 +65,22 @@ def dot_side(size: int) -> int:
 
 def decode_tile(group: int, head_dim: int, itemsize: int) -> Tile:
     # Looking up the pages takes half of the stages, so five keep two tiles of KV on their way.
-    if itemsize == 4 or head_dim > 128:
+    if itemsize == 4:
+        return Tile(dot_side(group), keys=32, warps=8, stages=3)
+    if head_dim > 128:
         return Tile(dot_side(group), keys=32, warps=4, stages=3)
     return Tile(dot_side(group), keys=64, warps=4, stages=5)
 
 
 def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
     if itemsize == 4:  # Exact float32 products do without the matrix units and their registers.
-        return Tile(rows=32, keys=32, warps=8, stages=2)
-    if head_dim > 128 or card.shared_bytes < 160 * 1024:
+        return Tile(rows=32, keys=16, warps=8, stages=2)
+    if head_dim > 128:
+        return Tile(rows=64, keys=16, warps=8, stages=3)
+    if card.shared_bytes < 160 * 1024:
         return Tile(rows=64, keys=32, warps=4, stages=3)
-    return Tile(rows=128, keys=64, warps=8, stages=5)
+    # Before Hopper, a product's operands pass through registers, and 64 keys would spill them.
+    return Tile(rows=128, keys=64 if card.capability >= 90 else 32, warps=8, stages=5)
 
 
 def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> tuple[int, int]:
@@ -70,3 +91,15 @@ def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> t
     filling = 2 * card.processors // kv_heads
     spare = LONG_SPLITS if exact else LONG_SPLITS // 2
     return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
+
+
+def product_tile(tokens: int, itemsize: int) -> ProductTile:
+    """A few tokens wait for the weights, so their tiles are narrow enough to give every processor one."""
+    _, several, many = PRODUCT_TOKENS
+    if itemsize == 4:
+        return ProductTile(tokens=16, outputs=32, inputs=32, warps=4, stages=2)
+    if tokens < several:
+        return ProductTile(tokens=16, outputs=32, inputs=256, warps=4, stages=4)
+    if tokens < many:
+        return ProductTile(tokens=64, outputs=64, inputs=128, warps=4, stages=3)
+    return ProductTile(tokens=128, outputs=128, inputs=128, warps=8, stages=2)
