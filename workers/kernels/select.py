@@ -30,13 +30,19 @@ def select_kernels(device: torch.device) -> Kernels:
     return CpuKernels()
 
 
-def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 where the hardware computes in it, else float16 on a GPU and float32 on a CPU."""
+def resolve_dtype(name: str, device: torch.device, *, quantized: bool = False) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware computes in it, else float16 on a GPU and float32 on a CPU.
+
+    A `quantized` model gets bfloat16 wherever the C kernels run. In float32 they would keep to exact products
+    instead of integer ones, and the embedding and the KV cache would take twice the memory.
+    """
     if name in DTYPES:
         return DTYPES[name]
     if name != "auto":
         raise SetupError(f"dtype {name!r} is not one of auto, {', '.join(DTYPES)}")
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if quantized and not isinstance(select_kernels(device), ReferenceKernels):
+        return torch.bfloat16
     features = torch.cpu.get_capabilities()
     return torch.bfloat16 if any(features.get(name) for name in CPU_BFLOAT16_FEATURES) else torch.float32

@@ -63,7 +63,7 @@ class ModelRunner:
             options.folder, options.quantization, options.kv_cache_dtype
         )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
-        self.dtype = resolve_dtype(options.dtype, self.device)
+        self.dtype = resolve_dtype(options.dtype, self.device, quantized=self.spec.quantization is not None)
         self.kernels = kernels or select_kernels(self.device)
         if options.max_model_len > self.spec.max_positions:
             raise SetupError(

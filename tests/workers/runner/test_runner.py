@@ -167,6 +167,20 @@ def test_a_gpu_pool_is_sized_from_the_measured_peak(tmp_path, monkeypatch, share
     assert room == card_share * GIB - peak - set_aside
 
 
+def test_a_quantised_model_defaults_to_bfloat16_on_the_c_kernels(folder, monkeypatch):
+    def dtypes(**overrides):
+        runner = ModelRunner(options(folder, **{"dtype": "auto"} | overrides))
+        return {runner.dtype, runner.cache.tensor.dtype}
+
+    pytest.importorskip("workers.kernels.cpu", exc_type=ImportError)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.delenv("BATON_KERNELS", raising=False)
+    assert dtypes(quantization="int4") == {torch.bfloat16}
+    assert dtypes() == dtypes(quantization="int4", dtype="float32") == {torch.float32}
+    monkeypatch.setenv("BATON_KERNELS", "pytorch")
+    assert dtypes(quantization="int4") == {torch.float32}
+
+
 def test_choosing_kernels_and_dtype(monkeypatch):
     for features, expected in [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)]:
         monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
