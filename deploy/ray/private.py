@@ -30,8 +30,27 @@ LOOPBACK_BY_DEFAULT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 NO_UV_RUNTIME_ENV = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Ray lowers the priority of its workers, so any other program would get the CPU before the model.
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
-# Serve's control loop shares the cores with the model, and Baton does not need it ten times a second.
-SLOW_CONTROL_LOOP = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25"}
+# An embedded Ray shares the cores with the model, and a step waits for any thread that loses its core. So Ray
+# gathers none of its own metrics and events, which nothing reads there, and polls less often.
+QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_ray_syncer_message_refresh_interval_ms": "30000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_debug_dump_period_milliseconds": "600000",
+}
 # Ray would take minutes to give up joining: first on connecting, then on finding a node on this machine.
 QUICK_JOIN_FAILURE = {"RAY_gcs_server_port_wait_time_s": "2", "RAY_gcs_server_request_timeout_seconds": "15"}
 # NCCL is reported to hang on NVSwitch machines when processes see different GPUs, so Ray must hide none.
@@ -62,6 +81,13 @@ class KeyValueStore:
         self.put = partial(internal_kv._internal_kv_put, namespace=namespace)
         self.delete = partial(internal_kv._internal_kv_del, namespace=namespace)
         self.keys_with_prefix = partial(internal_kv._internal_kv_list, namespace=namespace)
+
+
+def end_log_monitor() -> None:
+    """It polls every log file ten times a second, to forward lines that Baton does not ask for."""
+    from ray._private import worker
+
+    worker._global_node.kill_log_monitor(check_alive=False)
 
 
 def temp_dir_option(folder: Path) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
     with _isolated_process() as folder:
         # The token stops other users of this machine from running code through Ray's ports.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        _set_defaults(private.SLOW_CONTROL_LOOP)
+        _set_defaults(private.QUIET)
         import ray
 
         try:
@@ -41,6 +41,7 @@ def embedded_ray(*, processes: int, gpus: int) -> Iterator[Path]:
                     log_to_driver=False,
                     **private.temp_dir_option(folder),
                 )
+            private.end_log_monitor()
             _end_agents_if_killed(folder)
             yield private.logs_in_temp_dir(folder)
         finally:

@@ -31,6 +31,7 @@ CALLABLES = {
     "ray.experimental.internal_kv:_internal_kv_put": "key value overwrite namespace",
     "ray.experimental.internal_kv:_internal_kv_del": "key namespace",
     "ray.experimental.internal_kv:_internal_kv_list": "prefix namespace",
+    "ray._private.node:Node.kill_log_monitor": "self check_alive",
     "ray.util:get_node_ip_address": "",
     "ray._private.state:available_resources_per_node": "",
     "ray._private.state:state.get_max_resources_from_cluster_config": "",
@@ -48,6 +49,11 @@ TEXTS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "_private/ray_constants.py",
     "RAY_worker_niceness": "_private/ray_constants.py",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "serve/_private/constants.py",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "serve/_private/constants.py",
+    "REPORTER_UPDATE_INTERVAL_MS": "dashboard/modules/reporter/reporter_consts.py",
+    # Ray's C++ core reads the variables that are in lower case.
+    **{name: "_raylet.so" for name in private.QUIET if not name.isupper()},
+    "_global_node = ": "_private/worker.py",
     "RAY_gcs_server_port_wait_time_s": "_private/node.py",
     "RAY_gcs_server_request_timeout_seconds": "_private/ray_constants.py",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "_private/accelerators/nvidia_gpu.py",
@@ -101,7 +107,7 @@ def test_ray_still_has_the_import(name):
 @pytest.mark.parametrize("text", TEXTS)
 def test_rays_source_still_has_the_text(text):
     path = RAY / TEXTS[text]
-    found = path.is_file() and text in path.read_text()
+    found = path.is_file() and text.encode() in path.read_bytes()
     assert found, moved(f"{text!r} in {TEXTS[text]}")
 
 
