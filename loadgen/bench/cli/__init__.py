@@ -2,12 +2,13 @@
 
 import typer
 
-from loadgen.bench.cli import baselines, engine, paired, scale
+from loadgen.bench.cli import baselines, engine, paired, quality, scale
 
 app = typer.Typer(name="bench", help="Run a benchmark.", no_args_is_help=True, add_completion=False)
 app.command()(paired.peers)
 app.command()(paired.prefix)
 app.command()(paired.goodput)
+app.command()(quality.quality)
 app.command()(scale.scale)
 app.command()(baselines.chat)
 app.command()(baselines.batching)
