@@ -26,6 +26,7 @@ MODELS = {
     "deep-mlp": {"intermediate_size": 650, "num_hidden_layers": 1},
     "deep-input": {"hidden_size": 648, "head_dim": 4, "intermediate_size": 5, "num_hidden_layers": 1},
 }
+GROUPED = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 160}
 each_model = pytest.mark.parametrize("model", MODELS)
 PROMPTS = metadata_of([([], 0, 0), ([3], 0, 1), ([2, 0], 0, 19)])
 NEXT = metadata_of([([3], 1, 2), ([2, 0], 19, 22)])
@@ -41,12 +42,10 @@ class SameInEveryType(RandomWeights):
 
 
 class Loaded:
-    def __init__(self, kernels, model, dtype=torch.float32, tp=1):
+    def __init__(self, kernels, model, dtype=torch.float32, tp=1, quantization=None):
         kernels._prefers_blas = kernels._prefers_onednn = False
-        spec, reader = (
-            spec_from_config(SMALL | MODELS[model]),
-            WeightReader(SameInEveryType(), dtype, torch.device("cpu")),
-        )
+        spec = spec_from_config(SMALL | MODELS[model] | (GROUPED if quantization else {}), quantization)
+        reader = WeightReader(SameInEveryType(), dtype, torch.device("cpu"))
         group = LoneRank(0, tp) if tp > 1 else None
         self.model, self.size = load_model(spec, shard_of(spec, 0, tp), group, kernels, reader, 256)
         self.kernels = kernels
@@ -80,6 +79,16 @@ def test_float32_is_the_same_to_the_bit(kernels, model):
     loaded = Loaded(kernels, model)
     assert all(map(torch.equal, loaded.two_steps(False), loaded.two_steps(True)))
     assert len(loaded.forward.segments) == 1
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8", "int4"])
+def test_quantised_weights_are_replayed_in_one_segment(kernels, quantization):
+    exact = Loaded(kernels, "biased", quantization=quantization)
+    expected = exact.two_steps(False)[0]
+    assert torch.equal(exact.two_steps(True)[0], expected)
+    quick = Loaded(kernels, "biased", torch.bfloat16, quantization=quantization)
+    assert distance(quick.two_steps(True)[0], expected) < 0.02
+    assert len(exact.forward.segments) == len(quick.forward.segments) == 1
 
 
 def test_each_all_reduce_ends_a_segment(kernels):
