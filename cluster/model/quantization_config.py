@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -111,18 +111,23 @@ def _awq(config: Config) -> Iterator[Rule]:
 
 def _auto_round(config: Config) -> Iterator[Rule]:
     def scheme(config: Config) -> WeightScheme | None:
-        bits, kind, packing = (
-            config["bits"],
-            config.get("data_type") or "int",
-            config.get("packing_format") or "",
-        )
+        bits, kind = config["bits"], config.get("data_type") or "int"
+        packing, narrow_inputs = config.get("packing_format") or "", (config.get("act_bits") or 16) < 16
         if bits >= 16:
             return None
         if kind.startswith("nv_fp"):
             return NVFP4
         if kind.startswith("mx_fp") and bits in (4, 8):
             return MXFP4 if bits == 4 else MXFP8
-        if kind != "int" or "mlx" in packing or (config.get("act_bits") or 16) < 16:
+        if kind in ("fp", "fp8") and bits == 8:
+            static = narrow_inputs and not config.get("act_dynamic", True)
+            fp8 = replace(FP8, quantized_inputs=narrow_inputs, static_inputs=static)
+            group = config["group_size"]  # 0 is the whole tensor, and -1 is a row.
+            if isinstance(group, list):
+                return _in_blocks(fp8, group)
+            if group in (0, -1):
+                return replace(fp8, block_rows=-group)
+        if kind != "int" or "mlx" in packing or narrow_inputs:
             raise refusal(f"auto-round's {packing} in {bits}-bit {kind}")
         layout: Layout = "awq" if "awq" in packing else "gptq" if "auto_gptq" in packing else "gptq_v2"
         return _integers(layout, bits, config["group_size"], config.get("sym", True))
@@ -160,11 +165,8 @@ def _compressed_scheme(group: Config, stored_as: str | None, model_dtype: str) -
         return None
     if stored_as in ("dense", "marlin-24"):
         raise refusal(f"compressed-tensors in the format {stored_as!r}")
-    bits, group_size, floats = (
-        weights["num_bits"],
-        weights.get("group_size") or -1,
-        weights["type"] == "float",
-    )
+    bits, group_size = weights["num_bits"], weights.get("group_size") or -1
+    floats = weights["type"] == "float"
     layout: Layout = "packed" if stored_as == "pack-quantized" else "unpacked"
     if floats and bits == 4:
         return MXFP4 if group_size == MX_GROUP and weights.get("strategy") != "tensor_group" else NVFP4
@@ -206,7 +208,7 @@ def _integers(
     )
 
 
-def _in_blocks(scheme: WeightScheme, block: tuple[int, int] | None) -> WeightScheme:
+def _in_blocks(scheme: WeightScheme, block: Sequence[int] | None) -> WeightScheme:
     if not block:
         return scheme
     if len(block) != 2 or not all(type(side) is int and side > 0 for side in block):

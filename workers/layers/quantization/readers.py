@@ -9,7 +9,7 @@ from cluster.model.quantization import Layout
 from cluster.model.quantization_config import ACT_ORDER, refusal
 from workers.kernels.quantized import INT4_MIDDLE, QuantizedWeight
 from workers.layers.quantization.slicing import covering, cut, pack_nibbles, unpack_nibbles
-from workers.layers.quantization.stored import StoredModule
+from workers.layers.quantization.stored import FLOATS, WORDS, StoredModule
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in an int32
 
@@ -22,7 +22,8 @@ def read_unpacked(module: StoredModule) -> QuantizedWeight:
     if scheme.bits == 4:
         codes = pack_nibbles((codes + INT4_MIDDLE).view(torch.uint8))
     if scheme.zero_points:
-        zeros = (module.whole("weight_zero_point", module.outputs.size, module.groups) + INT4_MIDDLE).byte()
+        zeros = module.whole("weight_zero_point", (torch.int8,), module.outputs.size, module.groups)
+        zeros = (zeros + INT4_MIDDLE).byte()
     scales = module.scales("weight_scale_inv" if "weight_scale_inv" in module else "weight_scale")
     return module.weight(codes, scales, zeros)
 
@@ -35,7 +36,7 @@ def read_packed(module: StoredModule) -> QuantizedWeight:
     shape = outputs.size, -(-inputs.size // per_word)
     words = module.read("weight_packed", dtype, shape, outputs.keep, covering(inputs.keep, per_word))
     if module.scheme.zero_points:
-        zeros = module.whole("weight_zero_point", -(-outputs.size // 8), module.groups)
+        zeros = module.whole("weight_zero_point", WORDS, -(-outputs.size // 8), module.groups)
         zeros = unpack_nibbles(_bytes(zeros.T)).T
     return module.weight(_codes(module, words, per_word), module.scales("weight_scale"), zeros)
 
@@ -44,15 +45,15 @@ def read_gptq(module: StoredModule) -> QuantizedWeight:
     """`qweight [K, N]` is packed along K, and `qzeros [G, N]` along N. `g_idx [K]` has each input's group."""
     scheme, inputs, outputs, per_word = module.scheme, module.inputs, module.outputs, 32 // module.scheme.bits
     in_order = torch.arange(inputs.size) // (scheme.group_size or inputs.size)
-    if "g_idx" in module and (module.whole("g_idx", 1, inputs.size) != in_order).any():
+    if "g_idx" in module and (module.whole("g_idx", (*WORDS, torch.int64), 1, inputs.size) != in_order).any():
         raise refusal(ACT_ORDER)
     shape = -(-inputs.size // per_word), outputs.size
     words = module.read("qweight", torch.int32, shape, covering(inputs.keep, per_word), outputs.keep)
-    zeros = module.whole("qzeros", module.groups, -(-outputs.size // per_word))
+    zeros = module.whole("qzeros", WORDS, module.groups, -(-outputs.size // per_word))
     if scheme.layout == "gptq":  # The first version subtracts 1 from each zero point of a word.
         zeros = zeros + (0x11111111 if scheme.bits == 4 else 0x01010101)
     zeros = unpack_nibbles(_bytes(zeros)) if scheme.bits == 4 else _bytes(zeros)
-    scales = module.whole("scales", module.groups, outputs.size)
+    scales = module.whole("scales", FLOATS, module.groups, outputs.size)
     return module.weight(_codes(module, words.T, per_word), scales.T, zeros.T)
 
 
@@ -66,8 +67,8 @@ def read_awq(module: StoredModule) -> QuantizedWeight:
     shape = inputs.size, outputs.size // 8
     words = module.read("qweight", torch.int32, shape, inputs.keep, covering(outputs.keep, 8))
     codes = pack_nibbles(cut(unpack(words), outputs.keep, 8).T)
-    zeros = unpack(module.whole("qzeros", module.groups, outputs.size // 8))
-    return module.weight(codes, module.whole("scales", module.groups, outputs.size).T, zeros.T)
+    zeros = unpack(module.whole("qzeros", WORDS, module.groups, outputs.size // 8))
+    return module.weight(codes, module.whole("scales", FLOATS, module.groups, outputs.size).T, zeros.T)
 
 
 def read_mxfp4(module: StoredModule) -> QuantizedWeight:

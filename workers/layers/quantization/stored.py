@@ -12,6 +12,10 @@ from workers.layers.linear import Axis, Projection
 from workers.layers.quantization.slicing import stored_groups
 from workers.layers.weights import WeightReader, WeightSlice
 
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+EXPONENTS = torch.uint8, torch.float8_e8m0fnu
+WORDS = (torch.int32,)
+
 
 @dataclass(frozen=True, slots=True)
 class StoredModule:
@@ -39,9 +43,14 @@ class StoredModule:
     ) -> Tensor:
         return self.reader.read(WeightSlice(self._name(part), shape, rows, columns), dtype=dtype)
 
-    def whole(self, part: str, rows: int, columns: int) -> Tensor:
+    def whole(self, part: str, dtypes: tuple[torch.dtype, ...], rows: int, columns: int) -> Tensor:
         """A small tensor, on the CPU. Tools differ in which sides of length 1 they keep."""
         tensor = self.reader.weights.whole(self._name(part))
+        if tensor.dtype not in dtypes:
+            raise SetupError(
+                f"tensor {self._name(part)} is {tensor.dtype}, "
+                f"but config.json implies {' or '.join(map(str, dtypes))}"
+            )
         if list(tensor.squeeze().shape) != [side for side in (rows, columns) if side != 1]:
             raise SetupError(
                 f"tensor {self._name(part)} has shape {list(tensor.shape)}, "
@@ -52,7 +61,7 @@ class StoredModule:
     def scales(self, part: str) -> Tensor:
         """`[N, G]`, from scales that are stored for the tensor, or for each row, group or block."""
         block_rows = self.scheme.block_rows or self.outputs.size
-        scales = self.whole(part, -(-self.outputs.size // block_rows), self.groups)
+        scales = self.whole(part, FLOATS + EXPONENTS, -(-self.outputs.size // block_rows), self.groups)
         if scales.itemsize == 1:  # The MX formats store exponents.
             scales = scales.view(torch.float8_e8m0fnu).to(torch.bfloat16)
             if scales.isnan().any():
