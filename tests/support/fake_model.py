@@ -43,6 +43,7 @@ class FakeProcessor:
 
     def __init__(self, submit):
         self.fails_at = submit.logits_processing.min_tokens
+        self.has_grammar = bool(submit.logits_processing.grammar)
 
 
 class Clock:
@@ -63,7 +64,16 @@ class FinishedStep:
 class FakeWorker:
     """An engine on the fake model. Its sends wait in `outbox` until a test carries or fails them."""
 
-    def __init__(self, clock=None, *, batching="continuous", batch_wait=None, overlaps=False, **limits):
+    def __init__(
+        self,
+        clock=None,
+        *,
+        batching="continuous",
+        batch_wait=None,
+        overlaps=False,
+        processor=FakeProcessor,
+        **limits,
+    ):
         limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
         limits.setdefault("max_step_tokens", 32)
         limits.setdefault("cache_pages", limits["page_count"] if batching == "continuous" else 0)
@@ -76,7 +86,7 @@ class FakeWorker:
         else:
             self.scheduler = PaddedScheduler(self.limits, batching, batch_wait)
         self.counters = self.scheduler.counters
-        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, FakeProcessor, self.clock)
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, processor, self.clock)
         self.session = RouterSession()
         self.outbox, self.batches, self.kv_received, self.logprobs = [], [], [], {}
         self.returned, self.capacity = [], None
@@ -97,23 +107,30 @@ class FakeWorker:
         self._check(batch, draws)
         self.batches.append(batch)
         slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
-        self._sampled, found = [], StepOutput([])
+        contexts = [self._context(batch, row) for row in batch.sample_rows]
+        token_ids, failures = self.draw(contexts, draws)
+        self._sampled, found = [drawn[0] for drawn in token_ids], StepOutput(token_ids, failures=failures)
         for index, (row, draw) in enumerate(zip(batch.sample_rows, draws, strict=True)):
-            context = self._context(batch, row)
+            context, drawn = contexts[index], token_ids[index]
             assert draw.position == len(context) and row + 1 in batch.query_starts
-            found.token_ids.append(drawn := answer(context.tolist(), self.tokens_per_draw()))
-            self._sampled.append(drawn[0])
             if draw.top_logprobs is not None:
                 found.logprobs[index] = [
                     Logprobs(logprob=logprob([*context, *drawn[:i]], token)) for i, token in enumerate(drawn)
                 ]
             if draw.processor:
-                assert list(draw.tokens) == context.tolist()
-                if draw.processor.fails_at == draw.position:
-                    found.failures[index] = "the grammar gave up"
+                unheard = self.overlaps and not draw.processor.has_grammar
+                assert list(draw.tokens) in [context.tolist(), context.tolist()[: len(context) - unheard]]
         for row, target in zip(batch.logprob_rows, batch.logprob_targets, strict=True):
             found.prompt_logprobs.append(Logprobs(logprob=logprob(self._context(batch, row), target)))
         return FinishedStep(found)
+
+    def draw(self, contexts, draws):
+        """Each draw's tokens, and the reasons of those that failed."""
+        failed = [
+            n for n, draw in enumerate(draws) if draw.processor and draw.processor.fails_at == draw.position
+        ]
+        token_ids = [answer(context.tolist(), self.tokens_per_draw()) for context in contexts]
+        return token_ids, dict.fromkeys(failed, "the grammar gave up")
 
     def _context(self, batch, row):
         sequence = batch.query_starts.searchsorted(row, side="right") - 1

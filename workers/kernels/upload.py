@@ -10,10 +10,19 @@ from torch import Tensor
 
 # Triton compiles a kernel anew for each alignment of its pointers and strides, so all arrays get the same.
 ALIGNMENT = 16
+# torch rounds pinned blocks up to powers of two. Two steps in flight hold a few of them each.
+LARGEST_PINNED_POWER, PINNED_OF_A_SIZE = 23, 4
 
 
 def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def reserve_pinned_memory() -> None:
+    """Fills torch's cache of pinned memory, because pinning more under traffic may wait for the device."""
+    sizes = [1 << power for power in range(2, LARGEST_PINNED_POWER + 1) for _ in range(PINNED_OF_A_SIZE)]
+    held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+    held.clear()
 
 
 def upload(
@@ -21,8 +30,10 @@ def upload(
 ) -> list[Tensor]:
     """Returns the arrays as views of one device buffer, which is new or `into`. It does not block.
 
-    An array's place depends only on the sizes of those before it.
+    An array's place depends only on the sizes of those before it. A CPU without `into` copies nothing.
     """
+    if into is None and device.type == "cpu":
+        return [torch.from_numpy(np.ascontiguousarray(array, np.int32)) for array in arrays]
     ends = list(accumulate(aligned(array.size) for array in arrays))
     starts = [0, *ends[:-1]]
     # torch keeps pinned memory from reuse until the copy out of it has ended, however many steps are queued.

@@ -1,84 +1,99 @@
-"""Decode steps as CUDA graphs, one for each bucket of batch sizes.
+"""Steps as CUDA graphs: one for each bucket of batch sizes, and one for each bucket of mixed steps' tokens.
 
 A graph fixes every address and shape. So a batch is padded to its bucket and copied into buffers that
 never move, and the graph leaves its result in another. Without CUDA the same function runs on the same
 buffers uncaptured, which is how this path is tested on a CPU.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cluster.model.memory import graph_buckets
-from cluster.model.spec import ModelSpec
+from cluster.model.memory import graph_buckets, token_buckets
 from workers.kernels.interface import AttentionMetadata
 from workers.kernels.upload import aligned
-from workers.runner.batch import ForwardBatch, Ints
-from workers.runner.inputs import StepInputs, upload_batch
+from workers.runner.batch import NO_INTS, ForwardBatch, Ints
+from workers.runner.inputs import upload_batch
 from workers.runner.options import RunnerOptions
-from workers.sampling.sampler import NO_DRAWS, Floats, table_width
 
-Decode = Callable[[Tensor, AttentionMetadata], Tensor]
+# (token ids, metadata) -> the hidden states of all tokens
+Step = Callable[[Tensor, AttentionMetadata], Tensor]
+
+_EMPTY = ForwardBatch(
+    NO_INTS, NO_INTS, NO_INTS, np.zeros(1, np.int32), NO_INTS, np.zeros((0, 1), np.int32), NO_INTS
+)
 
 
-class DecodeGraphs:
+class Bucket(NamedTuple):
+    tokens: int
+    sequences: int
+    mixed: bool  # Its sequences may bring any number of tokens, and the last of them is always padding.
+
+
+class StepGraphs:
     """Every rank of a group builds and runs these in step, because the graphs hold its all-reduces."""
 
     def __init__(
-        self,
-        decode: Decode,
-        spec: ModelSpec,
-        options: RunnerOptions,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, step: Step, options: RunnerOptions, hidden_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._decode, self._device = decode, device
-        self._buckets = graph_buckets(options.max_batch_size)
-        rows, max_pages = options.max_batch_size, aligned(options.pages_for(options.max_model_len))
-        capacity = 7 * aligned(rows + 1) + rows * (max_pages + table_width(spec.vocab_size))
-        self._buffer = torch.zeros(capacity, dtype=torch.int32, device=self._device)
-        self._page_table = torch.zeros(rows, max_pages, dtype=torch.int32, device=self._device)
-        self._hidden = torch.zeros(rows, spec.hidden_size, dtype=dtype, device=self._device)
-        self._replays: dict[int, Callable[[], None]] = {}
-        if self._device.type == "cuda":
-            self._capture_all()
-        else:
-            self._replays = {bucket: self._bind(bucket) for bucket in self._buckets}
+        self._step, self._device = step, device
+        batch_size = options.max_batch_size
+        self._decode = [Bucket(size, size, False) for size in graph_buckets(batch_size)]
+        self._mixed = [
+            Bucket(size, min(size, batch_size) + 1, True)
+            for size in token_buckets(options.limits.graph_tokens)
+        ]
+        buckets = sorted(self._decode + self._mixed, reverse=True)
+        tokens, pages = buckets[0].tokens, options.pages_for(options.max_model_len)
+        # No array but the page table is longer than a row for each token and each sequence.
+        capacity = 6 * aligned(tokens + batch_size + 2) + aligned(batch_size * pages)
+        self._buffer = torch.zeros(capacity, dtype=torch.int32, device=device)
+        self._page_table = torch.zeros(batch_size + 1, pages, dtype=torch.int32, device=device)
+        self._hidden = torch.zeros(tokens, hidden_size, dtype=dtype, device=device)
+        self._replays = (
+            self._capture(buckets) if device.type == "cuda" else {each: self._bind(each) for each in buckets}
+        )
 
-    def accepts(self, batch: ForwardBatch) -> bool:
-        (sequences, pages), (most_sequences, most_pages) = batch.page_table.shape, self._page_table.shape
-        fits = len(batch.token_ids) == sequences <= most_sequences and pages <= most_pages
-        return fits and not len(batch.logprob_rows)
+    def bucket_for(self, batch: ForwardBatch) -> Bucket | None:
+        tokens, (sequences, pages) = len(batch.token_ids), batch.page_table.shape
+        if sequences > self._decode[-1].sequences or pages > self._page_table.shape[1]:
+            return None
+        buckets = self._decode if tokens == sequences else self._mixed
+        return next((bucket for bucket in buckets if bucket.tokens >= tokens), None)
 
-    def run(self, batch: ForwardBatch, draw_table: Floats) -> tuple[StepInputs, Tensor]:
-        """The inputs and hidden states, both valid until the next run."""
-        bucket = self._buckets[bisect_left(self._buckets, len(batch.token_ids))]
-        inputs = upload_batch(_padded(batch, bucket), draw_table, self._device, self._buffer)
-        # Only the columns in use cross the bus. What lies beyond a context's end is never read.
-        table = inputs.metadata.page_table
-        self._page_table[:bucket, : table.shape[1]] = table
+    def run(self, batch: ForwardBatch, bucket: Bucket) -> Tensor:
+        """Returns the hidden states of the sample rows and the logprob rows."""
+        _, metadata, wanted_rows = upload_batch(_padded(batch, bucket), self._device, self._buffer)
+        # Only the rows and columns in use cross the bus. What lies beyond a context's end is never read.
+        sequences, pages = batch.page_table.shape
+        self._page_table[:sequences, :pages] = metadata.page_table
         self._replays[bucket]()
-        return inputs, self._hidden
+        return self._hidden.index_select(0, wanted_rows)
 
-    def _bind(self, bucket: int) -> Callable[[], None]:
+    def _bind(self, bucket: Bucket) -> Callable[[], None]:
         """Returns a bucket's step on the static buffers, and fills those with padding."""
-        none = np.zeros(0, np.int32)
-        empty = ForwardBatch(none, none, none, none, none, np.zeros((0, 1), np.int32), none)
-        inputs = upload_batch(_padded(empty, bucket), NO_DRAWS.table, self._device, self._buffer)
-        metadata = replace(inputs.metadata, page_table=self._page_table[:bucket])
-        return partial(self._step, inputs.token_ids, metadata)
+        token_ids, metadata, _ = upload_batch(_padded(_EMPTY, bucket), self._device, self._buffer)
+        metadata = replace(
+            metadata,
+            page_table=self._page_table[: bucket.sequences],
+            decode_count=None if bucket.mixed else bucket.sequences,
+            max_query_len=bucket.tokens if bucket.mixed else 1,
+        )
+        return partial(self._step_in_place, token_ids, metadata)
 
-    def _step(self, token_ids: Tensor, metadata: AttentionMetadata) -> None:
-        self._hidden[: len(token_ids)] = self._decode(token_ids, metadata)
+    def _step_in_place(self, token_ids: Tensor, metadata: AttentionMetadata) -> None:
+        self._hidden[: len(token_ids)] = self._step(token_ids, metadata)
 
-    def _capture_all(self) -> None:
+    def _capture(self, buckets: list[Bucket]) -> dict[Bucket, Callable[[], None]]:
+        """The largest bucket must come first, so that the others fit in the memory that it frees."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
-        for bucket in reversed(self._buckets):  # Largest first: the others fit in the memory that it frees.
+        replays: dict[Bucket, Callable[[], None]] = {}
+        for bucket in buckets:
             step = self._bind(bucket)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
@@ -88,21 +103,28 @@ class DecodeGraphs:
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 step()
             graph.replay()  # The first launch uploads the graph.
-            self._replays[bucket] = graph.replay
+            replays[bucket] = graph.replay
+        return replays
 
 
-def _padded(batch: ForwardBatch, size: int) -> ForwardBatch:
-    def extend(array: Ints, value: int) -> Ints:
-        extended = np.full((size, *array.shape[1:]), value, np.int32)
+def _padded(batch: ForwardBatch, bucket: Bucket) -> ForwardBatch:
+    """Pads as `AttentionMetadata` describes. In a mixed step, one sequence brings all the padding tokens."""
+
+    def extend(array: Ints, size: int, value: int) -> Ints:
+        extended = np.full(size, value, np.int32)
         extended[: len(array)] = array
         return extended
 
-    return ForwardBatch(
-        token_ids=extend(batch.token_ids, 0),
-        positions=extend(batch.positions, 0),
-        slots=extend(batch.slots, -1),
-        query_starts=np.arange(size + 1, dtype=np.int32),
-        context_lens=extend(batch.context_lens, 0),
-        page_table=extend(batch.page_table, 0),
-        sample_rows=batch.sample_rows,
+    tokens, sequences, mixed = bucket
+    return replace(
+        batch,
+        token_ids=extend(batch.token_ids, tokens, 0),
+        positions=extend(batch.positions, tokens, 0),
+        slots=extend(batch.slots, tokens, -1),
+        query_starts=(
+            extend(batch.query_starts, sequences + 1, tokens)
+            if mixed
+            else np.arange(tokens + 1, dtype=np.int32)
+        ),
+        context_lens=extend(batch.context_lens, sequences, 0),
     )

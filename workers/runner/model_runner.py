@@ -7,6 +7,7 @@ step can be queued before this one has run.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -18,24 +19,22 @@ from cluster.model.cache_spec import CacheSpec
 from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec
 from workers.kernels.interface import AttentionMetadata, Kernels
-from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import resolve_dtype, select_kernels
-from workers.kernels.upload import upload
+from workers.kernels.upload import reserve_pinned_memory, upload
 from workers.kv_cache.tensors import KvCache
 from workers.layers.weights import Checkpoint, RandomWeights, WeightReader, Weights
 from workers.models.loader import load_model, read_supported_spec, size_shard
 from workers.process.groups import Group
-from workers.runner import sizing
+from workers.runner import sizing, warm_up
 from workers.runner.batch import ForwardBatch
-from workers.runner.graphs import DecodeGraphs
+from workers.runner.graphs import StepGraphs
 from workers.runner.inputs import upload_batch
 from workers.runner.options import RunnerOptions
 from workers.runner.pending import PendingStep
-from workers.runner.warm_up import warm_up_steps
 from workers.sampling.draw import Draw
-from workers.sampling.logits import apply_updates, updates_for
+from workers.sampling.host import HostSampler
 from workers.sampling.logprobs import PendingLogprobs, compute_logprobs
-from workers.sampling.sampler import NO_DRAWS, DrawPlan, plan_draws, row_runs, sample
+from workers.sampling.sampler import Sampler, row_runs
 
 
 class ModelRunner:
@@ -60,7 +59,7 @@ class ModelRunner:
         self._claim_device()
         self._group = group if group is not None and group.size() > 1 else None
         self.spec = random_spec or read_supported_spec(
-            options.folder, options.quantization, options.kv_cache_dtype
+            options.folder, options.quantization, options.kv_cache_dtype, on_gpu=self.on_gpu
         )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
         self.dtype = resolve_dtype(options.dtype, self.device, quantized=self.spec.quantization is not None)
@@ -69,19 +68,16 @@ class ModelRunner:
             raise SetupError(
                 f"--max-model-len {options.max_model_len} is over the model's {self.spec.max_positions}"
             )
-        uncapturable = self.on_gpu and isinstance(self.kernels, ReferenceKernels)
-        if options.graphs and uncapturable:
+        self._triton = self.kernels.name == "cuda-triton"
+        # Whether a step may be launched before the last has ended. The plain PyTorch kernels wait for a GPU.
+        self.overlaps = self.on_gpu and self._triton
+        if options.graphs and self.on_gpu and not self._triton:
             raise SetupError("the plain PyTorch kernels wait for the GPU, so they cannot run in CUDA graphs")
 
-        self.overlaps = (
-            self.on_gpu and not uncapturable
-        )  # whether a step may be launched before the last ends
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: StepGraphs | None = None
         self._sampled = torch.zeros(options.max_batch_size, dtype=torch.int32, device=self.device)
         try:
             self._load(RandomWeights() if random_spec else Checkpoint(options.folder))
-            if options.graphs or (options.graphs is None and self.on_gpu and not uncapturable):
-                self._graphs = DecodeGraphs(self._decode, self.spec, options, self.dtype, self.device)
         except torch.OutOfMemoryError as error:
             figures = str(error).split(" If reserved")[0]
             raise SetupError(
@@ -93,23 +89,19 @@ class ModelRunner:
         leads, count = self.shard.rank == 0, len(batch.sample_rows)
         if len(draws) != (count if leads else 0) or count > len(self._sampled):
             raise ValueError(f"rank {self.shard.rank} got {len(draws)} draws for {count} sample rows")
-        plan = plan_draws(draws, self.spec.vocab_size)
-        hidden, draw_table = self._run(batch, plan)
-        prompt_logprobs = self._prompt_logprobs(batch, hidden[count:]) if len(batch.logprob_rows) else []
-        logits = self._logits(hidden[:count])
-        updates, failures = updates_for(draws)  # On a GPU, grammar masks are computed while the model runs.
-        sampled = self._sampled[:count]
-        if count and leads:
-            sampled.copy_(
-                sample(logits, plan, draw_table, partial(apply_updates, updates) if updates else None)
-            )
-        if count and self._group is not None:
-            self._group.broadcast(sampled, 0).wait()
+        hidden, prompt_logprobs = self._run(batch), []
+        if len(batch.logprob_rows):
+            hidden, prompt_logprobs = hidden[:count], self._prompt_logprobs(batch, hidden[count:])
+        sampled, failures = self._sampled[:count], {}
+        if count:
+            logits = self.model.logits(hidden)
+            if leads:  # On a GPU the model is running by now, which hides the time that grammar masks take.
+                failures = self._sampler.sample(logits, draws, sampled)
+            if self._group is not None:
+                self._group.broadcast(sampled, 0).wait()
         widths = {row: draw.top_logprobs for row, draw in enumerate(draws) if draw.top_logprobs is not None}
         draw_logprobs = self._draw_logprobs(logits, sampled, widths) if widths else []
-        tokens = torch.empty(len(draws), dtype=torch.int32, pin_memory=self.on_gpu)
-        tokens.copy_(sampled[: len(draws)], non_blocking=True)
-        finished = None
+        tokens, finished = (sampled if leads else sampled[:0]).to("cpu", non_blocking=True, copy=True), None
         if self.on_gpu and leads:
             finished = torch.cuda.Event()
             finished.record()
@@ -117,20 +109,18 @@ class ModelRunner:
 
     def logits(self, batch: ForwardBatch) -> Tensor:
         """Runs a step without sampling: `[sample rows, vocabulary]`."""
-        return self._logits(self._run(batch, NO_DRAWS)[0][: len(batch.sample_rows)])
-
-    def _run(self, batch: ForwardBatch, plan: DrawPlan) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states of the sample rows and the logprob rows, and the plan's table."""
-        self._claim_device()
-        if self._graphs is not None and self._graphs.accepts(batch):
-            inputs, hidden = self._graphs.run(batch, plan.table)
-            return hidden.index_select(0, inputs.wanted_rows), inputs.draw_table
-        inputs = upload_batch(batch, plan.table, self.device)
-        token_ids = self._resolve(inputs.token_ids) if batch.token_ids.min() < 0 else inputs.token_ids
-        return self._forward(token_ids, inputs.metadata, inputs.wanted_rows), inputs.draw_table
-
-    def _logits(self, hidden: Tensor) -> Tensor:
+        hidden = self._run(batch)[: len(batch.sample_rows)]
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.spec.vocab_size)
+
+    def _run(self, batch: ForwardBatch) -> Tensor:
+        """Returns the hidden states of the sample rows and the logprob rows."""
+        self._claim_device()
+        if self._graphs is not None and (bucket := self._graphs.bucket_for(batch)):
+            return self._graphs.run(batch, bucket)
+        token_ids, metadata, wanted_rows = upload_batch(batch, self.device)
+        if batch.token_ids.min() < 0:
+            token_ids = self._resolve(token_ids)
+        return self._forward(token_ids, metadata, wanted_rows)
 
     def _prompt_logprobs(self, batch: ForwardBatch, hidden: Tensor) -> list[PendingLogprobs]:
         """Takes a few rows at a time, since a whole chunk's logits need gigabytes. Every rank takes part."""
@@ -151,7 +141,7 @@ class ModelRunner:
             for run in row_runs(len(rows))
         ]
 
-    def _decode(self, token_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def _graph_step(self, token_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The step that a CUDA graph captures."""
         return self.model.forward(self._resolve(token_ids), metadata, self.cache.layers, None)
 
@@ -173,20 +163,42 @@ class ModelRunner:
         self.model, _ = load_model(
             self.spec, self.shard, self._group, self.kernels, reader, options.max_model_len
         )
-        # The pool gets the memory that is left after a step has run, so the first steps use a single page.
-        self._allocate_cache(size.cache, 1)
+        self._sampler, token_bytes = self._build_sampler(), size.cache.bytes_per_token
         if self.on_gpu:
+            # The pool gets the memory that is left after a step has run, so the first steps use one page.
+            reserve_pinned_memory()
+            self._allocate_cache(size.cache, 1)
             torch.cuda.empty_cache()
-            self._warm_up(options.max_batch_size, options.max_step_tokens)
-            used, room = sizing.measure_gpu(used, self.device, options.sharers)
+            self._warm_up(every_size=False)
+            self.footprint = used = sizing.measure_gpu(used, self.device)
+            build = partial(self._build_pool, size.cache)
+            self.page_count = sizing.fill_gpu(options, used, token_bytes, self._group, build)
         else:
-            self._warm_up(min(2, options.max_batch_size), min(8, options.max_step_tokens))
+            self.footprint = used
             room = memory.host_pool_bytes(used, host_memory.available_host_bytes(), options.sharers)
-        self.footprint = used
-        self.page_count = sizing.agree_on_pages(options, used, room, size.cache.bytes_per_token, self._group)
-        self._allocate_cache(size.cache, self.page_count)
-        if self.on_gpu:  # Triton compiles its kernels for the pool's strides.
-            self._warm_up(min(2, options.max_batch_size), options.max_step_tokens)
+            self.page_count = sizing.agree_on_pages(options, used, room, token_bytes, self._group)
+            self._build_pool(size.cache, self.page_count)
+
+    def _build_sampler(self) -> Sampler:
+        if not self._triton or self.shard.rank:  # Only rank 0 samples, so the others need no tables.
+            return HostSampler()
+        from workers.sampling.fused import FusedSampler
+
+        return FusedSampler(self.options.max_batch_size, self.spec.vocab_size, self.device)
+
+    def _build_pool(self, spec: CacheSpec, pages: int) -> None:
+        """Makes the pool and all that depends on its address or its strides."""
+        options = self.options
+        if self.on_gpu:  # An earlier pool and its graphs must make way.
+            self._graphs = None
+            self._allocate_cache(spec, 1)
+            torch.cuda.empty_cache()
+        self._allocate_cache(spec, pages)
+        if self.overlaps if options.graphs is None else options.graphs:
+            self._graphs = StepGraphs(
+                self._graph_step, options, self.spec.hidden_size, self.dtype, self.device
+            )
+        self._warm_up(every_size=self._triton)
 
     def _allocate_cache(self, spec: CacheSpec, pages: int) -> None:
         """A recording holds the cache's addresses, so a new cache needs a new one."""
@@ -196,9 +208,14 @@ class ModelRunner:
             lambda ids, metadata, rows: model.forward(ids, metadata, layers, rows)
         )
 
-    def _warm_up(self, sequences: int, tokens: int) -> None:
+    def _warm_up(self, *, every_size: bool) -> None:
+        options = self.options
+        sequences, tokens = options.max_batch_size, options.max_step_tokens
+        if not self.on_gpu:  # A CPU's memory is not measured, so small steps will do.
+            sequences, tokens = min(2, sequences), min(8, tokens)
+        steps = warm_up.every_path(options, self.spec.vocab_size, sequences, tokens)
         self.cache.zero_page(0)
-        for batch, sampling in warm_up_steps(self.options, self.spec.vocab_size, sequences, tokens):
-            self.launch(batch, [Draw(sampling, 0)] * sequences if self.shard.rank == 0 else [])
+        for batch, draws in chain(steps, warm_up.every_size(options) if every_size else ()):
+            self.launch(batch, () if self.shard.rank else draws).result()
         slots = np.arange(self.options.page_size, dtype=np.int32)
         self.cache.scatter(slots, 0, self.cache.gather(slots))

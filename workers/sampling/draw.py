@@ -12,4 +12,5 @@ class Draw(NamedTuple):
     position: int  # of the token to be drawn
     top_logprobs: int | None = None  # If set, report the token's logprob and this many alternatives.
     processor: LogitsProcessor | None = None
-    tokens: Sequence[int] = ()  # All `position` tokens so far, if there is a processor.
+    # The tokens so far, if there is a processor. The last is missing while the step that draws it still runs.
+    tokens: Sequence[int] = ()

@@ -1,48 +1,53 @@
-"""Biases and penalties, as a table with one row for each token that they touch."""
+"""Presence, frequency and repetition penalties."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from protos.worker_pb2 import LogitsProcessingSpec
-
-# A logit gains the bias, is divided by the factor (multiplied, if it is negative), and loses the penalty.
-BIAS, FACTOR, PENALTY = range(3)
-UNTOUCHED = np.array([0, 1, 0], np.float32)
-EXTREME = 1e30  # Settings and processed logits stay within this, so that float32 gives no inf - inf.
+from workers.kernels.race import EXTREME
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class Penalties:
-    """Each new token changes one row of the table, so a step's cost does not grow with the answer."""
+    """One sequence's settings. The fused sampler knows the sequence by this object's identity."""
 
-    def __init__(self, logits_processing: LogitsProcessingSpec, prompt: NDArray[np.int32]) -> None:
-        self._presence, self._frequency = (
-            logits_processing.presence_penalty,
-            logits_processing.frequency_penalty,
-        )
-        self._factor = min(max(logits_processing.repetition_penalty, 1 / EXTREME), EXTREME)
-        self._counts_tokens = bool(self._presence or self._frequency or self._factor != 1)
-        self._counts: dict[int, int] = {}
-        self._ids = np.unique(prompt if self._factor != 1 else prompt[:0])
+    presence: float
+    frequency: float
+    factor: float  # divides the logit of a token that has been seen, or multiplies it if it is negative
+    prompt_len: int
+
+    @property
+    def active(self) -> bool:
+        return bool(self.presence or self.frequency or self.factor != 1)
+
+
+class PenaltyTable:
+    """The penalties on the host. Each new token changes one row, so a step does not read the whole answer."""
+
+    def __init__(self, penalties: Penalties, tokens: Sequence[int]) -> None:
+        self._penalties, self._length = penalties, penalties.prompt_len
+        self._ids = np.unique(np.array(tokens[: self._length] if penalties.factor != 1 else [], np.int32))
         self._rows = {token: row for row, token in enumerate(self._ids.tolist())}
-        self._terms = np.tile(UNTOUCHED, (len(self._ids), 1))
-        self._terms[:, FACTOR] = self._factor
-        for token, bias in logits_processing.logit_bias.items():
-            self._terms_of(token)[BIAS] = min(max(bias, -EXTREME), EXTREME)
+        self._losses = np.zeros(len(self._ids), np.float32)
+        self._counts: dict[int, int] = {}
 
-    def add(self, token: int) -> None:
-        """Counts a token of the answer."""
-        if self._counts_tokens:
-            self._counts[token] = count = self._counts.get(token, 0) + 1
-            self._terms_of(token)[FACTOR:] = self._factor, self._presence + self._frequency * count
+    def penalize(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
+        """Changes a row of logits in place. `tokens` may only grow."""
+        for token in tokens[self._length :]:
+            self._count(token)
+        self._length, factor = len(tokens), np.float32(self._penalties.factor)
+        ids, losses = self._ids[: len(self._rows)], self._losses[: len(self._rows)]
+        seen = logits[ids]
+        with np.errstate(over="ignore"):
+            penalized = np.where(seen < 0, seen * factor, seen / factor) - losses
+        logits[ids] = np.where(seen > -np.inf, penalized.clip(-EXTREME, EXTREME), seen)
 
-    def table(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Distinct ids `[n]` and their terms `[n, 3]`, valid until the next `add`."""
-        return self._ids[: len(self._rows)], self._terms[: len(self._rows)]
-
-    def _terms_of(self, token: int) -> NDArray[np.float32]:
+    def _count(self, token: int) -> None:
         row = self._rows.setdefault(token, len(self._rows))
         if row == len(self._ids):
-            self._ids = np.concatenate([self._ids, np.zeros(row + 1, np.int32)])
-            self._terms = np.concatenate([self._terms, np.tile(UNTOUCHED, (row + 1, 1))])
+            self._ids, self._losses = np.pad(self._ids, (0, row + 1)), np.pad(self._losses, (0, row + 1))
+        self._counts[token] = count = self._counts.get(token, 0) + 1
         self._ids[row] = token
-        return self._terms[row]
+        self._losses[row] = self._penalties.presence + self._penalties.frequency * count

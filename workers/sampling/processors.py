@@ -7,7 +7,6 @@ run on any thread. After that, only the engine's thread uses the processor.
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,52 +15,64 @@ from numpy.typing import NDArray
 
 from cluster.errors import InvalidRequest
 from protos.worker_pb2 import Submit
-from workers.sampling.penalties import Penalties
+from workers.kernels.race import EXTREME
+from workers.sampling.penalties import Penalties, PenaltyTable
 
 if TYPE_CHECKING:
     from workers.sampling.grammar import Bits, Grammar, Vocabulary
 
-_NO_IDS = np.zeros(0, np.int32)
-
-
-@dataclass(frozen=True, slots=True)
-class LogitsUpdate:
-    """The changes to one row of logits. Its arrays are valid until its processor is next called."""
-
-    ids: NDArray[np.int32]  # [n] distinct
-    terms: NDArray[np.float32]  # [n, 3]; see `penalties.BIAS`
-    banned: NDArray[np.int32]
-    allowed: "Bits | None"  # None is all
-
 
 class LogitsProcessor:
+    """A logit gains its bias, then loses its penalties, and is masked if the grammar forbids its token."""
+
     def __init__(self, submit: Submit, grammar: "Grammar | None") -> None:
-        prompt = np.array(submit.token_ids[: submit.answer_start], np.int32)
-        self._penalties = Penalties(submit.logits_processing, prompt)
-        self._grammar = grammar
-        self._stop_ids = np.array(submit.stop_ids, np.int32)
-        self._least_length = submit.answer_start + submit.logits_processing.min_tokens
-        self._length = submit.answer_start
+        spec = submit.logits_processing
+        factor = min(max(spec.repetition_penalty, 1 / EXTREME), EXTREME)
+        self.penalties = Penalties(spec.presence_penalty, spec.frequency_penalty, factor, submit.answer_start)
+        self._table: PenaltyTable | None = None  # Only `apply` needs it.
+        self._least_length = submit.answer_start + spec.min_tokens
+        biases = {token: min(max(bias, -EXTREME), EXTREME) for token, bias in spec.logit_bias.items()}
+        # A grammar sees to min_tokens itself, because it may leave nothing but a stop id.
+        bans = dict.fromkeys(submit.stop_ids if spec.min_tokens and not grammar else (), -math.inf)
+        self._biases, self._early_biases = _pairs(biases), _pairs(biases | bans)
+        self._grammar, self._followed = grammar, submit.answer_start
+        self._allowed: Bits | None = None
         # Catching up and a grammar's first mask are the slow part, so the builder's thread does them.
-        self._update: LogitsUpdate | None = self._advance(submit.token_ids)
+        self.allowed_after(submit.token_ids)
 
-    def update_after(self, tokens: Sequence[int]) -> LogitsUpdate:
-        """The update for the next draw. `tokens` may only grow. Raises InvalidRequest if a grammar fails."""
-        if self._update is None or len(tokens) > self._length:
-            self._update = None  # A failure must not leave the previous update in place.
-            self._update = self._advance(tokens)
-        return self._update
+    @property
+    def has_grammar(self) -> bool:
+        """A grammar is followed on the host, so each draw must wait to hear of the one before it."""
+        return self._grammar is not None
 
-    def _advance(self, tokens: Sequence[int]) -> LogitsUpdate:
-        for token in tokens[self._length :]:
-            self._penalties.add(token)
-            if self._grammar:
+    def biases_at(self, position: int) -> NDArray[np.int32]:
+        """`[n, 2]`: distinct tokens, each with the bits of a float32. Banned tokens have a bias of -inf."""
+        return self._early_biases if position < self._least_length else self._biases
+
+    def allowed_after(self, tokens: Sequence[int]) -> "Bits | None":
+        """The grammar's mask, if there is one. `tokens` may only grow. Raises InvalidRequest if it fails."""
+        if self._grammar and (self._allowed is None or len(tokens) > self._followed):
+            for token in tokens[self._followed :]:
                 self._grammar.add(token)
-        self._length = len(tokens)
-        may_end = self._length >= self._least_length
-        if self._grammar:
-            return LogitsUpdate(*self._penalties.table(), _NO_IDS, self._grammar.allowed(may_end=may_end))
-        return LogitsUpdate(*self._penalties.table(), _NO_IDS if may_end else self._stop_ids, None)
+            self._followed, self._allowed = len(tokens), None  # A failure must not leave the last mask.
+            self._allowed = self._grammar.allowed(may_end=len(tokens) >= self._least_length)
+        return self._allowed
+
+    def apply(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
+        """Processes, in place and on the host, the row of logits that follows `tokens`."""
+        pairs = self.biases_at(len(tokens))
+        logits[pairs[:, 0]] += pairs[:, 1].view(np.float32)
+        if self.penalties.active:
+            self._table = self._table or PenaltyTable(self.penalties, tokens)
+            self._table.penalize(logits, tokens)
+        if (allowed := self.allowed_after(tokens)) is not None:
+            forbidden = np.unpackbits(~allowed, count=len(logits), bitorder="little").view(np.bool_)
+            np.putmask(logits, forbidden, -np.inf)
+
+
+def _pairs(biases: dict[int, float]) -> NDArray[np.int32]:
+    values = np.array(list(biases.values()), np.float32)
+    return np.stack([np.array(list(biases), np.int32), values.view(np.int32)], axis=1)
 
 
 class LogitsProcessorFactory:

@@ -30,7 +30,7 @@ class StepPlan:
     draws: list[Draw] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # each draw's sequence
     logprob_owners: list[tuple[Sequence, int]] = field(default_factory=list)  # of each row, with its position
-    # Whether the next step must wait to be planned until this one ends. A logits processor needs this
+    # Whether the next step must wait to be planned until this one ends. A grammar needs this
     # step's tokens. So does a hand-off, and its copy of the KV would queue behind a step launched early.
     blocks_next: bool = False
 
@@ -65,7 +65,7 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
                 plan.draws.append(
                     Draw(sequence.sampling, stop, sequence.top_logprobs, sequence.processor, tokens)
                 )
-                blocks_next = True
+                blocks_next |= sequence.processor.has_grammar
             else:
                 plan.draws.append(Draw(sequence.sampling, stop, sequence.top_logprobs))
 

@@ -5,12 +5,11 @@ import pytest
 import torch
 
 from cluster.errors import SetupError
-from cluster.model import host_memory, memory
-from cluster.model.memory import GIB, MIB
-from cluster.model.sharding import shard_of
+from cluster.model import host_memory
+from cluster.model.memory import MIB
 from cluster.model.spec import read_model_spec, spec_from_config
 from cluster.requests import Sampling
-from tests.support.checkpoints import LLAMA_70B, TINY_CONFIG, tiny_checkpoint
+from tests.support.checkpoints import TINY_CONFIG, tiny_checkpoint
 from tests.support.runner_driver import (
     CPU,
     generate,
@@ -23,9 +22,7 @@ from tests.support.runner_driver import (
 )
 from workers.kernels.select import resolve_dtype, select_kernels
 from workers.layers.weights import WeightReader
-from workers.models.loader import size_shard
 from workers.process.lone_rank import LoneRank
-from workers.runner import sizing
 from workers.runner.model_runner import ModelRunner
 from workers.sampling.draw import Draw
 
@@ -59,16 +56,15 @@ def test_static_buffers_never_move(folder, monkeypatch):
     forward = runner.model.forward
 
     def spy(token_ids, metadata, cache, rows=None):
-        if metadata.max_query_len == 1:
-            tensors = (metadata.positions, metadata.slots, metadata.context_lens, metadata.page_table, *cache)
-            frozen = tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
-            seen.setdefault(metadata.decode_count, set()).add(frozen)
+        fields = [*(getattr(metadata, name) for name in metadata.__slots__), *cache]
+        frozen = tuple((x.data_ptr(), x.shape, x.stride()) if torch.is_tensor(x) else x for x in fields)
+        seen.setdefault((len(token_ids), metadata.decode_count), set()).add(frozen)
         return forward(token_ids, metadata, cache, rows)
 
     monkeypatch.setattr(runner.model, "forward", spy)
     for count in (2, 3, 5, 8):
         generate(runner, random_prompts(*range(1, 4 * count, 4)), 20, samplings=[Sampling(1.0)] * count)
-    assert set(seen) == {1, 2, 4, 8}
+    assert set(seen) >= {(1, 1), (2, 2), (4, 4), (8, 8), (16, None), (64, None), (96, None)}
     assert all(len(variants) == 1 for variants in seen.values())
 
 
@@ -149,22 +145,6 @@ def test_too_little_memory_is_one_clear_error(folder, monkeypatch, available, kv
     monkeypatch.setattr(host_memory, "available_host_bytes", lambda: available)
     with pytest.raises(SetupError, match=message):
         ModelRunner(options(folder, kv_tokens=kv_tokens))
-
-
-@pytest.mark.parametrize(("sharers", "others", "card_share"), [(1, 0, 200), (1, 30, 170), (2, 30, 100)])
-def test_a_gpu_pool_is_sized_from_the_measured_peak(tmp_path, monkeypatch, sharers, others, card_share):
-    spec = spec_from_config(LLAMA_70B)
-    limits = options(tmp_path, staging_tokens=4096, channel_count=2).limits
-    estimate = memory.footprint(size_shard(spec, shard_of(spec, 0, 2), torch.bfloat16), limits, gpu=True)
-    peak = estimate.weights + 3 * GIB
-    free = (200 - others) * GIB - peak - estimate.runtime
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 200 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: peak)
-    used, room = sizing.measure_gpu(estimate, torch.device("cuda", 0), sharers)
-    assert used.activations == 3 * GIB
-    set_aside = estimate.runtime + estimate.graphs + 200 * MIB + 4096 * 160 * 1024 + 4 * GIB // sharers
-    assert room == card_share * GIB - peak - set_aside
 
 
 def test_a_quantised_model_defaults_to_bfloat16_on_the_c_kernels(folder, monkeypatch):

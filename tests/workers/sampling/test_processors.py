@@ -17,9 +17,8 @@ from protos.worker_pb2 import LogitsProcessingSpec, Submit
 from tests.support import tokenizers as models
 from tests.support.checkpoints import _byte_tokenizer
 from tests.support.logits_reference import processed
-from workers.sampling import sampler
 from workers.sampling.draw import Draw
-from workers.sampling.logits import apply_updates, updates_for
+from workers.sampling.host import HostSampler
 from workers.sampling.processors import LogitsProcessorFactory
 
 VOCAB_SIZE = 333  # The tokenizer has 259: the bytes, then special tokens.
@@ -56,7 +55,9 @@ def submit(answer=(), stop_ids=EOS_IDS, **logits_processing):
 
 
 def updated(processor, answer, logits):
-    return apply_updates({0: processor.update_after([*PROMPT, *answer])}, logits[None], 0)[0]
+    logits = logits.to(torch.float32, copy=True)
+    processor.apply(logits.numpy(), [*PROMPT, *answer])
+    return logits
 
 
 def possible(processor, answer=b""):
@@ -64,12 +65,9 @@ def possible(processor, answer=b""):
 
 
 def draw_tokens(logits, draws):
-    plan = sampler.plan_draws(draws, logits.shape[1])
-    updates, failures = updates_for(draws)
-    assert not failures
-    return sampler.sample(
-        logits, plan, torch.from_numpy(plan.table), lambda *run: apply_updates(updates, *run)
-    ).tolist()
+    tokens = torch.zeros(len(draws), dtype=torch.int32)
+    assert HostSampler().sample(logits, draws, tokens) == {}
+    return tokens.tolist()
 
 
 def noise(*shape, seed=0):
@@ -103,8 +101,10 @@ def test_penalties_match_the_reference_wherever_the_answer_began(processors, log
 
 def test_a_step_reads_only_the_new_tokens(processors):
     processor = processors.build(submit(b"a" * 500, frequency_penalty=1, grammar=regex("a*b")))
-    update = processor.update_after([None] * (len(PROMPT) + 500) + [ord("a")])
-    assert update.ids.tolist() == [ord("a")] and update.terms.tolist() == [[0, 1, 501]]
+    logits = np.zeros(VOCAB_SIZE, np.float32)
+    updated(processor, b"a" * 500, noise(VOCAB_SIZE))
+    processor.apply(logits, [None] * (len(PROMPT) + 500) + [ord("a")])
+    assert logits[np.isfinite(logits)].tolist() == [-501, 0]
 
 
 def test_min_tokens_counts_the_whole_answer_and_beats_a_bias(processors):
@@ -128,23 +128,13 @@ def test_each_row_of_a_large_batch_gets_its_own_update(processors):
     assert torch.equal(logits, raw)
 
 
-def test_logits_processing_never_reads_from_the_device(processors):
-    """A meta tensor holds no values, so whatever would make a GPU wait fails on it."""
-    requests = [submit(min_tokens=1, repetition_penalty=2), submit(grammar=regex("a"))]
-    updates = {row: processors.build(request).update_after(PROMPT) for row, request in enumerate(requests)}
-    result = apply_updates(updates, torch.empty(3, VOCAB_SIZE, dtype=torch.bfloat16, device="meta"), 0)
-    assert result.is_meta and result.shape == (3, VOCAB_SIZE)
-
-
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 def test_extreme_settings_leave_logits_finite(processors, penalty):
     processor = processors.build(submit(repetition_penalty=penalty, logit_bias={5: 1e300, 9: -1e300}))
     assert updated(processor, [], noise(VOCAB_SIZE)).isfinite().all()
 
 
-@pytest.mark.parametrize("may_wait", [True, False], ids=["cpu", "as-on-a-gpu"])
-def test_sampled_answers_follow_a_schema_and_end(processors, monkeypatch, may_wait):
-    monkeypatch.setattr(sampler, "_may_wait", lambda scores: may_wait)
+def test_sampled_answers_follow_a_schema_and_end(processors):
     samplings = [Sampling(), Sampling(1e30), Sampling(1.0, top_k=300), Sampling(2.0, top_p=0.95, min_p=0.01)]
     running = {
         (sampling, processors.build(submit(grammar=COMPACT_JSON, logit_bias={257: 100, 300: 100}))): list(
@@ -211,8 +201,9 @@ def test_a_failed_grammar_fails_its_own_draw_alone(processors):
         for pattern in ("xy", "ab")
     ]
     for _ in range(2):
-        updates, failures = updates_for(draws)
-        assert list(updates) == [0] and list(failures) == [1]
+        drawn = torch.zeros(2, dtype=torch.int32)
+        failures = HostSampler().sample(noise(2, VOCAB_SIZE), draws, drawn)
+        assert drawn[0] == ord("y") and list(failures) == [1]
         assert "grammar" in failures[1]
 
 
@@ -273,7 +264,7 @@ from protos.worker_pb2 import Submit
 from workers.sampling.processors import LogitsProcessorFactory
 processors = LogitsProcessorFactory(None, 10, frozenset())
 biased = processors.build(Submit(logits_processing={"repetition_penalty": 1, "logit_bias": {3: 1}}))
-print(biased.update_after([]).ids)
+print(biased.biases_at(0)[:, 0])
 processors.build(Submit(logits_processing={"repetition_penalty": 1, "grammar": "start: /a/"}))
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

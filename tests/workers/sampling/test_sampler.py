@@ -4,7 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from cluster.requests import Sampling
-from workers.sampling import sampler
+from tests.support.launches import Launches
+from workers.sampling import host
 from workers.sampling.draw import Draw
 
 SETTINGS = [
@@ -18,15 +19,10 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def either_algorithm(request, monkeypatch):
-    if request.param == "gpu":
-        monkeypatch.setattr(sampler, "_may_wait", lambda scores: False)
-
-
 def draw(logits, draws):
-    plan = sampler.plan_draws(draws, logits.shape[1])
-    return sampler.sample(logits, plan, torch.from_numpy(plan.table).to(logits.device))
+    tokens = torch.zeros(len(draws), dtype=torch.int32)
+    host.HostSampler().sample(logits, draws, tokens)
+    return tokens.long()
 
 
 def random_logits(rows, vocab_size, spread=2.0):
@@ -57,7 +53,7 @@ def assert_distributed_as(tokens, probabilities):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_the_distribution_is_that_of_transformers(settings, either_algorithm):
+def test_the_distribution_is_that_of_transformers(settings):
     logits, count = random_logits(1, 300), 8000
     draws = [Draw(Sampling(**settings, seed=index // 100), index % 100) for index in range(count)]
     tokens = draw(logits.expand(count, -1), draws).numpy()
@@ -72,23 +68,22 @@ def test_neighbouring_draws_are_independent(step):
 
 
 @pytest.mark.parametrize("spread", [0.01, 1.0, 3.0, 8.0])
-def test_the_nucleus_is_exact_however_flat(spread, either_algorithm):
+def test_the_nucleus_is_exact_however_flat(spread):
     logits, top_p = random_logits(1, 20_000, spread), torch.tensor([[0.05], [0.5], [0.95], [1.0]])
     scores = (logits - logits.max()).repeat(4, 1)
-    kept = scores >= sampler._nucleus_floor(scores, scores.exp(), top_p)
+    kept = scores >= host._nucleus_floor(scores, scores.exp(), top_p)
     for row, p in zip(kept, top_p[:, 0].tolist(), strict=True):
         assert np.array_equal(row, expected_probabilities(logits, Sampling(1.0, top_p=p)) > 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
-def test_a_gpu_draws_what_a_cpu_draws(dtype, monkeypatch):
-    logits, draws = random_logits(64, 20_000, 3.0).to(dtype), mixed_draws(64)
-    scores = logits.float() - logits.float().amax(1, keepdim=True)
-    arguments = scores, sampler._weigh(scores), torch.linspace(0, 1, 64)[:, None]
-    floor, tokens = sampler._nucleus_floor(*arguments), draw(logits, draws)
-    monkeypatch.setattr(sampler, "_may_wait", lambda scores: False)
-    assert torch.equal(sampler._nucleus_floor(*arguments), floor)
-    assert torch.equal(draw(logits, draws), tokens)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_greedy_draw_reads_16_bit_logits_without_widening_them(dtype):
+    logits = (random_logits(40, 3000) + torch.linspace(-30, 30, 40)[:, None]).to(dtype)[:, :2990]
+    logits[:, 7] = -torch.inf
+    with Launches() as launches:
+        tokens = draw(logits, [Draw(Sampling(), 0)] * 40)
+    assert torch.equal(tokens, logits.float().argmax(1))
+    assert not [launch for launch in launches.seen if ("cpu", dtype) in launch]
 
 
 def test_ordinary_logits_are_not_sorted(monkeypatch):
@@ -98,7 +93,7 @@ def test_ordinary_logits_are_not_sorted(monkeypatch):
     assert 0 < max(widths) < 49_152 / 16
 
 
-def test_a_draw_does_not_depend_on_its_batch(either_algorithm):
+def test_a_draw_does_not_depend_on_its_batch():
     logits, draws = random_logits(70, 3000), mixed_draws(70)
     together = draw(logits, draws)
     assert together.tolist() == [draw(logits[row : row + 1], [draws[row]]).item() for row in range(70)]
@@ -122,7 +117,7 @@ def test_rounding_in_the_logits_does_not_change_draws():
         {"temperature": 1.0, "min_p": 1.0},
     ],
 )
-def test_extreme_settings_give_the_best_token(settings, either_algorithm):
+def test_extreme_settings_give_the_best_token(settings):
     logits = random_logits(20, 300)
     logits[:, 5] = -torch.inf
     assert torch.equal(draw(logits, [Draw(Sampling(**settings), row) for row in range(20)]), logits.argmax(1))
@@ -135,17 +130,10 @@ def test_a_huge_temperature_keeps_top_k():
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_broken_rows_harm_no_neighbour(poison, either_algorithm):
+def test_broken_rows_harm_no_neighbour(poison):
     logits, draws = random_logits(24, 300), mixed_draws(24)
     expected = draw(logits, draws)
     logits[:8], logits[8:16, 299] = poison, poison
     tokens = draw(logits, draws)
     assert torch.equal(tokens[16:], expected[16:])
     assert tokens.min() >= 0 and tokens.max() < 300
-
-
-@pytest.mark.parametrize("count", [1, 40])
-def test_no_value_is_read_back_from_an_accelerator(count):
-    """A meta tensor has no values, so any step that would wait for a GPU raises."""
-    logits = torch.empty(count, 128_256, dtype=torch.bfloat16, device="meta")
-    assert draw(logits, mixed_draws(count)).shape == (count,)
