@@ -19,9 +19,10 @@ from workers.process.driver import find_gpus
 TESTS = Path(__file__).parents[2] / "tests" / "gpu"
 USABLE_MACHINE = replace(MACHINE, function="loadgen.bench.gpu:check_machine")
 RUN_TESTS = "loadgen.bench.gpu:run_tests"
-# With the machine's description and the timings, these limits add up to less than ten minutes.
 CHECKS = [
     Part("kernels", 50, RUN_TESTS, (f"{TESTS}/test_kernels.py",)),
+    Part("products", 120, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "not model")),
+    Part("quantised", 90, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "model")),
     Part("graphs", 30, RUN_TESTS, (f"{TESTS}/test_graphs.py",)),
     Part("logits", 55, RUN_TESTS, (f"{TESTS}/test_logits.py",)),
     Part("link", 35, RUN_TESTS, (f"{TESTS}/test_channel.py",)),
