@@ -57,8 +57,8 @@ def _wide_dot(builder, a, b, *rest):
 def _scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None):
     (m, k), n, card = a.shape, b.shape[1], tiling.card_of(a.device)
     assert card.capability >= 89 and k % 16 == n % 16 == 0 and a.is_contiguous() and b.t().is_contiguous()
-    assert scale_a.dtype == scale_b.dtype == torch.float32 and out_dtype.itemsize == 2
-    assert bias is None or bias.dtype == out_dtype
+    assert scale_a.dtype == scale_b.dtype == torch.float32 and out_dtype.itemsize >= 2
+    assert bias is None or (bias.dtype == out_dtype != torch.float32)
     if scale_a.numel() == scale_b.numel() == 1:
         return _cpu_scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype)
     if scale_a.shape == (m, 1) and scale_b.shape == (1, n):

@@ -70,13 +70,25 @@ def intended_product(weight, dtype):
     return next((each.__name__ for each in PRODUCTS if each.serves(weight, dtype, card)), "WideningLinear")
 
 
+def held_bytes(holder):
+    """The memory behind all the tensors that a layer keeps."""
+
+    def storages(item):
+        if isinstance(item, torch.Tensor):
+            return {item.untyped_storage().data_ptr(): item.untyped_storage().nbytes()}
+        parts = [getattr(item, name) for name in getattr(item, "__dict__", getattr(item, "__slots__", ()))]
+        return {start: size for part in parts for start, size in storages(part).items()}
+
+    return sum(storages(holder).values())
+
+
 def rounded_inputs(x, weight):
     """Float32 `x` as an 8-bit product sees it."""
     limit, blocks = 448 if weight.code == "fp8" else 127, x.unflatten(1, (-1, weight.group_size))
-    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-20) / limit
+    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-20) * (1 / limit)
     if weight.input_scale and weight.group_size == x.shape[1]:
-        scales = weight.input_scale
-    codes = (blocks / scales).clamp(-limit, limit)
+        scales = x.new_tensor(weight.input_scale)
+    codes = (blocks * scales.reciprocal()).clamp(-limit, limit)
     return ((codes.to(FP8).float() if weight.code == "fp8" else codes.round()) * scales).flatten(1)
 
 
@@ -93,7 +105,7 @@ def product_errors(weight, dtype, batches):
 
     def compare(name, actual, x):
         expected = F.linear(rounded_inputs(x, weight) if fusing else x, wide, bias.float())
-        # An activation halfway between two codes may round either way, which 16 bits make common.
+        # A norm's or a gate's result that is almost halfway between two codes may round either way.
         tolerance = max(TOLERANCE[dtype], TOLERANCE[torch.bfloat16] * fusing)
         errors[name] = max(errors.get(name, 0), row_error(actual, expected) / tolerance)
 
@@ -109,5 +121,8 @@ def product_errors(weight, dtype, batches):
             compare("after a norm", linear.after_norm(x, update, norm, 1e-2), normed)
             assert torch.equal(x, summed)
             compare("after a gate", linear.after_gate(gate_up), REFERENCE.silu_mul(gate_up.float()))
+    # A group may take 5 bytes, for a float32 scale and a zero point.
+    spare = held_bytes(linear) - weight.codes.nbytes - bias.nbytes
+    assert 0 < spare <= 5 * weight.scales.numel(), "the layer holds more than its codes and scales"
     assert linear(random(0, inputs)).shape == (0, outputs)
     return linear, errors

@@ -42,6 +42,12 @@ TARGETS = [
     for card in CARDS
     for model in MODELS
 ]
+REAL_SHAPES = {  # hidden size, MLP size, heads and KV heads
+    "llama-70b": (8192, 28672, 64, 8),
+    "qwen2.5-7b": (3584, 18944, 28, 4),
+    "qwen2.5-72b": (8192, 29568, 64, 8),
+    "qwen3-32b": (5120, 25600, 64, 8),
+}
 PRODUCT_FORMATS = [  # Those that differ in their kernels.
     *("fp8 by tensor, static", "fp8 by row", "fp8 in blocks", "int8 by row", "int8, static"),
     *("int8 in groups", "int4", "int4 with zeros", "int4 by row", "mxfp4"),
@@ -142,6 +148,36 @@ def launch_products(name, dtype, hidden, mlp):
         if isinstance(up, FusingLinear):
             up.after_norm(empty(tokens, hidden), empty(tokens, hidden), empty(hidden), 1e-5)
             down.after_gate(empty(tokens, 2 * mlp))
+
+
+def launch_real_shapes(name, hidden, mlp, heads, kv_heads, tp):
+    """One rank's four layers. Fails if torch's product would not serve one of them."""
+    from tests.gpu.product_errors import FORMATS, intended_product, random_weight
+    from workers.kernels.cuda import CudaKernels
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    inner, queries, keys = -(-mlp // 128 // tp) * 128, 128 * heads // tp, 128 * kv_heads // tp
+    layers = []
+    for shape in [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]:
+        weight = random_weight(FORMATS[name], *shape, "meta")
+        layers.append(CudaKernels().quantized_linear(weight, empty(shape[0]), torch.bfloat16, gated=False))
+        assert type(layers[-1]).__name__ == intended_product(weight, torch.bfloat16) != "WideningLinear", (
+            shape
+        )
+    if isinstance(layers[0], FusingLinear):
+        for update in (None, empty(7, hidden)):
+            layers[0].after_norm(empty(7, hidden), update, empty(hidden), 1e-5)
+        layers[-1].after_gate(empty(7, 2 * inner))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("model", REAL_SHAPES)
+@pytest.mark.parametrize("name", ["fp8 by row", "fp8 in blocks", "int8 by row", "int4"])
+def test_torchs_products_serve_real_models_on_an_h100(build, name, model, tp):
+    assert misfits(build("sm_90", launch_real_shapes, name, *REAL_SHAPES[model], tp)) == []
 
 
 def product_cases():

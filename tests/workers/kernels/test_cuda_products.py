@@ -136,6 +136,29 @@ def test_a_product_that_fails_its_trial_is_replaced_with_a_warning(run, fault, r
     assert "Int8Linear" in warning and reason in warning
 
 
+def without_scales_by_row():
+    """Poses as a cuBLAS that scales by row only for a large batch."""
+    from tests.gpu import emulation
+
+    scaled_mm, calls = emulation._scaled_mm, Counter()
+
+    def product(a, b, scale_a, *rest, **keywords):
+        calls[len(a), scale_a.numel() > 1] += 1
+        if 1 < scale_a.numel() <= 16:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+        return scaled_mm(a, b, scale_a, *rest, **keywords)
+
+    with patch.object(emulation, "_scaled_mm", product):
+        return outcome("fp8 by row", (32, 64), torch.bfloat16, 90, (3, 17)), calls
+
+
+@emulated
+def test_a_batch_size_that_cublas_refuses_is_scaled_afterwards(run):
+    result, calls = run(without_scales_by_row)
+    assert result == ("Fp8Linear", {})
+    assert (calls[16, True], calls[32, True], calls[32, False]) == (1, 3, 0)
+
+
 def codes_of(x, dtype):
     from workers.kernels.cuda.quantize import Quantizer
 

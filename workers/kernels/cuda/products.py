@@ -15,6 +15,8 @@ from workers.kernels.cuda.widening import WideningLinear
 from workers.kernels.interface import FusingLinear
 from workers.kernels.quantized import INT4_MIDDLE, QuantizedWeight
 
+FP8_ROWS = 16  # Tokens are padded to a multiple of this, which suits every one of cuBLAS's FP8 kernels.
+INT8_ROWS = 32  # `_int_mm` refuses 16 rows or fewer.
 INT4_GROUPS = (32, 64, 128, 256)
 INT4_K_TILES = 8  # of 16 inputs each. The widening kernel reads the layout that this gives.
 INT4_MOST_TOKENS = 32  # torch's kernel reads the weight again for every 16 tokens.
@@ -47,13 +49,17 @@ def _is_eight_bit(weight: QuantizedWeight, dtype: torch.dtype, multiple: int) ->
     return weight.quantize_inputs and dtype.itemsize == 2 and aligned
 
 
-def _row_quantizer(weight: QuantizedWeight, row_multiple: int = 1) -> Quantizer:
+def _row_quantizer(weight: QuantizedWeight, row_multiple: int) -> Quantizer:
     scaling = "row" if weight.input_scale is None else "static"
     return Quantizer(weight.codes.dtype, scaling, weight.input_scale or 1.0, row_multiple)
 
 
 class Fp8Linear(EightBitLinear):
-    """`_scaled_mm` with a scale for each row and token, or with one for each tensor where those are equal."""
+    """`_scaled_mm` with a scale for each row and token, or with one for each tensor where those are equal.
+
+    cuBLAS may have no kernel that scales by row, as is reported on an H100 for long rows and few tokens. A
+    batch of such a size is multiplied unscaled, and a second kernel applies the scales.
+    """
 
     @staticmethod
     def serves(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
@@ -62,19 +68,39 @@ class Fp8Linear(EightBitLinear):
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)
-        scales, self._quantizer = weight.scales.float().flatten(), _row_quantizer(weight)
+        scales, self._quantizer = weight.scales.float().flatten(), _row_quantizer(weight, FP8_ROWS)
         self._by_tensor = weight.input_scale is not None and _all_equal(scales, scales[0])
         self._scales = (scales[:1] if self._by_tensor else scales).clone().view(1, -1)
+        self._one = scales.new_ones(1, 1)
+        self.refused_rows: set[int] = set()
+        if not self._by_tensor:  # The second way's kernels are loaded now, and not under traffic.
+            self._scale_afterwards(
+                self._quantizer.quantize(scales.new_zeros(1, weight.shape[1], dtype=dtype))
+            )
 
     def _multiply(self, rows: QuantizedRows) -> Tensor:
-        scales = rows.scales.view(-1, 1)
-        scales = scales[:1] if self._by_tensor else scales
+        if self._by_tensor:
+            return self._scale_inside(rows, rows.scales[:, :1])
+        if len(rows.codes) not in self.refused_rows:
+            try:
+                return self._scale_inside(rows, rows.scales.view(-1, 1))
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # A refusal comes before any launch, so it cannot spoil a graph's capture.
+                self.refused_rows.add(len(rows.codes))
+        return self._scale_afterwards(rows)
+
+    def _scale_inside(self, rows: QuantizedRows, scales: Tensor) -> Tensor:
         out = torch._scaled_mm(rows.codes, self._codes, scales, self._scales, self._bias, None, self._dtype)
         return out[: rows.tokens]
 
+    def _scale_afterwards(self, rows: QuantizedRows) -> Tensor:
+        sums = torch._scaled_mm(rows.codes, self._codes, self._one, self._one, out_dtype=torch.float32)
+        return rescale(sums, rows, self._scales, self._bias, self._dtype)
+
 
 class BlockFp8Linear(EightBitLinear):
-    """`_scaled_mm` with a scale for every 128 inputs. cuBLAS takes the tokens in fours."""
+    """`_scaled_mm` with a scale for every 128 inputs."""
 
     @staticmethod
     def serves(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
@@ -83,7 +109,7 @@ class BlockFp8Linear(EightBitLinear):
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)
-        self._quantizer = Quantizer(weight.codes.dtype, "block", row_multiple=4)
+        self._quantizer = Quantizer(weight.codes.dtype, "block", row_multiple=FP8_ROWS)
         scales = weight.scales.float()
         (outputs, groups), folded = scales.shape, scales[::SCALE_BLOCK]
         # cuBLAS pads a row of square blocks' scales to a multiple of 4, and torch takes no padded rows.
@@ -99,7 +125,7 @@ class BlockFp8Linear(EightBitLinear):
 
 
 class Int8Linear(EightBitLinear):
-    """`_int_mm`, which takes no scales and refuses 16 tokens or fewer."""
+    """`_int_mm`, which takes no scales, so a second kernel applies them."""
 
     @staticmethod
     def serves(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
@@ -108,7 +134,7 @@ class Int8Linear(EightBitLinear):
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)
-        self._scales, self._quantizer = weight.scales.float().flatten(), _row_quantizer(weight, 32)
+        self._scales, self._quantizer = weight.scales.float().flatten(), _row_quantizer(weight, INT8_ROWS)
 
     def _multiply(self, rows: QuantizedRows) -> Tensor:
         return rescale(torch._int_mm(rows.codes, self._codes), rows, self._scales, self._bias, self._dtype)

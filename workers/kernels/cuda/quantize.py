@@ -71,7 +71,13 @@ class Quantizer:
 @triton.jit
 def _scale_for(peak, dtype: tl.constexpr):
     """The floor keeps a row of zeros, such as a graph's padding, from dividing by zero."""
-    return tl.maximum(peak, 1e-20) / (INT8_MAX if dtype == tl.int8 else FP8_MAX)
+    return tl.maximum(peak, 1e-20) * (1 / (INT8_MAX if dtype == tl.int8 else FP8_MAX))
+
+
+@triton.jit
+def _reciprocal(scale):
+    """Triton's `/` is approximate, and 16-bit values often lie halfway between two codes."""
+    return tl.div_rn(1.0, scale)
 
 
 @triton.jit
@@ -86,10 +92,10 @@ def _store_piece(
         scale = _scale_for(tl.max(tl.abs(values), axis=1), dtype)
         block = first // _SCALE_BLOCK + tl.arange(0, BLOCK // _SCALE_BLOCK)
         tl.store(scales + block * rows + token, scale, block < WIDTH // _SCALE_BLOCK)
-        values = (values / scale[:, None]).reshape(BLOCK)
+        values = (values * _reciprocal(scale)[:, None]).reshape(BLOCK)
     else:
         tl.store(scales + token, row_scale)
-        values /= row_scale
+        values *= _reciprocal(row_scale)
     columns = first + tl.arange(0, BLOCK)
     tl.store(codes + token * WIDTH + columns, narrow(values, dtype), columns < WIDTH)
 
@@ -148,7 +154,7 @@ def rescale_kernel(sums, row_scales, column_scales, bias, out, WIDTH: tl.constex
 def rescale(
     sums: Tensor, rows: QuantizedRows, column_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Turns the int32 sums of an integer product into activations."""
+    """Turns the sums of an unscaled product into activations."""
     width, block = sums.shape[1], 1024
     out = sums.new_empty(rows.tokens, width, dtype=dtype)
     rescale_kernel[rows.tokens, -(-width // block)](sums, rows.scales, column_scales, bias, out, width, block)

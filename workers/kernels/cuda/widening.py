@@ -46,6 +46,8 @@ class WideningLinear:
         tile = tiling.product_tile(tokens, x.itemsize)
         group = self.group_size if len(self.scales) > 1 else 0
         out = x.new_empty(tokens, outputs)
+        if not tokens:  # Even an empty launch compiles its kernel, and int4 has no other use for this tile.
+            return out
         # Programs that share weights are adjacent, so that all but the first find them in the L2 cache.
         widening_kernel[-(-tokens // tile.tokens), -(-outputs // tile.outputs)](
             x, self.codes, self.scales, self.zeros, self.bias, out,
