@@ -7,7 +7,6 @@ buffers uncaptured, which is how this path is tested on a CPU.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +74,7 @@ class StepGraphs:
         self._replays[bucket]()
         return self._hidden.index_select(0, wanted_rows)
 
-    def _bind(self, bucket: Bucket) -> Callable[[], None]:
+    def _bind(self, bucket: Bucket) -> Callable[[], object]:
         """Returns a bucket's step on the static buffers, and fills those with padding."""
         token_ids, metadata, _ = upload_batch(_padded(_EMPTY, bucket), self._device, self._buffer)
         metadata = replace(
@@ -84,15 +83,13 @@ class StepGraphs:
             decode_count=None if bucket.mixed else bucket.sequences,
             max_query_len=bucket.tokens if bucket.mixed else 1,
         )
-        return partial(self._step_in_place, token_ids, metadata)
+        step, hidden = self._step, self._hidden[: bucket.tokens]
+        return lambda: hidden.copy_(step(token_ids, metadata))
 
-    def _step_in_place(self, token_ids: Tensor, metadata: AttentionMetadata) -> None:
-        self._hidden[: len(token_ids)] = self._step(token_ids, metadata)
-
-    def _capture(self, buckets: list[Bucket]) -> dict[Bucket, Callable[[], None]]:
+    def _capture(self, buckets: list[Bucket]) -> dict[Bucket, Callable[[], object]]:
         """The largest bucket must come first, so that the others fit in the memory that it frees."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
-        replays: dict[Bucket, Callable[[], None]] = {}
+        replays: dict[Bucket, Callable[[], object]] = {}
         for bucket in buckets:
             step = self._bind(bucket)
             stream.wait_stream(torch.cuda.current_stream())

@@ -81,7 +81,8 @@ class ModelRunner:
         except torch.OutOfMemoryError as error:
             figures = str(error).split(" If reserved")[0]
             raise SetupError(
-                f"not enough memory on {self.device}; raise --tp or lower --max-batch-size. {figures}"
+                f"not enough memory on {self.device}; raise --tp, or lower --gpu-memory-utilization or "
+                f"--max-batch-size. {figures}"
             ) from None
 
     def launch(self, batch: ForwardBatch, draws: Sequence[Draw]) -> PendingStep:
@@ -217,5 +218,9 @@ class ModelRunner:
         self.cache.zero_page(0)
         for batch, draws in chain(steps, warm_up.every_size(options) if every_size else ()):
             self.launch(batch, () if self.shard.rank else draws).result()
-        slots = np.arange(self.options.page_size, dtype=np.int32)
+        if every_size:  # The output head is in no graph, so it meets every number of rows.
+            hidden = torch.zeros(sequences, self.spec.hidden_size, dtype=self.dtype, device=self.device)
+            for rows in range(sequences, 0, -1):
+                self.model.logits(hidden[:rows])
+        slots = np.arange(options.page_size, dtype=np.int32)
         self.cache.scatter(slots, 0, self.cache.gather(slots))
