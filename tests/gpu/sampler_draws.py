@@ -2,13 +2,8 @@
 
 import torch
 
-from tests.support.traffic import random_submit, sequence_of
-from workers.sampling.draw import Draw
+from tests.support.traffic import draws_of, random_submit, sequence_of
 from workers.sampling.host import HostSampler
-
-
-def draws_of(sequences):
-    return [Draw(each.sampling, len(each.tokens), None, each.processor, each.tokens) for each in sequences]
 
 
 def sample(sampler, logits, draws):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from protos.worker_pb2 import LogitsProcessingSpec, Submit
+from workers.sampling.draw import Draw
 from workers.sampling.processors import LogitsProcessor
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.scheduler import Scheduler
@@ -68,7 +69,11 @@ def sequence_of(submit, vocab_size):
     return sequence
 
 
-def serve(runner, submits, *, overlap, tell_followers=lambda batch: None):
+def draws_of(sequences):
+    return [Draw(each.sampling, len(each.tokens), None, each.processor, each.tokens) for each in sequences]
+
+
+def serve(runner, submits, *, overlap):
     """Returns each request's new tokens. A request arrives at every step, so most steps are mixed."""
     options = runner.options
     limits = SchedulerLimits(
@@ -86,7 +91,6 @@ def serve(runner, submits, *, overlap, tell_followers=lambda batch: None):
             scheduler.add(waiting.pop(), 0)
         plan = scheduler.plan(0)
         if plan.batch:
-            tell_followers(plan.batch)
             in_flight.append((plan, runner.launch(plan.batch, plan.draws)))
         while len(in_flight) > (overlap and bool(plan.batch) and not plan.blocks_next):
             planned, step = in_flight.pop(0)

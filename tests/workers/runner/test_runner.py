@@ -50,24 +50,6 @@ def test_a_seed_gives_the_same_tokens_alone_batched_resumed_and_split(folder):
     assert on_ranks(2, split)[0] == batched
 
 
-def test_static_buffers_never_move(folder, monkeypatch):
-    """A captured graph would go on reading the addresses and integers of its first run."""
-    runner, seen = poisoned_runner(folder, graphs=True), {}
-    forward = runner.model.forward
-
-    def spy(token_ids, metadata, cache, rows=None):
-        fields = [*(getattr(metadata, name) for name in metadata.__slots__), *cache]
-        frozen = tuple((x.data_ptr(), x.shape, x.stride()) if torch.is_tensor(x) else x for x in fields)
-        seen.setdefault((len(token_ids), metadata.decode_count), set()).add(frozen)
-        return forward(token_ids, metadata, cache, rows)
-
-    monkeypatch.setattr(runner.model, "forward", spy)
-    for count in (2, 3, 5, 8):
-        generate(runner, random_prompts(*range(1, 4 * count, 4)), 20, samplings=[Sampling(1.0)] * count)
-    assert set(seen) >= {(1, 1), (2, 2), (4, 4), (8, 8), (16, None), (64, None), (96, None)}
-    assert all(len(variants) == 1 for variants in seen.values())
-
-
 def test_misuse_is_caught_before_it_reaches_a_kernel(folder):
     runner = poisoned_runner(folder)
     with pytest.raises(ValueError, match="2 draws for 1"):

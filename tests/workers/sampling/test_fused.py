@@ -12,11 +12,11 @@ import torch
 
 from cluster.requests import Sampling
 from protos.worker_pb2 import Destination, Submit
-from tests.gpu.sampler_draws import differing_draws, draws_of, sample
+from tests.gpu.sampler_draws import differing_draws, sample
 from tests.support import cuda_compile
 from tests.support.fake_model import VOCAB, FakeWorker
 from tests.support.launches import Launches, triton_recorded
-from tests.support.traffic import random_submit, sequence_of
+from tests.support.traffic import draws_of, random_submit, sequence_of
 from workers.sampling.draw import Draw
 from workers.sampling.host import HostSampler
 from workers.sampling.processors import LogitsProcessor
