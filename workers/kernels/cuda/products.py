@@ -50,8 +50,9 @@ def _is_eight_bit(weight: QuantizedWeight, dtype: torch.dtype, multiple: int) ->
 
 
 def _row_quantizer(weight: QuantizedWeight, row_multiple: int) -> Quantizer:
-    scaling = "row" if weight.input_scale is None else "static"
-    return Quantizer(weight.codes.dtype, scaling, weight.input_scale or 1.0, row_multiple)
+    if weight.input_scale is None:
+        return Quantizer(weight.codes.dtype, "row", row_multiple=row_multiple)
+    return Quantizer(weight.codes.dtype, "static", weight.input_scale, row_multiple)
 
 
 class Fp8Linear(EightBitLinear):
