@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import re
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -130,6 +131,11 @@ def test_attention_uses_the_matrix_units_unless_they_would_round_float32(builds,
         assert re.search(r"cp\.async\.cg\.shared\.global .* 0x10", ptx[kernel]), "no 16-byte prefetch"
 
 
+# torch's own version for the meta device works only inside its compiler.
+INT4_ON_META = patch("torch._weight_int4pack_mm", lambda x, packed, *_: x.new_empty(len(x), 8 * len(packed)))
+
+
+@INT4_ON_META
 def launch_products(name, dtype, hidden, mlp):
     """An MLP's two layers, for batches of many sizes. The weights' values are never read."""
     from tests.gpu.product_errors import FORMATS, random_weight
@@ -150,6 +156,7 @@ def launch_products(name, dtype, hidden, mlp):
             down.after_gate(empty(tokens, 2 * mlp))
 
 
+@INT4_ON_META
 def launch_real_shapes(name, hidden, mlp, heads, kv_heads, tp):
     """One rank's four layers. Fails if torch's product would not serve one of them."""
     from tests.gpu.product_errors import FORMATS, intended_product, random_weight
