@@ -11,8 +11,9 @@ from workers.layers.linear import Projection
 from workers.layers.quantization.slicing import covering, cut, pack_nibbles, stored_groups
 from workers.layers.weights import WeightReader
 
-# This many weights are widened at a time. A CPU's run stays in its cache.
-CPU_RUN, GPU_RUN = 1 << 19, 1 << 25
+# This many weights are widened at a time. A CPU's run stays in its cache. A GPU's is smaller than a large
+# model's weights, or torch would place those in the run's freed block and could never give back the rest.
+CPU_RUN, GPU_RUN = 1 << 19, 1 << 23
 LARGEST_CODES = {"fp8": 448, "int8": 127}
 # The search for an int4 scale tries putting a group's largest weight at each of these distances from zero.
 INT4_REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)
