@@ -17,6 +17,7 @@ ANY_MODULE = ".*"
 CPU_GROUP = 32
 GPU_GROUP = 128
 LEAST_GROUP = 32
+GPU_INT4_GROUP_BYTES = 4  # torch's int4 product keeps a 16-bit scale and a 16-bit offset.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +30,7 @@ class WeightScheme:
     zero_points: bool = False
     quantized_inputs: bool = False  # whether the format means activations to be in 8 bits too
     static_inputs: bool = False  # whether the checkpoint has a scale for them
+    on_gpu: bool = False
     unserved: str | None = None  # what Baton lacks to serve the scheme, which it can still simulate
 
     @property
@@ -46,6 +48,8 @@ class WeightScheme:
     def weight_bytes(self, rows: int, columns: range) -> int:
         """The memory that a rank's slice of a weight takes, with its scales and zero points."""
         group_bytes = ITEM_BYTES[self.scale_dtype] + self.zero_points
+        if self.on_gpu and self.code == "int4":
+            group_bytes = max(group_bytes, GPU_INT4_GROUP_BYTES)
         groups = len(columns) // self.group_within(columns)
         return rows * (len(columns) * self.bits // 8 + groups * group_bytes)
 
@@ -82,7 +86,7 @@ class QuantizationSpec:
 
 def quantize_on_load(code: Code, widths: int, *, on_gpu: bool) -> QuantizationSpec:
     """The schemes of `--quantization`. `widths` is the greatest common divisor of the layers' inputs."""
-    scheme = WeightScheme(layout="unquantized", code=code, quantized_inputs=code != "int4")
+    scheme = WeightScheme(layout="unquantized", code=code, quantized_inputs=code != "int4", on_gpu=on_gpu)
     if code == "fp8" or (on_gpu and code == "int8"):  # torch's 8-bit products take one scale for a row.
         return QuantizationSpec("--quantization", ((HEAD, None), (ANY_MODULE, scheme)))
     group = math.gcd(widths, GPU_GROUP if on_gpu else CPU_GROUP)

@@ -20,7 +20,7 @@ NVFP4 = replace(MXFP4, group_size=16, scale_dtype="float8_e4m3fn", unserved="NVF
 FP8 = WeightScheme(layout="unpacked", code="fp8", quantized_inputs=True)
 
 
-def read_quantization(declared: Any, model_dtype: str) -> QuantizationSpec:  # noqa: ANN401
+def read_quantization(declared: Any, model_dtype: str, *, on_gpu: bool) -> QuantizationSpec:  # noqa: ANN401
     """`model_dtype` is the type of the checkpoint's unquantised tensors."""
     try:
         method = "modelopt" if declared.get("quant_algo") else str(declared["quant_method"]).lower()
@@ -36,7 +36,9 @@ def read_quantization(declared: Any, model_dtype: str) -> QuantizationSpec:  # n
         raise SetupError(
             f"cannot read the checkpoint's quantization_config ({problem}): {NEXT_STEP}"
         ) from None
-    return QuantizationSpec(method, rules)
+    return QuantizationSpec(
+        method, tuple((modules, each and replace(each, on_gpu=on_gpu)) for modules, each in rules)
+    )
 
 
 def refusal(what: str) -> SetupError:

@@ -74,8 +74,8 @@ def spec_from_config(
     from transformers import AutoConfig
 
     declared = given.get("quantization_config")
-    float32 = "float32" in (given.get("dtype"), given.get("torch_dtype"))
-    quantized = read_quantization(declared, "float32" if float32 else "bfloat16") if declared else None
+    dtype = "float32" if "float32" in (given.get("dtype"), given.get("torch_dtype")) else "bfloat16"
+    quantized = read_quantization(declared, dtype, on_gpu=on_gpu) if declared else None
     try:
         config = AutoConfig.for_model(**deepcopy(given))  # type: ignore[arg-type]
     except Exception as error:  # Each of transformers' validators raises a type of its own.

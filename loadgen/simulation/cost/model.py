@@ -26,14 +26,14 @@ class WorkerCost:
             )
         self.shape, self.hardware, self.tp, self.on_gpu = shape, hardware, tp, hardware.on_gpu
         spec, card, constants = shape.spec, hardware.card, hardware.constants
-        dtype = hardware.auto_dtype if shape.dtype == "auto" else shape.dtype
+        auto_dtype = "bfloat16" if spec.quantization else hardware.auto_dtype  # as a CPU's runner chooses
+        dtype = auto_dtype if shape.dtype == "auto" else shape.dtype
         self._sizes = shape.ranks(tp, dtype)
         size = max(self._sizes, key=lambda size: size.weight_bytes)
         shard = size.shard
 
         self.head_token_bytes = size.cache.bytes_per_head_token
         self.kv_bytes_per_token = spec.kv_heads * self.head_token_bytes  # of the whole model, as it is sent
-        self.stored_heads = sum(len(size.shard.kv_heads) for size in self._sizes)
         self._rank_token_bytes = len(shard.kv_heads) * self.head_token_bytes
 
         bandwidth = 1e9 * card.memory_gb_per_s

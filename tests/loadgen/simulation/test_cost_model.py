@@ -146,7 +146,7 @@ def test_a_sliding_layer_reads_no_more_than_its_window():
     ("declared", "item_bytes", "product", "unserved"),
     [
         ({"quant_method": "fp8"}, 1, "fp8", ()),
-        ({"quant_method": "gptq", "bits": 4}, 0.5 + 2 / 128, "bfloat16", ()),
+        ({"quant_method": "gptq", "bits": 4}, 0.5 + 4 / 128, "bfloat16", ()),
         ({"quant_method": "gptq", "bits": 8}, 1 + 2 / 128, "bfloat16", ()),
         (COMPRESSED_INT4, 0.5, "bfloat16", ()),
         ({"quant_algo": "NVFP4"}, 0.5 + 1 / 16, "bfloat16", ("NVFP4",)),
