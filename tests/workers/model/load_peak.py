@@ -48,12 +48,12 @@ def measure(folder, rank):
 
 
 def load(folder, rank):
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     ModelRunner(options(Path(folder), dtype="bfloat16"), LoneRank(rank, 2))
-    print(before, _status_bytes("VmHWM"))
+    print(before, status_bytes("VmHWM"))
 
 
-def _status_bytes(field):
+def status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
