@@ -22,7 +22,13 @@ from tests.end_to_end.schemas import DIGIT, SCHEMAS, array
 from tests.support.bare import Bare
 from tests.support.checkpoints import EOS_ID, reference_logits, reference_tokens
 from tests.support.live import eventually, fresh_salt, greedy
-from tests.support.logits_reference import close, processed, processed_tokens, reference_logprobs
+from tests.support.logits_reference import (
+    assert_logprobs,
+    close,
+    processed,
+    processed_tokens,
+    reference_logprobs,
+)
 
 PROMPT = list(b"The night ferry left the harbour at ten, with four lorries and a crate of bees.")
 PENALTIES = {"presence_penalty": 0.8, "frequency_penalty": -1.1, "repetition_penalty": 1.3}
@@ -49,21 +55,6 @@ def complete(cluster, prompt, max_tokens, *, extra_body=None, **fields):
     fields = {"temperature": 0} | fields
     return cluster.openai.completions.create(
         model=cluster.model, prompt=prompt, max_tokens=max_tokens, extra_body=body, **fields
-    )
-
-
-def assert_logprobs(folder, prompt_ids, answer, width):
-    """Compares the answer to a request that had `echo` and `logprobs` with transformers' values."""
-    tokens, entries = [*prompt_ids, *answer.token_ids], [*answer.prompt_logprobs, *answer.logprobs]
-    expected = reference_logprobs(folder, tokens)[:-1]
-    assert [entry.token_id for entry in entries] == tokens
-    assert not entries[0].HasField("logprob")
-    assert [entry.logprob for entry in entries[1:]] == close(expected[range(len(expected)), tokens[1:]])
-    alternatives = [(row, top) for row, entry in enumerate(entries[1:]) for top in entry.top]
-    listed = [top.logprob for _, top in alternatives]
-    assert listed == close(expected.topk(width).values.flatten())
-    assert listed == close(
-        expected[[row for row, _ in alternatives], [top.token_id for _, top in alternatives]]
     )
 
 

@@ -39,3 +39,18 @@ def reference_logprobs(folder, token_ids):
 
 def close(expected):
     return pytest.approx(expected.tolist(), abs=5e-4)
+
+
+def assert_logprobs(folder, prompt_ids, answer, width):
+    """Compares the answer to a request that had `echo` and `logprobs` with transformers' values."""
+    tokens, entries = [*prompt_ids, *answer.token_ids], [*answer.prompt_logprobs, *answer.logprobs]
+    expected = reference_logprobs(folder, tokens)[:-1]
+    assert [entry.token_id for entry in entries] == tokens
+    assert not entries[0].HasField("logprob")
+    assert [entry.logprob for entry in entries[1:]] == close(expected[range(len(expected)), tokens[1:]])
+    alternatives = [(row, top) for row, entry in enumerate(entries[1:]) for top in entry.top]
+    listed = [top.logprob for _, top in alternatives]
+    assert listed == close(expected.topk(width).values.flatten())
+    assert listed == close(
+        expected[[row for row, _ in alternatives], [top.token_id for _, top in alternatives]]
+    )

@@ -1,0 +1,27 @@
+"""A quantised checkpoint on real workers."""
+
+import pytest
+
+from cluster.errors import SetupError
+from tests.end_to_end.cases import tiny_cases
+from tests.support.live import eventually
+from tests.support.quantized_checkpoints import quantized_checkpoint
+
+
+def test_a_gptq_checkpoint_is_served_but_never_beside_other_weights(tiny_cluster, tiny_model, tmp_path):
+    folder, dequantized = quantized_checkpoint(tiny_model, tmp_path, "gptq")
+    with pytest.raises(SetupError, match="cannot join"):
+        tiny_cluster.add_worker("prefill", model=str(folder))
+
+    for worker in tiny_cluster.worker_ids():
+        tiny_cluster.remove_worker(worker)
+    quantized = [tiny_cluster.add_worker(role, model=str(folder)) for role in ("prefill", "decode")]
+    eventually(lambda: tiny_cluster.healthy() and tiny_cluster.worker_ids() == set(quantized))
+    moved = tiny_cluster.rise("baton_kv_transfer_bytes_total")
+    tiny_cluster.assert_matches(tiny_cases(dequantized, count=4, longest=100), tiny_cluster.over_grpc)
+    assert moved(awaiting=1) > 0
+
+    for worker in quantized:
+        tiny_cluster.remove_worker(worker)
+    eventually(lambda: not tiny_cluster.workers())
+    tiny_cluster.reshape(prefill=[1, 1], decode=[2, 2])
