@@ -17,6 +17,7 @@ import typer
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_model
+from cluster.model.quantization import WeightScheme
 from cluster.model.spec import read_model_config
 from loadgen.simulation.cost.closed_loop import ClosedLoop
 from loadgen.simulation.cost.hardware import Constants, Hardware
@@ -52,6 +53,20 @@ class Measurement:
     tpot_s: float
 
 
+def _as_stored(shape: ModelShape) -> ModelShape:
+    """Baton repeats a block's scale for each row and widens MX scales. The measured engines do neither."""
+
+    def stored(scheme: WeightScheme) -> WeightScheme:
+        if scheme.block_rows > 1:
+            return replace(scheme, group_size=0)
+        return replace(scheme, scale_dtype="float8_e4m3fn") if scheme.code == "fp4" else scheme
+
+    if not (quantization := shape.spec.quantization):
+        return shape
+    rules = tuple((modules, scheme and stored(scheme)) for modules, scheme in quantization.rules)
+    return replace(shape, spec=replace(shape.spec, quantization=replace(quantization, rules=rules)))
+
+
 def read_measurements(path: Path, configs: Path | None = None) -> list[Measurement]:
     """A model's config is in `configs`, under the model's name, or else comes from the hub."""
 
@@ -61,7 +76,7 @@ def read_measurements(path: Path, configs: Path | None = None) -> list[Measureme
         config = read_model_config(folder)
         quantization = "fp8" if fp8 and not config.get("quantization_config") else None
         # The file does not record KV types either. A run in FP8 is taken to keep its KV in FP8.
-        return shape_from_config(config, "auto", quantization, "fp8" if fp8 else "auto")
+        return _as_stored(shape_from_config(config, "auto", quantization, "fp8" if fp8 else "auto"))
 
     @cache
     def worker_of(model: str, fp8: bool, system: str, tp: int) -> tuple[WorkerCost, int]:
