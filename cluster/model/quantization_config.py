@@ -88,7 +88,8 @@ def _gptq(config: Config) -> Iterator[Rule]:
         stored_as = config.get("checkpoint_format") or config.get("format") or "gptq"
         if stored_as not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
             raise refusal(f"GPTQ repacked as {'marlin' if stored_as == 'gptq' else stored_as}")
-        found = _integers(stored_as, config["bits"], config.get("group_size", 128), config.get("sym", True))
+        layout: Layout = "gptq" if stored_as == "gptq" else "gptq_v2"
+        found = _integers(layout, config["bits"], config.get("group_size", 128), config.get("sym", True))
         reordered = config.get("desc_act") and found.group_size and not config.get("static_groups")
         return replace(found, unserved=ACT_ORDER) if reordered else found
 
