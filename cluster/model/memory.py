@@ -151,6 +151,7 @@ def check_host_memory(workers: Sequence[Sequence[ShardSize]], kv_tokens: int | N
         "a lower --kv-tokens": kv_tokens is not None and weights + processes < available,
         "fewer workers (--colocated 1 loads the weights once)": len(workers) > 1,
         "--dtype bfloat16": shards[0].item_bytes > 2,
+        "--quantization int8": not shards[0].spec.quantization,
         "a smaller model": True,
     }
     raise SetupError(

@@ -30,7 +30,7 @@ def test_graph_buckets_end_at_the_largest_batch(largest):
     [
         ("auto", [1, 1], None, None),
         ("bfloat16", [2, 2], 8192, None),
-        ("float32", [1, 1], None, r"59\.8 GiB of weights.*40\.0 GiB is available.*--dtype bfloat16"),
+        ("float32", [1, 1], None, r"59\.8 GiB of weights.*40\.0 GiB is available.*--dtype bfloat16.*int8"),
         ("auto", [1, 1, 2], None, "3 worker.*--colocated 1"),
         ("auto", [1, 1], 100_000, r"24\.4 GiB for 100,000 KV tokens.*lower --kv-tokens"),
     ],
