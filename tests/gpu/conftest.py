@@ -17,9 +17,9 @@ def selected(config):
 
 def pytest_configure(config):
     if selected(config):
-        from loadgen.bench.engine.part import choose_triton_mode
+        from tests.support.triton_process import prepare_triton
 
-        choose_triton_mode()
+        prepare_triton()
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -4,32 +4,25 @@ The "wide" build is the portable one compiled with the AVX-512 shapes, so that t
 """
 
 import importlib.util
-import multiprocessing
 import os
 import shlex
 import subprocess
 import sysconfig
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.triton_process import run_with_triton
 from workers.kernels import cpu
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 
 
-def choose_triton_mode():
-    os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture
 def run():
-    """Triton reads its mode while it is imported, so its kernels get a process of their own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_triton_mode) as process:
-        yield lambda function, *arguments: process.submit(function, *arguments).result()
+    return run_with_triton
 
 
 @pytest.fixture(scope="session")

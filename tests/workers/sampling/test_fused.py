@@ -1,10 +1,7 @@
 """The fused sampler: its draws in Triton's interpreter or on a GPU, its launches, and its binaries."""
 
 import importlib.util
-import multiprocessing
-import os
 import zlib
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,6 +14,7 @@ from tests.support import cuda_compile
 from tests.support.fake_model import VOCAB, FakeWorker
 from tests.support.launches import Launches, triton_recorded
 from tests.support.traffic import draws_of, random_submit, sequence_of
+from tests.support.triton_process import run_with_triton
 from workers.sampling.draw import Draw
 from workers.sampling.host import HostSampler
 from workers.sampling.processors import LogitsProcessor
@@ -30,14 +28,9 @@ GPU = torch.cuda.is_available()
 DEVICE, META = torch.device("cuda" if GPU else "cpu"), torch.device("meta")
 
 
-def choose_mode():
-    os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def run():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_mode) as process:
-        yield lambda function, *arguments: process.submit(function, *arguments).result()
+    return run_with_triton
 
 
 def fused_sampler(capacity, vocab_size, device=DEVICE):
