@@ -37,12 +37,11 @@ def join(tmp_path, monkeypatch):
         yield prepare_here
 
 
-@pytest.mark.slow
-def test_files_become_absolute_and_a_model_id_is_left_for_each_node(join, tmp_path):
+def test_files_become_absolute_and_a_model_id_is_left_for_each_node(join, tmp_path, fetched):
     settings = join(chat_template="chat.jinja", tls_cert="cert.pem", tls_key="key.pem")
     paths = settings.chat_template, settings.tls_cert, settings.tls_key
     assert paths == tuple(str(tmp_path / name) for name in ("chat.jinja", "cert.pem", "key.pem"))
-    assert settings.model == DEFAULT_MODEL
+    assert (settings.model, fetched) == (DEFAULT_MODEL, ["config"])
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from loadgen.bench.engine.plan import timing_parts
 from loadgen.bench.engine.suite import Finding, Part, run_part, run_suite
 from loadgen.bench.gpu import CHECKS
 from loadgen.signals import INTERRUPTED
+from tests.loadgen.bench import faulty_parts
 from tests.support.fake_driver import install_driver
 from tests.support.live import eventually, survivors
 from workers.process.driver import NO_DEVICE
@@ -120,6 +120,23 @@ def test_a_part_that_fell_back_fails_a_run_on_a_gpu(tmp_path, monkeypatch, capsy
     assert "Every part passed" not in printed
 
 
+NO_GPU_TORCH = """
+from types import SimpleNamespace
+
+cuda = SimpleNamespace(is_available=lambda: False)
+device = lambda name: SimpleNamespace(type=name)
+manual_seed = int
+"""
+
+
+@pytest.fixture
+def quick_parts(tmp_path, monkeypatch):
+    """Parts that compute nothing get a stand-in for torch, which takes seconds to load."""
+    (tmp_path / "torch.py").write_text(NO_GPU_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.chdir(CHECKOUT)
+
+
 OVER_GLOO = """
 import pytest
 from tests.gpu.devices import expect_nccl
@@ -136,8 +153,7 @@ def test_fp8():
 
 
 @pytest.mark.slow
-def test_a_check_that_used_gloo_or_was_skipped_says_so(tmp_path, monkeypatch):
-    monkeypatch.chdir(CHECKOUT)
+def test_a_check_that_used_gloo_or_was_skipped_says_so(tmp_path, quick_parts):
     (tmp_path / "test_link.py").write_text(OVER_GLOO)
     outcome = run_part(Part("link", 0, gpu.RUN_TESTS, (str(tmp_path / "test_link.py"),)), 120)
     assert outcome.status == "fell back", outcome.log
@@ -183,24 +199,11 @@ def test_sum(error, record_property):
 """
 
 
-def crashes(save):
-    save(Finding("before", {}))
-    raise RuntimeError("the card fell off the bus")
-
-
-def hangs(save, port):
-    child = subprocess.Popen(["sleep", "600"])
-    save(Finding("child", {"pid": child.pid}))
-    socket.create_connection(("127.0.0.1", int(port))).close()
-    threading.Event().wait()
-
-
 @pytest.mark.slow
-def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(CHECKOUT)
+def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, quick_parts, capsys):
     (tmp_path / "test_sum.py").write_text(WRONG_SUM)
     parts = [
-        Part("crashes", 60, f"{__name__}:crashes"),
+        Part("crashes", 60, f"{faulty_parts.__name__}:crashes"),
         Part("wrong", 60, gpu.RUN_TESTS, (str(tmp_path / "test_sum.py"),)),
     ]
     report = run_suite(parts, tmp_path / "report.json")
@@ -213,8 +216,7 @@ def test_a_failure_does_not_hide_the_parts_after_it(tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.slow
-def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(monkeypatch):
-    monkeypatch.chdir(CHECKOUT)
+def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(quick_parts, monkeypatch):
     start = subprocess.Popen
 
     def start_and_let_hang(*arguments, **options):  # however long a busy machine takes to get there
@@ -225,7 +227,9 @@ def test_a_hung_part_is_ended_with_its_children_and_says_where_it_was(monkeypatc
     monkeypatch.setattr(subprocess, "Popen", start_and_let_hang)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(120)
-        outcome = run_part(Part("hangs", 0, f"{__name__}:hangs", (str(listener.getsockname()[1]),)), 0.1)
+        outcome = run_part(
+            Part("hangs", 0, f"{faulty_parts.__name__}:hangs", (str(listener.getsockname()[1]),)), 0.1
+        )
     assert outcome.status == "timed out"
     assert "in hangs" in outcome.log
     children = [child for child in psutil.process_iter() if child.pid == outcome.findings[0].values["pid"]]
