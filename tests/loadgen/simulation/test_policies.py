@@ -12,6 +12,7 @@ from tests.loadgen.simulation.costs import llama_70b
 SAMPLE_S = 0.1
 # Moving a request takes a step of each of two workers.
 MOVE_S = 1.0
+MAX_TOKENS = 8192  # of an answer that ends on a stop id
 LAYOUTS = {
     "2+2": {"prefill": 2, "decode": 2},
     "1+3, two routers": {"prefill": 1, "decode": 3, "routers": 2},
@@ -43,12 +44,12 @@ def cluster_of(**layout):
 def offer(cluster, traffic, load, seed, seconds, stops):
     """With `stops`, every answer ends on a stop id, far below its `max_tokens`."""
     chance, requests, at = random.Random(seed), [], 0
+    longest = min(50_000, *(PAGE_SIZE * each.scheduler.pool.total - MAX_TOKENS for each in cluster.workers))
     while (at := at + chance.expovariate(load * traffic.capacity)) < seconds:
-        prompt = min(50_000, 1 + int(traffic.median_prompt * chance.lognormvariate(0, 1)))
+        prompt = min(longest, 1 + int(traffic.median_prompt * chance.lognormvariate(0, 1)))
         answer = min(2000, 2 + int(traffic.median_answer * chance.lognormvariate(0, 1)))
-        requests.append(
-            cluster.submit(prompt, 8192 if stops else answer, at=at, stop_after=answer if stops else None)
-        )
+        limit, stop_after = (MAX_TOKENS, answer) if stops else (answer, None)
+        requests.append(cluster.submit(prompt, limit, at=at, stop_after=stop_after))
     return requests
 
 
