@@ -12,7 +12,7 @@ import grpc
 
 from cluster.timeouts import CONNECT_TIMEOUT_S, PING_EVERY_S, PING_TIMEOUT_S
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 TOKEN_VARIABLE = "BATON_CLUSTER_TOKEN"
 
 _TOKEN_HEADER = "baton-cluster-token"
@@ -73,6 +73,10 @@ def address(host: str, port: int) -> str:
 
 def host_of(address: str) -> str:
     return address.rpartition(":")[0].strip("[]")
+
+
+def port_of(address: str) -> int:
+    return int(address.rpartition(":")[2])
 
 
 def _credential() -> str:

@@ -60,7 +60,7 @@ class ScalingDecision(_message.Message):
     def __init__(self, number: _Optional[int] = ..., unix_time: _Optional[float] = ..., role: _Optional[str] = ..., from_workers: _Optional[int] = ..., to_workers: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels", "kv_pages_cached")
+    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels", "kv_pages_cached", "kv_channels")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class WorkerStatus(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_CACHED_FIELD_NUMBER: _ClassVar[int]
+    KV_CHANNELS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -89,7 +90,22 @@ class WorkerStatus(_message.Message):
     dtype: str
     kernels: str
     kv_pages_cached: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., kv_pages_cached: _Optional[int] = ...) -> None: ...
+    kv_channels: _containers.RepeatedCompositeFieldContainer[KvChannel]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., kv_pages_cached: _Optional[int] = ..., kv_channels: _Optional[_Iterable[_Union[KvChannel, _Mapping]]] = ...) -> None: ...
+
+class KvChannel(_message.Message):
+    __slots__ = ("peer", "rank", "peer_rank", "transport", "fallback")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PEER_RANK_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    peer: str
+    rank: int
+    peer_rank: int
+    transport: str
+    fallback: str
+    def __init__(self, peer: _Optional[str] = ..., rank: _Optional[int] = ..., peer_rank: _Optional[int] = ..., transport: _Optional[str] = ..., fallback: _Optional[str] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("worker_id",)

@@ -8,22 +8,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pids", "rank_addresses", "profile")
+    __slots__ = ("id", "role", "state", "node", "pids", "address", "profile")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     PIDS_FIELD_NUMBER: _ClassVar[int]
-    RANK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
     node: str
     pids: _containers.RepeatedScalarFieldContainer[int]
-    rank_addresses: _containers.RepeatedScalarFieldContainer[str]
+    address: str
     profile: Profile
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens")
@@ -44,7 +44,7 @@ class Profile(_message.Message):
     def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ...) -> None: ...
 
 class Compatibility(_message.Message):
-    __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights", "kv_cache")
+    __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights", "kv_cache", "quantization")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Compatibility(_message.Message):
     MODEL_CONFIG_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     dtype: str
     page_size: int
@@ -59,7 +60,8 @@ class Compatibility(_message.Message):
     model_config: str
     weights: str
     kv_cache: str
-    def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ..., kv_cache: _Optional[str] = ...) -> None: ...
+    quantization: str
+    def __init__(self, protocol_version: _Optional[int] = ..., dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., model_config: _Optional[str] = ..., weights: _Optional[str] = ..., kv_cache: _Optional[str] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
     __slots__ = ("state",)

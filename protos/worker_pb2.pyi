@@ -1,9 +1,22 @@
+from protos import admin_pb2 as _admin_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Fallback(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FALLBACK_NONE: _ClassVar[Fallback]
+    FALLBACK_DISABLED: _ClassVar[Fallback]
+    FALLBACK_SHARED_GPU: _ClassVar[Fallback]
+    FALLBACK_NO_ROOM: _ClassVar[Fallback]
+FALLBACK_NONE: Fallback
+FALLBACK_DISABLED: Fallback
+FALLBACK_SHARED_GPU: Fallback
+FALLBACK_NO_ROOM: Fallback
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "renewals", "local_prefills", "recalls", "serial")
@@ -91,14 +104,14 @@ class SamplingSpec(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Destination(_message.Message):
-    __slots__ = ("worker_id", "rank_addresses", "held_tokens")
+    __slots__ = ("worker_id", "address", "held_tokens")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
-    RANK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
-    rank_addresses: _containers.RepeatedScalarFieldContainer[str]
+    address: str
     held_tokens: int
-    def __init__(self, worker_id: _Optional[str] = ..., rank_addresses: _Optional[_Iterable[str]] = ..., held_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received", "returned", "capacity")
@@ -184,7 +197,7 @@ class InspectRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files", "kv_pages_cached", "reserved", "kv_pages_reserved", "reserving", "reserving_tokens", "queued_prompt_tokens", "generating", "turns", "kv_pages_lacking")
+    __slots__ = ("waiting", "running", "kv_pages_held", "open_transfers", "counters", "resident_memory_bytes", "open_files", "kv_pages_cached", "reserved", "kv_pages_reserved", "reserving", "reserving_tokens", "queued_prompt_tokens", "generating", "turns", "kv_pages_lacking", "kv_channels")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +221,7 @@ class Load(_message.Message):
     GENERATING_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_LACKING_FIELD_NUMBER: _ClassVar[int]
+    KV_CHANNELS_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     kv_pages_held: int
@@ -224,56 +238,80 @@ class Load(_message.Message):
     generating: int
     turns: int
     kv_pages_lacking: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ..., kv_pages_lacking: _Optional[int] = ...) -> None: ...
+    kv_channels: _containers.RepeatedCompositeFieldContainer[_admin_pb2.KvChannel]
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., open_transfers: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., kv_pages_cached: _Optional[int] = ..., reserved: _Optional[int] = ..., kv_pages_reserved: _Optional[int] = ..., reserving: _Optional[int] = ..., reserving_tokens: _Optional[int] = ..., queued_prompt_tokens: _Optional[int] = ..., generating: _Optional[int] = ..., turns: _Optional[int] = ..., kv_pages_lacking: _Optional[int] = ..., kv_channels: _Optional[_Iterable[_Union[_admin_pb2.KvChannel, _Mapping]]] = ...) -> None: ...
 
-class ChannelRequest(_message.Message):
-    __slots__ = ("offer", "chunk")
+class PeersRequest(_message.Message):
+    __slots__ = ("addresses",)
+    class AddressesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.ScalarMap[str, str]
+    def __init__(self, addresses: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class PeersReply(_message.Message):
+    __slots__ = ("unconnected", "refusal")
+    UNCONNECTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    unconnected: _containers.RepeatedScalarFieldContainer[str]
+    refusal: str
+    def __init__(self, unconnected: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class PeerMessage(_message.Message):
+    __slots__ = ("offer", "terms", "connect", "chunk", "confirm", "close")
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONNECT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    offer: ChannelOffer
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    offer: Offer
+    terms: Terms
+    connect: Fallback
     chunk: KvChunk
-    def __init__(self, offer: _Optional[_Union[ChannelOffer, _Mapping]] = ..., chunk: _Optional[_Union[KvChunk, _Mapping]] = ...) -> None: ...
+    confirm: bool
+    close: str
+    def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., connect: _Optional[_Union[Fallback, str]] = ..., chunk: _Optional[_Union[KvChunk, _Mapping]] = ..., confirm: bool = ..., close: _Optional[str] = ...) -> None: ...
 
-class ChannelOffer(_message.Message):
-    __slots__ = ("worker_id", "gpu_uuid")
-    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
-    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
-    worker_id: str
-    gpu_uuid: str
-    def __init__(self, worker_id: _Optional[str] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
+class Offer(_message.Message):
+    __slots__ = ("decode_id", "prefill_id", "gpu_ids", "busy", "nccl_only")
+    DECODE_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ID_FIELD_NUMBER: _ClassVar[int]
+    GPU_IDS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    NCCL_ONLY_FIELD_NUMBER: _ClassVar[int]
+    decode_id: str
+    prefill_id: str
+    gpu_ids: _containers.RepeatedScalarFieldContainer[str]
+    busy: bool
+    nccl_only: bool
+    def __init__(self, decode_id: _Optional[str] = ..., prefill_id: _Optional[str] = ..., gpu_ids: _Optional[_Iterable[str]] = ..., busy: bool = ..., nccl_only: bool = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ("tp", "store_address", "fallback", "refused")
+    TP_FIELD_NUMBER: _ClassVar[int]
+    STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    tp: int
+    store_address: str
+    fallback: Fallback
+    refused: bool
+    def __init__(self, tp: _Optional[int] = ..., store_address: _Optional[str] = ..., fallback: _Optional[_Union[Fallback, str]] = ..., refused: bool = ...) -> None: ...
 
 class KvChunk(_message.Message):
-    __slots__ = ("sequence_number", "attempt_id", "start", "token_count", "first_head", "head_count", "next_token")
-    SEQUENCE_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("attempt_id", "start", "token_count", "next_token")
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
-    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
-    HEAD_COUNT_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    sequence_number: int
     attempt_id: int
     start: int
     token_count: int
-    first_head: int
-    head_count: int
     next_token: int
-    def __init__(self, sequence_number: _Optional[int] = ..., attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...
-
-class ChannelReply(_message.Message):
-    __slots__ = ("terms", "ready", "received")
-    TERMS_FIELD_NUMBER: _ClassVar[int]
-    READY_FIELD_NUMBER: _ClassVar[int]
-    RECEIVED_FIELD_NUMBER: _ClassVar[int]
-    terms: ChannelTerms
-    ready: int
-    received: int
-    def __init__(self, terms: _Optional[_Union[ChannelTerms, _Mapping]] = ..., ready: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
-
-class ChannelTerms(_message.Message):
-    __slots__ = ("store_port", "nccl")
-    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
-    NCCL_FIELD_NUMBER: _ClassVar[int]
-    store_port: int
-    nccl: bool
-    def __init__(self, store_port: _Optional[int] = ..., nccl: bool = ...) -> None: ...
+    def __init__(self, attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...

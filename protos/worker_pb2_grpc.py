@@ -45,6 +45,11 @@ class WorkerStub(object):
                 request_serializer=protos_dot_worker__pb2.InspectRequest.SerializeToString,
                 response_deserializer=protos_dot_worker__pb2.Load.FromString,
                 _registered_method=True)
+        self.SetPeers = channel.unary_unary(
+                '/baton.internal.Worker/SetPeers',
+                request_serializer=protos_dot_worker__pb2.PeersRequest.SerializeToString,
+                response_deserializer=protos_dot_worker__pb2.PeersReply.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -66,6 +71,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetPeers(self, request, context):
+        """From the supervisor, about once a second: keep connections to these workers. Waits briefly for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=protos_dot_worker__pb2.InspectRequest.FromString,
                     response_serializer=protos_dot_worker__pb2.Load.SerializeToString,
+            ),
+            'SetPeers': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPeers,
+                    request_deserializer=protos_dot_worker__pb2.PeersRequest.FromString,
+                    response_serializer=protos_dot_worker__pb2.PeersReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -145,9 +162,36 @@ class Worker(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def SetPeers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.Worker/SetPeers',
+            protos_dot_worker__pb2.PeersRequest.SerializeToString,
+            protos_dot_worker__pb2.PeersReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class KvTransferStub(object):
-    """Served by every rank of a decode worker.
+    """Served by a decode worker's rank 0.
     """
 
     def __init__(self, channel):
@@ -156,19 +200,19 @@ class KvTransferStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.OpenChannel = channel.stream_stream(
-                '/baton.internal.KvTransfer/OpenChannel',
-                request_serializer=protos_dot_worker__pb2.ChannelRequest.SerializeToString,
-                response_deserializer=protos_dot_worker__pb2.ChannelReply.FromString,
+        self.Connect = channel.stream_stream(
+                '/baton.internal.KvTransfer/Connect',
+                request_serializer=protos_dot_worker__pb2.PeerMessage.SerializeToString,
+                response_deserializer=protos_dot_worker__pb2.PeerMessage.FromString,
                 _registered_method=True)
 
 
 class KvTransferServicer(object):
-    """Served by every rank of a decode worker.
+    """Served by a decode worker's rank 0.
     """
 
-    def OpenChannel(self, request_iterator, context):
-        """The headers and acknowledgements of one channel, which lives exactly as long as this stream.
+    def Connect(self, request_iterator, context):
+        """The messages of one connection, whose channels live exactly as long as this stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,10 +221,10 @@ class KvTransferServicer(object):
 
 def add_KvTransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'OpenChannel': grpc.stream_stream_rpc_method_handler(
-                    servicer.OpenChannel,
-                    request_deserializer=protos_dot_worker__pb2.ChannelRequest.FromString,
-                    response_serializer=protos_dot_worker__pb2.ChannelReply.SerializeToString,
+            'Connect': grpc.stream_stream_rpc_method_handler(
+                    servicer.Connect,
+                    request_deserializer=protos_dot_worker__pb2.PeerMessage.FromString,
+                    response_serializer=protos_dot_worker__pb2.PeerMessage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -191,11 +235,11 @@ def add_KvTransferServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvTransfer(object):
-    """Served by every rank of a decode worker.
+    """Served by a decode worker's rank 0.
     """
 
     @staticmethod
-    def OpenChannel(request_iterator,
+    def Connect(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -208,9 +252,9 @@ class KvTransfer(object):
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/baton.internal.KvTransfer/OpenChannel',
-            protos_dot_worker__pb2.ChannelRequest.SerializeToString,
-            protos_dot_worker__pb2.ChannelReply.FromString,
+            '/baton.internal.KvTransfer/Connect',
+            protos_dot_worker__pb2.PeerMessage.SerializeToString,
+            protos_dot_worker__pb2.PeerMessage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -151,7 +151,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         return next(pool for pool in self._scaling.autoscaler.pools() if pool.role == request.role)
 
     async def Status(self, request: StatusRequest, context: Context) -> pb.Snapshot:
-        await asyncio.gather(*(self._inspect(m) for m in self._membership.members if m.rank_addresses))
+        await asyncio.gather(*(self._inspect(m) for m in self._membership.members if m.address))
         snapshot = self._registry.snapshot()
         if self._scaling:
             snapshot.pools.extend(self._scaling.autoscaler.pools())
@@ -160,7 +160,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def _inspect(self, member: pb.Member) -> None:
         if member.id not in self._channels:
-            self._channels[member.id] = rpc.aio_channel(member.rank_addresses[0])
+            self._channels[member.id] = rpc.aio_channel(member.address)
         with suppress(grpc.RpcError):  # The load from its last heartbeat is shown instead.
             load = await WorkerStub(self._channels[member.id]).Inspect(
                 InspectRequest(), timeout=INSPECT_TIMEOUT_S
@@ -183,17 +183,18 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self._awake_s += SWEEP_S
         self._registry.expire(self._awake_s)
         suspects = self._registry.silent(SUSPECT_AFTER_S, self._awake_s)
-        await asyncio.gather(*(self._drop_if_dead(m) for m in suspects if m.rank_addresses))
+        await asyncio.gather(*(self._drop_if_dead(m) for m in suspects if m.address))
         self._publish()
         for member_id in self._channels.keys() - {member.id for member in self._membership.members}:
             await self._channels.pop(member_id).close(INSPECT_TIMEOUT_S)
 
     async def _drop_if_dead(self, member: pb.Member) -> None:
         """A refused connection proves that the process has gone. A timeout does not, so the member stays."""
-        address = member.rank_addresses[0]
         try:
             async with asyncio.timeout(SWEEP_S / 5):
-                _, writer = await asyncio.open_connection(rpc.host_of(address), address.rpartition(":")[2])
+                _, writer = await asyncio.open_connection(
+                    rpc.host_of(member.address), rpc.port_of(member.address)
+                )
             writer.close()
         except ConnectionRefusedError:
             if member in self._registry.silent(SUSPECT_AFTER_S, self._awake_s):

@@ -1,8 +1,6 @@
 """The memory that a rank sets aside for KV transfer."""
 
-import math
-
-from cluster.config.settings import Role, Settings
+from cluster.config.settings import Settings
 
 MAX_NCCL_CHANNELS = 8
 CHANNEL_BYTES = 100 << 20  # an estimate of one NCCL communicator
@@ -14,10 +12,8 @@ def staging_budget(role: str, step_tokens: int) -> int:
 
 
 def channel_budget(settings: Settings, role: str) -> int:
-    """The most NCCL channels that a rank may have open."""
-    if role == "colocated":
-        return 0
-    peer: Role = "decode" if role == "prefill" else "prefill"
-    channels_per_peer = math.ceil(settings.tp_of(peer) / settings.tp_of(role))
-    # Allow for one more peer, because a replacement may connect before the old channel is found dead.
-    return min(MAX_NCCL_CHANNELS, channels_per_peer * (settings.pools[peer] + 1))
+    """The most NCCL channels that a rank may have open.
+
+    The pools' sizes play no part, because `baton scale` can change them after the KV pool has been sized.
+    """
+    return 0 if role == "colocated" or settings.kv_transfer == "host" else MAX_NCCL_CHANNELS

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -49,6 +49,7 @@ def render_status(cluster: dict, trends: Trends | None = None) -> RenderableType
         parts.append(_text(f"{held} waiting for a worker", "yellow"))
     if cluster["workers"]:
         parts += ["", _worker_table([worker for workers in by_role.values() for worker in workers])]
+    parts += _fallback_lines(by_role.get("prefill", []))
     if decisions := cluster.get("decisions"):
         parts += ["", _decision_table(decisions[-DECISIONS_SHOWN:])]
     return Group(*parts)
@@ -91,11 +92,12 @@ def _scaling_lines(pool: dict) -> list[Text]:
 
 def _worker_table(workers: list[dict]) -> Table:
     cached = ["cached"] if any(worker.get("kv_pages_cached") for worker in workers) else []
+    channels = ["channels"] if any(worker.get("kv_channels") for worker in workers) else []
     table = _table(
         *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device")),
         *(
             Column(name, justify="right", overflow="fold")
-            for name in ("tp", "waiting", "running", "KV pages", *cached)
+            for name in ("tp", "waiting", "running", "KV pages", *cached, *channels)
         ),
     )
     for worker in workers:
@@ -105,8 +107,25 @@ def _worker_table(workers: list[dict]) -> Table:
             *(_text(worker[key]) for key in ("node", "device", "tp", "waiting", "running")),
             f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
             *(_text(worker["kv_pages_cached"]) for _ in cached),
+            *(_text(_transports(worker["kv_channels"])) for _ in channels),
         )
     return table
+
+
+def _transports(channels: list[dict]) -> str:
+    counts = Counter(channel["transport"] for channel in channels)
+    return ", ".join(f"{count} {transport}" for transport, count in sorted(counts.items(), reverse=True))
+
+
+def _fallback_lines(prefill_workers: list[dict]) -> list[Text]:
+    """One line for each pair of workers that could have used NCCL, but does not."""
+    lines = {
+        f"KV from {worker['id']} to {channel['peer']} goes through host memory: {channel['fallback']}"
+        for worker in prefill_workers
+        for channel in worker.get("kv_channels", [])
+        if channel["fallback"]
+    }
+    return [_text(line, "yellow") for line in sorted(lines)]
 
 
 def _decision_table(decisions: list[dict]) -> Table:

@@ -28,6 +28,7 @@ CHECKS = [
     Part("link", 35, RUN_TESTS, (f"{TESTS}/test_channel.py",)),
     Part("hand-off", 50, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp1")),
     Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
+    Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
 PYTEST_FLAGS = [
     *("-m", "gpu", "-q", "--tb=short"),

@@ -93,7 +93,7 @@ class Pools:
             limits_of(settings, role, cost.shape.spec, gpu=self._on_gpu),
             on_gpu=self._on_gpu,
             page_count=tokens // PAGE_SIZE,
-            head_token_bytes=worker.kv_bytes_per_token,
+            token_bytes=worker.kv_bytes_per_token,
         )
 
     def _add(self, role: Role) -> Member:
@@ -115,7 +115,7 @@ class Pools:
 
     def _load(self, role: Role, member: Member) -> None:
         member.state = "ready"
-        member.rank_addresses.append(member.id)
+        member.address = member.id
         member.profile.CopyFrom(capacity_profile(self.limits[role]))
         scheduler = build_scheduler(self._settings, self.limits[role])
         self.workers[member.id] = SimulatedWorker(

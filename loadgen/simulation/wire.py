@@ -71,7 +71,6 @@ class Port:
                 attempt_id=send.attempt_id,
                 start=send.start,
                 token_count=len(send.slots),
-                head_count=1,
                 next_token=send.next_token if send.HasField("next_token") else None,
             )
             self._buffers[buffer_id := next(self._buffer_ids)] = chunk.token_count

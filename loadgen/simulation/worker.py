@@ -17,7 +17,6 @@ from protos.control_pb2 import Member
 from protos.rank_pb2 import Send, Store, TransferEvent
 from protos.worker_pb2 import Submit
 from workers.engine.loop import Engine, Inbox, SessionMessage
-from workers.engine.sizes import receiver_tokens
 from workers.runner.batch import ForwardBatch, StepOutput
 from workers.sampling.draw import Draw
 from workers.scheduling.scheduler import Scheduler
@@ -47,7 +46,7 @@ class SimulatedWorker:
         self.now = self.started_at = clock.now
         self.left_at: float | None = None
         self.device_seconds = 0.0
-        self.port = Port(member.node, cost, receiver_tokens(scheduler.limits), self.deliver, clock)
+        self.port = Port(member.node, cost, scheduler.limits.staging_tokens, self.deliver, clock)
         self.engine = Engine(
             scheduler, self, Inbox(), VOCAB_SIZE, cost.kv_bytes_per_token, _no_processor, lambda: self.now
         )

@@ -123,7 +123,7 @@ class Attempt:
         if self.decode_worker:
             self.transition(AttemptEvent.PLACED_REMOTELY)
             submit.destination.worker_id = self.decode_worker.member.id
-            submit.destination.rank_addresses.extend(self.decode_worker.member.rank_addresses)
+            submit.destination.address = self.decode_worker.member.address
             submit.destination.held_tokens = self.held_tokens
         self.prefill_worker = worker
         self._send(worker, submit, self.request.load_on(worker))

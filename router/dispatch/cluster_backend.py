@@ -125,4 +125,5 @@ def _worker_status(member: Member, load: Load) -> WorkerStatus:
         device=member.profile.device,
         dtype=member.profile.compatibility.dtype,
         kernels=member.profile.kernels,
+        kv_channels=load.kv_channels,
     )

@@ -115,7 +115,7 @@ class Dispatcher:
         return request
 
     def update(self, membership: Membership) -> None:
-        self._members = {member.id: member for member in membership.members if member.rank_addresses}
+        self._members = {member.id: member for member in membership.members if member.address}
         gone = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
         for worker in gone:
             worker.connected = False  # All are marked first, so that no retry goes to another of them.

@@ -36,7 +36,7 @@ class GrpcSession:
     ) -> None:
         self._next = Commands()
         self._written = asyncio.Event()
-        self._task = asyncio.create_task(self._run(member.rank_addresses[0], on_report, on_lost))
+        self._task = asyncio.create_task(self._run(member.address, on_report, on_lost))
 
     def commands(self) -> Commands:
         self._written.set()

@@ -102,6 +102,13 @@ class Exposition(Collector):
         for labels in itertools.product(self.settings.pools, ("starting", "ready", "draining")):
             workers.add_metric(labels, counts[labels])
         yield workers
+        channels = GaugeMetricFamily("baton_kv_channels", "Open KV channels.", labels=["role", "transport"])
+        counts = Counter(
+            (m.role, each.transport) for m in members for each in snapshot.loads[m.id].kv_channels
+        )
+        for labels in itertools.product(self.settings.pools, ("nccl", "host")):
+            channels.add_metric(labels, counts[labels])
+        yield channels
 
     def _routers(self) -> Iterator[Metric]:
         routers = self.routers

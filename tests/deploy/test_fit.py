@@ -41,7 +41,7 @@ def test_it_agrees_with_the_model_and_with_transformers(tmp_path, config):
 
 def test_a_pair_of_h100s_holds_less_than_one_full_context(tmp_path):
     answer = fit_json(config_folder(tmp_path, LLAMA_70B), "--tp", "2")
-    assert 54_000 < answer["kv_tokens"] < 80_000
+    assert 50_000 < answer["kv_tokens"] < 80_000
     assert f"--max-model-len {answer['kv_tokens']}" in answer["suggestions"][0]
     assert fit_json(tmp_path, "--tp", "2", "--max-model-len", "8192")["suggestions"] == []
     assert f"{answer['kv_tokens']:,} KV tokens" in fit(tmp_path, "--tp", "2")

@@ -1,7 +1,7 @@
 from rich.console import Console
 
 from deploy.cli.status_view import Trends, render_status
-from protos.admin_pb2 import ClusterStatus, PoolStatus, ScalingDecision, WorkerStatus
+from protos.admin_pb2 import ClusterStatus, KvChannel, PoolStatus, ScalingDecision, WorkerStatus
 from router.api.proto_json import as_json
 
 
@@ -39,6 +39,15 @@ def test_it_shows_empty_pools_unplaced_workers_cached_pages_and_decisions():
     ]
     assert shown[8].endswith("0/64 17")
     assert shown[-1].endswith("decode 1 to 3 20 running and 5 waiting")
+
+
+def test_it_counts_channels_by_transport_and_says_why_a_pair_fell_back():
+    fast = [KvChannel(peer="decode-1", rank=rank, transport="nccl") for rank in range(2)]
+    slow = [KvChannel(peer="decode-2", rank=rank, transport="host", fallback="no room") for rank in range(2)]
+    worker = WorkerStatus(id="prefill-1", role="prefill", state="ready", kv_channels=fast + slow)
+    shown = lines(as_json(ClusterStatus(model="tiny", workers=[worker])))
+    assert shown[-2].endswith("2 nccl, 2 host")
+    assert shown[-1] == "KV from prefill-1 to decode-2 goes through host memory: no room"
 
 
 def test_a_reason_stays_text():

@@ -2,19 +2,21 @@
 
 import multiprocessing
 import os
+import queue
 import threading
-from contextlib import closing
-from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from cluster import rpc
 from cluster.config.settings import Settings
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from loadgen.bench.engine.shapes import SHAPES, TINY
-from tests.gpu.devices import DEVICE, ON_GPU, devices_for, nccl_environment
-from workers.kv_transfer.channel import RECEIVER, SENDER, Channel, TransferEndpoint
+from tests.gpu.devices import DEVICE, ON_GPU, devices_for, expect_nccl, nccl_environment
+from workers.kv_transfer.channel import HostChannel, NcclChannel
+from workers.kv_transfer.endpoint import Endpoint
+from workers.kv_transfer.staging import StagingBuffer
 from workers.models.loader import size_worker
 from workers.process.groups import host_store, join_store
 from workers.process.ranks import Placement, rank_environment
@@ -24,50 +26,49 @@ pytestmark = pytest.mark.gpu
 HOST = "127.0.0.1"
 SHAPE = SHAPES["8b"] if ON_GPU else TINY
 DEVICES = devices_for(2)
+TRANSPORT = "nccl" if ON_GPU else "host"
+CHUNKS = [(0, 256), (256, 1), (257, 37)]  # Each has an offset and a number of tokens.
+TOKENS = sum(CHUNKS[-1])
 
 
-@dataclass
-class Transfer:
-    sender: multiprocessing.Process
-    channel: Channel
-    broken: threading.Event
-    received: list[torch.Tensor]
+class End:
+    def __init__(self, device, port, *, sends):
+        self.staging = StagingBuffer(size_worker(SHAPE.spec, 1, "bfloat16")[0].cache, TOKENS, device)
+        endpoint = Endpoint("check", sends, 0, 1, HOST, SHAPE.spec, self.staging)
+        self.channel = (NcclChannel if ON_GPU else HostChannel)(endpoint, *endpoint.routes(1))
+        self.ended = queue.SimpleQueue()
+        self.kv = self.staging.chunk(0, TOKENS)
+        self.kv.copy_(random_kv(self.kv.shape) * sends)
+        self.channel.connect(rpc.address(HOST, port), self.ended.put)
+        assert self.failure() == ""
+        for chunk in CHUNKS:
+            self.channel.transfer(*chunk, self.ended.put)
+        assert [self.failure() for _ in CHUNKS] == [""] * len(CHUNKS)
+
+    def failure(self):
+        return self.ended.get(timeout=2 * TRANSFER_TIMEOUT_S)
 
 
-def endpoint_on(device):
-    return TransferEndpoint(
-        worker_id="check",
-        rank=0,
-        host=HOST,
-        spec=SHAPE.spec,
-        cache=size_worker(SHAPE.spec, 1, "bfloat16")[0].cache,
-        device=device,
-        nccl_permits=threading.Semaphore(),
-    )
-
-
-def chunks_on(device):
-    """Both processes make the same chunks."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(SHAPE.kv_heads, SHAPE.layers, 2, tokens, SHAPE.spec.head_dim) for tokens in (256, 1, 37)]
-    return [torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes]
+def random_kv(shape):
+    """Both processes make the same."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
 def send_and_wait_to_be_killed(device, port, environment):
     os.environ.update(environment)
-    store, chunks = join_store(HOST, port, TRANSFER_TIMEOUT_S), chunks_on(device)
-    store.set("started", "")
-    channel = Channel(endpoint_on(device), store, SENDER, ON_GPU, threading.Event())
-    for chunk in chunks:
-        channel.send(chunk)
+    if ON_GPU:
+        torch.cuda.set_device(device)
+    join_store(HOST, port, TRANSFER_TIMEOUT_S).set("started", "")
+    _kept = End(device, port, sends=True)
     threading.Event().wait()
 
 
 @pytest.fixture(scope="module")
-def transfer():
+def ends():
+    """The sender's process, and the receiver."""
     environment = rank_environment(Settings(), Placement(HOST, DEVICES, 2)) | nccl_environment(DEVICES)
     with patch.dict(os.environ, environment):
-        broken, store = threading.Event(), host_store(HOST, TRANSFER_TIMEOUT_S)
+        store = host_store(HOST, 3 * TRANSFER_TIMEOUT_S)
         sender = multiprocessing.get_context("spawn").Process(
             target=send_and_wait_to_be_killed,
             args=(torch.device(DEVICES[1]), store.port, nccl_environment(DEVICES)),
@@ -75,25 +76,24 @@ def transfer():
         )
         sender.start()
         store.wait(["started"])
-        with closing(Channel(endpoint_on(DEVICE), store, RECEIVER, ON_GPU, broken)) as channel:
-            received = [channel.receive(tuple(chunk.shape)).clone() for chunk in chunks_on(DEVICE)]
-            yield Transfer(sender, channel, broken, received)
+        yield sender, End(DEVICE, store.port, sends=False)
         sender.kill()
-        if ON_GPU:
-            torch.cuda.synchronize()  # This hangs if an abandoned receive is still running on the GPU.
 
 
-def test_kv_arrives_unchanged(transfer, record_property):
-    sent = chunks_on(DEVICE)
-    route = {"transport": "NCCL" if ON_GPU else "gloo", "devices": " ".join(DEVICES)}
-    record_property("KV arrives unchanged", route | {"bytes": sum(chunk.nbytes for chunk in sent)})
-    assert all(torch.equal(*pair) for pair in zip(transfer.received, sent, strict=True))
+def test_kv_arrives_unchanged(ends, record_property):
+    kv = ends[1].kv
+    values = {"devices": " ".join(DEVICES), "bytes": kv.nbytes}
+    record_property("KV arrives unchanged", expect_nccl(TRANSPORT) | values)
+    assert torch.equal(kv.cpu(), random_kv(kv.shape))
 
 
-def test_the_receiver_survives_the_death_of_the_sender(transfer, record_property):
-    transfer.sender.kill()
-    transfer.sender.join()
-    transfer.broken.set()  # In a worker, the end of the channel's gRPC stream sets this.
-    with pytest.raises(RuntimeError):
-        transfer.channel.receive(tuple(transfer.received[0].shape))
-    record_property("a dead sender is survived", {"receive_failed": True})
+def test_the_receiver_survives_the_death_of_the_sender(ends, record_property):
+    sender, receiver = ends
+    receiver.channel.transfer(*CHUNKS[0], receiver.ended.put)
+    sender.kill()
+    sender.join()
+    receiver.channel.close()  # In a worker, the end of the connection's gRPC stream does this.
+    assert receiver.failure()
+    if ON_GPU:
+        torch.cuda.synchronize()  # This hangs if the abandoned receive is still running on the GPU.
+    record_property("a dead sender is survived", expect_nccl(TRANSPORT))

@@ -170,7 +170,6 @@ class FakeWorker:
                 attempt_id=send.attempt_id,
                 start=send.start,
                 token_count=len(kv),
-                head_count=1,
                 next_token=token,
             )
             receiver.engine.inbox.put(

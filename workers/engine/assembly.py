@@ -1,7 +1,6 @@
-"""Putting one rank together from settings: model, KV channels, gRPC server and, on rank 0, the engine."""
+"""Putting one rank together from settings: model, KV transfer and, on rank 0, the engine and its server."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -10,21 +9,27 @@ import torch
 
 from cluster import rpc
 from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.errors import SetupError
 from cluster.model.generation import read_eos_ids
 from cluster.model.hub import weights_fingerprint
 from cluster.model.memory import limits_of
-from cluster.model.sharding import shards_of
+from cluster.model.sharding import shard_of, shards_of
+from cluster.model.spec import ModelSpec
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
-from protos.rank_pb2 import RankLaunch, TransferEvent
+from protos.rank_pb2 import RankLaunch
 from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
-from workers.engine.sizes import build_scheduler, capacity_profile, receiver_tokens, scheduler_limits
-from workers.kv_transfer.channel import TransferEndpoint
+from workers.engine.sizes import build_scheduler, capacity_profile, scheduler_limits
+from workers.kernels.select import resolve_dtype
+from workers.kv_transfer.endpoint import Endpoint, gpu_id
+from workers.kv_transfer.order import LaunchOrder, follow
+from workers.kv_transfer.peers import NcclPolicy, Peers
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender
-from workers.models.loader import read_supported_spec
+from workers.kv_transfer.staging import StagingBuffer
+from workers.models.loader import read_supported_spec, size_shard
 from workers.process.groups import Group, host_store, join_group, join_store
 from workers.runner.model_runner import ModelRunner
 from workers.runner.options import RunnerOptions
@@ -32,65 +37,59 @@ from workers.sampling.processors import LogitsProcessorFactory
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
 TP_TIMEOUT_S = 3600.0
-# One for each router's session and each incoming KV channel. Threads are made only when needed.
+# One for each router's session and each prefill worker's connection. Threads are made only when needed.
 SERVER_THREADS = 1024
+PEERS_OF_ROLE: dict[str, type[Peers]] = {"prefill": KvSender, "decode": KvReceiver}
 
 
 class AssembledRank:
-    """`peers` are rank 0's sockets to the other ranks, or another rank's one socket to rank 0."""
+    def __init__(self, launch: RankLaunch) -> None:
+        self._launch, self._settings = launch, Settings.from_json(launch.settings_json)
+        settings, device = self._settings, torch.device(launch.device)
+        if settings.kv_transfer == "nccl" and device.type != "cuda":
+            raise SetupError("--kv-transfer nccl needs GPUs, but this worker is on a CPU; use auto or host")
+        self._order_sockets = [Connection(fd) for fd in launch.order_fds]
+        transfer_sockets = [Connection(fd) for fd in launch.transfer_fds]
 
-    def __init__(self, launch: RankLaunch, peers: Sequence[Connection]) -> None:
-        settings = Settings.from_json(launch.settings_json)
-        tp = settings.tp_of(launch.role)
-        self._peers = peers
-        self._peer_lock = threading.Lock()
-        self._options = options = _runner_options(launch, settings)
-        self._runner = runner = ModelRunner(options, _tensor_group(launch, tp, peers) if tp > 1 else None)
+        spec = read_supported_spec(
+            Path(settings.model), settings.quantization, settings.kv_cache_dtype, on_gpu=device.type == "cuda"
+        )
+        options, tp = _runner_options(launch, settings, spec), settings.tp_of(launch.role)
+        # The staging buffer comes first, so that the KV pool gets only the memory that is really left.
+        size = size_shard(spec, shard_of(spec, launch.rank, tp), resolve_dtype(settings.dtype, device))
+        staging = StagingBuffer(size.cache, options.staging_tokens, device)
+        group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
+        self._runner = runner = ModelRunner(options, group)
 
+        stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, tp))
+        self._token_bytes = stored_heads * size.cache.bytes_per_head_token
         self._limits = scheduler_limits(
             settings,
             launch.role,
             options.limits,
             on_gpu=runner.on_gpu,
             page_count=runner.page_count,
-            head_token_bytes=runner.cache.spec.bytes_per_head_token,
-            ranks=tp,
-            stored_heads=sum(len(shard.kv_heads) for shard in shards_of(runner.spec, tp)),
+            token_bytes=self._token_bytes,
         )
 
-        inbox = Inbox()
-        notify: Callable[[TransferEvent], None] = self._tell_leader if launch.rank else inbox.put
-        endpoint = TransferEndpoint(
-            worker_id=launch.worker_id,
-            rank=launch.rank,
-            host=launch.host,
-            spec=runner.spec,
-            cache=runner.cache.spec,
-            device=runner.device,
-            nccl_permits=threading.Semaphore(options.channel_count),
-        )
-        receiver = KvReceiver(endpoint, receiver_tokens(self._limits), notify)
-        self._executor = RankExecutor(
-            runner, receiver, KvSender(endpoint, tp, notify), () if launch.rank else peers
-        )
-        self._engine = None if launch.rank else self._build_engine(settings, inbox)
-
-        self._server = rpc.server(SERVER_THREADS)
-        if launch.role == "decode":
-            worker_pb2_grpc.add_KvTransferServicer_to_server(receiver, self._server)
-        if self._engine:
-            worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine), self._server)
-        self.address = rpc.address(launch.host, self._server.add_insecure_port(rpc.address(launch.host, 0)))
-        self._server.start()
+        sends = launch.role == "prefill"
+        endpoint = Endpoint(launch.worker_id, sends, launch.rank, tp, launch.host, spec, staging)
+        own_gpu = "" if settings.kv_transfer == "host" else gpu_id(runner.device)
+        self.address = ""
+        if launch.rank:
+            self._order_sockets[0].send_bytes(own_gpu.encode())
+            self._executor = RankExecutor(runner, follow(endpoint, runner.cache, transfer_sockets[0]))
+        else:
+            gpu_ids = [own_gpu, *(socket.recv_bytes().decode() for socket in self._order_sockets)]
+            nccl = NcclPolicy(gpu_ids, options.channel_count, required=settings.kv_transfer == "nccl")
+            self._lead(LaunchOrder(endpoint, runner.cache, transfer_sockets), nccl)
 
     def run(self) -> None:
         """Ends only by raising, as it does when another rank has gone."""
-        if self._engine is None:
-            self._executor.follow(self._peers[0].recv_bytes)
-            return
-        for peer in self._peers:
-            threading.Thread(target=_relay_events, args=(peer, self._engine.inbox), daemon=True).start()
-        self._engine.run()
+        if self._launch.rank:
+            self._executor.follow(self._order_sockets[0].recv_bytes)
+        else:
+            self._engine.run()
 
     def profile(self) -> Profile:
         runner = self._runner
@@ -100,7 +99,8 @@ class AssembledRank:
                 dtype=str(runner.dtype).removeprefix("torch."),
                 kv_cache=runner.cache.spec.describe(),
                 model_config=runner.spec.digest,
-                weights=weights_fingerprint(self._options.folder),
+                weights=weights_fingerprint(runner.options.folder),
+                quantization=runner.spec.quantization_name,
             ),
             device=str(runner.device),
             kernels=runner.kernels.name,
@@ -108,30 +108,29 @@ class AssembledRank:
         profile.MergeFrom(capacity_profile(self._limits))
         return profile
 
-    def _build_engine(self, settings: Settings, inbox: Inbox) -> Engine:
-        folder, spec = self._options.folder, self._runner.spec
-        scheduler = build_scheduler(settings, self._limits)
-        head_token_bytes = self._runner.cache.spec.bytes_per_head_token
+    def _lead(self, order: LaunchOrder, nccl: NcclPolicy) -> None:
+        inbox, host, kind = Inbox(), self._launch.host, PEERS_OF_ROLE.get(self._launch.role)
+        peers = kind(order, nccl, inbox.put) if kind else None
+        self._executor = RankExecutor(self._runner, order.own_part, peers, self._order_sockets)
+        self._engine = self._build_engine(inbox)
+        self._server = rpc.server(SERVER_THREADS)
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine, peers), self._server)
+        if isinstance(peers, KvReceiver):
+            worker_pb2_grpc.add_KvTransferServicer_to_server(peers, self._server)
+        self.address = rpc.address(host, self._server.add_insecure_port(rpc.address(host, 0)))
+        self._server.start()
+
+    def _build_engine(self, inbox: Inbox) -> Engine:
+        folder, spec = self._runner.options.folder, self._runner.spec
+        scheduler = build_scheduler(self._settings, self._limits)
         eos_ids = read_eos_ids(folder, spec.config.eos_token_id)
         processors = LogitsProcessorFactory(folder, spec.vocab_size, eos_ids)
-        return Engine(scheduler, self._executor, inbox, spec.vocab_size, head_token_bytes, processors.build)
-
-    def _tell_leader(self, event: TransferEvent) -> None:
-        with self._peer_lock:
-            self._peers[0].send_bytes(event.SerializeToString())
+        return Engine(scheduler, self._executor, inbox, spec.vocab_size, self._token_bytes, processors.build)
 
 
-def _relay_events(follower: Connection, inbox: Inbox) -> None:
-    try:
-        while True:
-            inbox.put(TransferEvent.FromString(follower.recv_bytes()))
-    except (EOFError, OSError):
-        return  # The supervisor ends the whole worker when any rank ends.
-
-
-def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
+def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> RunnerOptions:
     folder, device = Path(settings.model), torch.device(launch.device)
-    limits = limits_of(settings, launch.role, read_supported_spec(folder), gpu=device.type == "cuda")
+    limits = limits_of(settings, launch.role, spec, gpu=device.type == "cuda")
     return RunnerOptions(
         folder=folder,
         device=device,
@@ -147,12 +146,12 @@ def _runner_options(launch: RankLaunch, settings: Settings) -> RunnerOptions:
     )
 
 
-def _tensor_group(launch: RankLaunch, tp: int, peers: Sequence[Connection]) -> Group:
+def _tensor_group(launch: RankLaunch, tp: int, sockets: Sequence[Connection]) -> Group:
     """A worker's ranks share a machine, so they meet on loopback."""
     if launch.rank:
-        store = join_store("127.0.0.1", int(peers[0].recv_bytes()), TP_TIMEOUT_S)
+        store = join_store("127.0.0.1", int(sockets[0].recv_bytes()), TP_TIMEOUT_S)
     else:
         store = host_store("127.0.0.1", TP_TIMEOUT_S)
-        for peer in peers:
-            peer.send_bytes(str(store.port).encode())
+        for socket in sockets:
+            socket.send_bytes(str(store.port).encode())
     return join_group(store, launch.rank, tp, torch.device(launch.device), "127.0.0.1", TP_TIMEOUT_S)

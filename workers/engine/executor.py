@@ -6,9 +6,9 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from protos.rank_pb2 import Orders, Send, Store
-from workers.kv_transfer.receiver import KvReceiver
-from workers.kv_transfer.sender import KvSender
+from protos.rank_pb2 import Operation, Orders, Send, Store
+from workers.kv_transfer.peers import Peers
+from workers.kv_transfer.rank_transfer import RankTransfer
 from workers.runner.batch import ForwardBatch
 from workers.runner.model_runner import ModelRunner
 from workers.runner.pending import PendingStep
@@ -16,20 +16,21 @@ from workers.sampling.draw import Draw
 
 
 class RankExecutor:
-    """One rank's model and KV channels. `followers` are rank 0's sockets to the other ranks."""
+    """One rank's model and its part of KV transfer. Rank 0 also has `peers`, unless the worker is colocated,
+    and its sockets to the `followers`."""
 
     def __init__(
         self,
         runner: ModelRunner,
-        receiver: KvReceiver,
-        sender: KvSender,
+        transfer: RankTransfer,
+        peers: Peers | None = None,
         followers: Sequence[Connection] = (),
     ) -> None:
         self._runner = runner
-        self._receiver = receiver
-        self._sender = sender
+        self._transfer = transfer
+        self._peers = peers
         self._followers = followers
-        self.overlaps = runner.on_gpu
+        self.overlaps = runner.overlaps
 
     def execute(
         self,
@@ -38,23 +39,25 @@ class RankExecutor:
         batch: ForwardBatch | None,
         draws: Sequence[Draw],
     ) -> PendingStep | None:
-        if self._followers and (stores or sends or batch):
-            orders = Orders(stores=stores, sends=sends, batch=_encode(batch)).SerializeToString()
+        operations = self._peers.plan(stores, sends) if self._peers else []
+        if self._followers and (operations or batch):
+            orders = Orders(operations=operations, batch=_encode(batch)).SerializeToString()
             for follower in self._followers:
                 follower.send_bytes(orders)
-        for store in stores:
-            if store.rank == self._runner.shard.rank:
-                first_head, kv = self._receiver.take(store.buffer_id)
-                if store.slots:
-                    self._runner.cache.scatter(np.array(store.slots, np.int32), first_head, kv)
-        for send in sends:
-            self._sender.send(send, self._runner.cache.gather(np.array(send.slots, np.int32)))
-        return self._runner.launch(batch, draws) if batch else None
+        return self._launch(operations, batch, draws)
 
     def follow(self, receive: Callable[[], bytes]) -> None:
         while True:
             orders = Orders.FromString(receive())
-            self.execute(orders.stores, orders.sends, _decode(orders.batch), ())
+            self._launch(orders.operations, _decode(orders.batch), ())
+
+    def _launch(
+        self, operations: Sequence[Operation], batch: ForwardBatch | None, draws: Sequence[Draw]
+    ) -> PendingStep | None:
+        """Every rank launches the same work in the same order, which keeps NCCL from deadlock."""
+        for operation in operations:
+            self._transfer.run(operation)
+        return self._runner.launch(batch, draws) if batch else None
 
 
 def _encode(batch: ForwardBatch | None) -> list[bytes]:

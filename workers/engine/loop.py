@@ -1,6 +1,6 @@
 """The loop at the heart of a worker: take messages, plan, run, commit, report.
 
-One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV channels and
+One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV transfer and
 the grammar compiler reach it through `inbox`, and it answers through each session's `reports`. The routers'
 admission limit and the staging caps bound the inbox. Reports pile up only for a router that has stopped
 reading, until Serve replaces it.
@@ -69,7 +69,7 @@ class Engine:
         executor: Executor,
         inbox: Inbox,
         vocab_size: int,
-        head_token_bytes: int,
+        token_bytes: int,
         build_processor: Callable[[Submit], LogitsProcessor],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -77,7 +77,7 @@ class Engine:
         self._scheduler = scheduler
         self._executor = executor
         self._vocab_size = vocab_size
-        self._head_token_bytes = head_token_bytes
+        self._token_bytes = token_bytes
         self._build_processor = build_processor
         self._clock = clock
         self._reports = Reports()
@@ -171,7 +171,7 @@ class Engine:
         elif isinstance(message, TransferEvent):
             if message.HasField("received"):
                 self._chunk_received(message.received)
-            else:
+            elif message.HasField("sent"):
                 self._chunk_sent(message.sent, now)
         elif message.commands is None:
             for attempt_id in [t for t, owner in self._reports.owners.items() if owner is message.session]:
@@ -224,10 +224,8 @@ class Engine:
     def _chunk_received(self, received: ChunkReceived) -> None:
         chunk = received.chunk
         slots, complete = self._scheduler.receive(received)
-        self._stores.append(Store(rank=received.rank, buffer_id=received.buffer_id, slots=slots))
-        self._scheduler.counters.kv_transfer_bytes += (
-            chunk.head_count * chunk.token_count * self._head_token_bytes
-        )
+        self._stores.append(Store(buffer_id=received.buffer_id, slots=slots))
+        self._scheduler.counters.kv_transfer_bytes += chunk.token_count * self._token_bytes
         if complete:
             self._reports.about(chunk.attempt_id).kv_received.append(chunk.attempt_id)
 

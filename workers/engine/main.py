@@ -38,7 +38,7 @@ def _serve(launch: RankLaunch, supervisor: Connection) -> None:
 
     if launch.device != "cpu":
         torch.cuda.set_device(launch.device)
-    rank = AssembledRank(launch, [Connection(fd) for fd in launch.peer_fds])
+    rank = AssembledRank(launch)
     gc.freeze()  # A full collection over torch's objects would pause every stream.
     supervisor.send_bytes(RankStarted(address=rank.address, profile=rank.profile()).SerializeToString())
     rank.run()

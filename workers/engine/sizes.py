@@ -15,10 +15,9 @@ def scheduler_limits(
     *,
     on_gpu: bool,
     page_count: int,
-    head_token_bytes: int,
-    ranks: int = 1,
-    stored_heads: int = 1,
+    token_bytes: int,
 ) -> SchedulerLimits:
+    """`token_bytes` is one token's KV, summed over the worker's ranks."""
     return SchedulerLimits(
         page_count=page_count,
         page_size=PAGE_SIZE,
@@ -26,10 +25,8 @@ def scheduler_limits(
         max_batch_size=limits.max_batch_size,
         max_step_tokens=limits.max_step_tokens,
         staging_tokens=limits.staging_tokens,
-        ranks=ranks,
-        stored_heads=stored_heads,
         local_prefill_tokens=settings.local_prefill_budget(on_gpu) if role == "decode" else 0,
-        cache_pages=settings.cache_pages(page_count, PAGE_SIZE * stored_heads * head_token_bytes, on_gpu),
+        cache_pages=settings.cache_pages(page_count, PAGE_SIZE * token_bytes, on_gpu),
     )
 
 
@@ -37,11 +34,6 @@ def build_scheduler(settings: Settings, limits: SchedulerLimits) -> Scheduler:
     if settings.batching == "continuous":
         return Scheduler(limits)
     return PaddedScheduler(limits, settings.batching, settings.batch_wait)
-
-
-def receiver_tokens(limits: SchedulerLimits) -> int:
-    """The receiver gets half of the staging budget, because a GPU buffer lives on until its copy has run."""
-    return limits.staging_tokens // 2
 
 
 def capacity_profile(limits: SchedulerLimits) -> Profile:

@@ -1,129 +1,202 @@
-"""One end of a KV transfer channel: a two-rank process group that carries tensors one way.
+"""One end of a channel: a two-rank process group that carries a run of KV heads one way.
 
-A channel is strictly ordered, because NCCL ignores tags. Its gRPC stream announces each tensor, and a
-receive is posted only once the sender holds the data, so no NCCL kernel waits on a peer's engine.
-Each end has a thread of its own and, on a GPU, a stream of its own. After any error it is discarded.
+Each channel has a thread that waits for its operations, one after another, so that no engine does. An
+operation is reported as ended only when it can no longer touch the staging buffer, because its part of the
+buffer is then reused. After any error the channel is aborted, and every later operation fails.
 """
 
-import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from cluster.model.cache_spec import CacheSpec
-from cluster.model.spec import ModelSpec
+from cluster import rpc
+from cluster.model.sharding import Route
 from cluster.timeouts import TRANSFER_TIMEOUT_S
-from workers.kernels.select import DTYPES
-from workers.process.groups import Work, join_group
+from workers.kv_transfer.endpoint import Endpoint
+from workers.process.groups import Group, Work, join_group, join_store
 
 SENDER, RECEIVER = 0, 1
-GPU_POLL_S = 0.0002
+NCCL_POLL_S = 0.0002
+PROBE = list(range(16))
+NO_TIMEOUT = timedelta(days=1)
+
+Ended = Callable[[str], None]  # It takes the failure, or the empty string.
 
 
 class ChannelError(RuntimeError):
     """The channel is unusable. torch.distributed raises RuntimeError too, so catch that."""
 
 
-def first_line(error: Exception) -> str:
-    """Leaves out the C++ stack that torch appends to its messages."""
-    return str(error).partition("\n")[0] or type(error).__name__
+class Channel(ABC):
+    """Any thread may close a channel. One thread at a time makes the other calls."""
 
-
-@dataclass(frozen=True)
-class TransferEndpoint:
-    """What a rank's channels share."""
-
-    worker_id: str
-    rank: int
-    host: str
-    spec: ModelSpec
-    cache: CacheSpec
-    device: torch.device
-    # Each NCCL communicator costs GPU memory. A channel that finds no permit goes through host memory.
-    nccl_permits: threading.Semaphore
-
-    @contextmanager
-    def nccl_offer(self) -> Iterator[str]:
-        """Holds a permit and yields this rank's GPU id, or yields the empty string if NCCL cannot be used."""
-        if self.device.type != "cuda" or not self.nccl_permits.acquire(blocking=False):
-            yield ""
-            return
-        try:
-            # NCCL tells GPUs apart by this pair.
-            yield f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(self.device).uuid}"
-        finally:
-            self.nccl_permits.release()
-
-    def buffer(self, shape: tuple[int, ...]) -> torch.Tensor:
-        """torch keeps freed GPU memory for each stream apart, so all channels allocate on one idle stream."""
-        with torch.cuda.stream(self._buffer_stream) if self.device.type == "cuda" else nullcontext():
-            return torch.empty(shape, dtype=DTYPES[self.cache.dtype], device=self.device)
-
-    @cached_property
-    def _buffer_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
-
-
-class Channel:
-    """One thread uses a channel, though any thread may set `broken`."""
-
-    def __init__(
-        self, endpoint: TransferEndpoint, store: dist.Store, side: int, nccl: bool, broken: threading.Event
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, route: Route) -> None:
         self._endpoint = endpoint
-        self._broken = broken
-        self._medium = endpoint.device if nccl else torch.device("cpu")
-        if endpoint.device.type == "cuda":
-            torch.cuda.set_device(endpoint.device)
-            torch.cuda.set_stream(torch.cuda.Stream(endpoint.device, priority=-1))
-        # The group's own timeout is long, so that `_finish` notices a stall before NCCL's watchdog does.
-        timeout_s = TRANSFER_TIMEOUT_S * (10 if nccl else 1)
-        self._group = join_group(store, side, 2, self._medium, endpoint.host, timeout_s, for_kv=True)
-        try:
-            self._probe(side)
-        except RuntimeError:
-            self.close()
-            raise
+        self._route = route
+        self._group: Group | None = None
+        self._launching = threading.Lock()  # The group is never aborted in the middle of a launch.
+        self._failure = ""
+        self._thread = ThreadPoolExecutor(1, "kv-channel", _claim_device, (endpoint.staging.device,))
 
-    def _probe(self, side: int) -> None:
-        """NCCL connects on first use, which should not happen in the middle of a request's transfer."""
-        probe = torch.arange(8, device=self._endpoint.device).to(DTYPES[self._endpoint.cache.dtype])
-        if side == SENDER:
-            self.send(probe)
-        elif not torch.equal(self.receive((8,)), probe):
+    @abstractmethod
+    def connect(self, store_address: str, ended: Ended) -> None: ...
+
+    @abstractmethod
+    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+        """Sends or receives this channel's heads of a chunk in the staging buffer. It does not wait."""
+
+    def close(self, cause: str = "it was closed") -> None:
+        self._failure = self._failure or cause
+        self._thread.submit(self._abort)
+
+    def _join(self, store_address: str, medium: torch.device, timeout_s: float) -> None:
+        store = join_store(rpc.host_of(store_address), rpc.port_of(store_address), TRANSFER_TIMEOUT_S)
+        own_keys = dist.PrefixStore(f"{self._route.source}-{self._route.target}", store)
+        side = SENDER if self._endpoint.sends else RECEIVER
+        self._group = join_group(own_keys, side, 2, medium, self._endpoint.host, timeout_s, for_kv=True)
+
+    def _launch(self, tensor: Tensor) -> Work:
+        if self._failure:  # A connect that was given up may still hold the lock.
+            raise ChannelError(self._failure)
+        with self._launching:
+            if self._group is None:
+                raise ChannelError(self._failure)
+            if self._endpoint.sends:
+                return self._group.send([tensor], RECEIVER, 0)
+            return self._group.recv([tensor], SENDER, 0)
+
+    def _run(self, job: Callable[[], object], ended: Ended) -> None:
+        """Runs on the channel's thread."""
+        try:
+            if not self._failure:
+                job()
+        except Exception as error:
+            self._failure = self._failure or _first_line(error)
+        if failure := self._failure:
+            self._abort()
+        ended(failure)
+
+    def _abort(self) -> None:
+        with self._launching:
+            group, self._group = self._group, None
+        if group is not None:
+            with suppress(RuntimeError):
+                group.abort()
+
+
+class NcclChannel(Channel):
+    """It launches on the caller's thread, which is how its operations take their place among the steps."""
+
+    def __init__(self, endpoint: Endpoint, route: Route) -> None:
+        super().__init__(endpoint, route)
+        self._connect_ended = threading.Event()
+
+    def connect(self, store_address: str, ended: Ended) -> None:
+        """Waits for the peer, because making a communicator may wait for the whole device.
+
+        torch cannot be interrupted while it connects, so that is left to the channel's thread.
+        """
+        self._thread.submit(
+            self._run, partial(self._probe, store_address), lambda _: self._connect_ended.set()
+        )
+        if not self._connect_ended.wait(TRANSFER_TIMEOUT_S):
+            self.close(f"the peer did not connect in {TRANSFER_TIMEOUT_S:g} s")
+        ended(self._failure)
+
+    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+        """NCCL's own stream first waits for the work queued so far, so a send follows its gather."""
+        try:
+            work = self._launch(self._endpoint.staging.heads(offset, tokens, self._route.heads))
+        except RuntimeError as error:
+            self.close(_first_line(error))
+            self._thread.submit(ended, self._failure)
+        else:
+            self._thread.submit(self._run, partial(self._wait, work), ended)
+
+    def close(self, cause: str = "it was closed") -> None:
+        super().close(cause)
+        self._connect_ended.set()
+
+    def _probe(self, store_address: str) -> None:
+        """torch makes the communicator, and NCCL loads its kernel, at the first transfer."""
+        device = self._endpoint.staging.device
+        # The group's own timeout is long, so that `_wait` notices a stall before torch's watchdog does.
+        self._join(store_address, device, 10 * TRANSFER_TIMEOUT_S)
+        probe = torch.tensor(PROBE if self._endpoint.sends else [0] * len(PROBE), dtype=torch.uint8).to(
+            device
+        )
+        self._wait(self._launch(probe))
+        if probe.tolist() != PROBE:
             raise ChannelError("the channel's probe arrived changed")
 
-    def send(self, tensor: torch.Tensor) -> None:
-        outgoing = tensor.to(self._medium)
-        self._finish(lambda: self._group.send([outgoing], RECEIVER, 0))
-
-    def receive(self, shape: tuple[int, ...]) -> torch.Tensor:
-        """The result is complete, and on this rank's device."""
-        result = self._endpoint.buffer(shape)
-        incoming = (
-            result if self._medium == self._endpoint.device else torch.empty_like(result, device=self._medium)
-        )
-        self._finish(lambda: self._group.recv([incoming], SENDER, 0))
-        return result if incoming is result else result.copy_(incoming)
-
-    def _finish(self, start: Callable[[], Work]) -> None:
-        start().wait()
-        if self._medium.type != "cuda":
-            return
-        # NCCL's wait only orders the stream, and a blocking wait on the stream could not be interrupted.
-        done = torch.cuda.current_stream().record_event()
+    def _wait(self, work: Work) -> None:
+        """Polls, because a blocking wait for the GPU could not be interrupted."""
         deadline = time.monotonic() + TRANSFER_TIMEOUT_S
-        while not done.query():
-            if self._broken.wait(GPU_POLL_S) or time.monotonic() > deadline:
-                raise ChannelError("the peer stopped in the middle of a transfer")
+        while not work.is_completed():
+            if self._failure or time.monotonic() > deadline:
+                raise ChannelError(f"a transfer did not end in {TRANSFER_TIMEOUT_S:g} s")
+            time.sleep(NCCL_POLL_S)
+        work.wait()  # It raises the operation's error, if there was one.
 
-    def close(self) -> None:
-        """Also drops the group, or its sockets would stay open while any traceback refers to this channel."""
-        self._group.abort()
-        del self._group
+
+class HostChannel(Channel):
+    """gloo, through host memory. It launches nothing that waits for a peer on a GPU, so it needs no order."""
+
+    def __init__(self, endpoint: Endpoint, route: Route) -> None:
+        super().__init__(endpoint, route)
+        device = endpoint.staging.device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def connect(self, store_address: str, ended: Ended) -> None:
+        join = partial(self._join, store_address, torch.device("cpu"), TRANSFER_TIMEOUT_S)
+        self._thread.submit(self._run, join, ended)
+
+    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+        # The engine's stream may still hold this chunk's gather, or the scatter of the one before it.
+        queued = torch.cuda.default_stream(self._stream.device).record_event() if self._stream else None
+        self._thread.submit(self._run, partial(self._transfer, offset, tokens, queued), ended)
+
+    def close(self, cause: str = "it was closed") -> None:
+        """gloo has no abort, but any timeout closes its sockets and fails the operation that waits."""
+        self._failure = self._failure or cause
+        if (group := self._group) is not None:
+            with suppress(RuntimeError):
+                peer, unused_tag = RECEIVER if self._endpoint.sends else SENDER, 1
+                group.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))
+        super().close(cause)
+
+    def _transfer(self, offset: int, tokens: int, queued: torch.cuda.Event | None) -> None:
+        heads = partial(self._endpoint.staging.heads, offset, tokens, self._route.heads)
+        on_host = heads(on_host=True)
+        if self._endpoint.sends:
+            if queued:
+                self._copy(on_host, heads(), queued)
+            self._launch(on_host).wait(NO_TIMEOUT)  # The receiver may be waiting for room.
+        else:
+            self._launch(on_host).wait(timedelta(seconds=TRANSFER_TIMEOUT_S))
+            if queued:
+                self._copy(heads(), on_host, queued)
+
+    def _copy(self, target: Tensor, source: Tensor, after: torch.cuda.Event) -> None:
+        after.synchronize()
+        with torch.cuda.stream(self._stream):
+            target.copy_(source)
+
+
+def _claim_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def _first_line(error: Exception) -> str:
+    """Leaves out the C++ stack that torch appends to its messages."""
+    return str(error).partition("\n")[0] or type(error).__name__

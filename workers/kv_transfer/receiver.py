@@ -1,87 +1,142 @@
-"""The receiving side of KV transfer, on a decode rank.
+"""The receiving side of KV transfer, on a decode worker's rank 0.
 
-Each channel runs on the gRPC thread of its stream, and receives into staging buffers, never into pages. When
-a stream ends, its buffer is freed at once, though torch may hold the thread until its own timeout.
+Each connection has a thread that reads its stream. Chunks get room in the staging buffer in the order of
+their announcement, and are received there, never into pages. Each sender's window bounds those that wait.
 """
 
-import logging
+import itertools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import grpc
-import torch
+import torch.distributed as dist
 
+from cluster import rpc
+from cluster.errors import InvalidRequest
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from protos import worker_pb2_grpc
-from protos.rank_pb2 import ChunkReceived, TransferEvent
-from protos.worker_pb2 import ChannelReply, ChannelRequest, ChannelTerms, KvChunk
-from workers.kv_transfer.channel import RECEIVER, Channel, ChannelError, TransferEndpoint, first_line
-from workers.kv_transfer.staging import StagingBuffers
+from protos.rank_pb2 import ChunkReceived, Copy, Operation, Send, Store, TransferEvent
+from protos.worker_pb2 import (
+    FALLBACK_DISABLED,
+    FALLBACK_NO_ROOM,
+    FALLBACK_NONE,
+    FALLBACK_SHARED_GPU,
+    Fallback,
+    KvChunk,
+    Offer,
+    PeerMessage,
+    Terms,
+)
+from workers.kv_cache.staging_space import StagingSpace
+from workers.kv_transfer.connection import Connection
+from workers.kv_transfer.order import Answers, LaunchOrder
+from workers.kv_transfer.peers import NcclPolicy, Peers
 from workers.process.groups import host_store
 
-log = logging.getLogger(__name__)
 
+class KvReceiver(Peers, worker_pb2_grpc.KvTransferServicer):
+    def __init__(self, order: LaunchOrder, nccl: NcclPolicy, notify: Callable[[TransferEvent], None]) -> None:
+        super().__init__(order, nccl, notify)
+        self._space = StagingSpace(order.endpoint.staging.tokens)
+        self._announced: deque[tuple[Connection, KvChunk]] = deque()  # These wait for room.
+        self._stores: dict[Connection, dist.Store] = {}
 
-class KvReceiver(worker_pb2_grpc.KvTransferServicer):
-    def __init__(
-        self, endpoint: TransferEndpoint, staging_tokens: int, notify: Callable[[TransferEvent], None]
-    ) -> None:
-        self._endpoint = endpoint
-        self._notify = notify
-        self._staging = StagingBuffers(len(endpoint.cache.heads), staging_tokens)
+    def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
+        with self._order.lock:
+            for store in stores:
+                release = partial(self._release, store.buffer_id)
+                if store.slots:
+                    scatter = Operation(scatter=Copy(offset=store.buffer_id, slots=store.slots))
+                    self._order.between_steps(scatter, Answers(self._order.endpoint.tp, release))
+                else:
+                    release()
+            return self._order.take_orders()
 
-    def take(self, buffer_id: int) -> tuple[int, torch.Tensor]:
-        """Returns a received chunk's first head, counted within this rank, and its KV."""
-        chunk, kv = self._staging.take(buffer_id)
-        if kv.is_cuda:
-            kv.record_stream(torch.cuda.current_stream())
-        return chunk.first_head - self._endpoint.cache.heads.start, kv
+    def Connect(
+        self, messages: Iterator[PeerMessage], context: grpc.ServicerContext
+    ) -> Iterator[PeerMessage]:
+        first = next(messages, PeerMessage())
+        store = host_store(self._order.endpoint.host, TRANSFER_TIMEOUT_S)
+        with self._order.lock:
+            connection = self._add(first.offer.prefill_id[:40], busy=first.offer.busy)
+            connection.store_address = rpc.address(self._order.endpoint.host, store.port)
+            self._stores[connection] = store
+        listen = partial(self._listen, connection, itertools.chain([first], messages))
+        threading.Thread(target=listen, name="kv-receiver", daemon=True).start()
+        return iter(connection.outbox.get, None)
 
-    def OpenChannel(
-        self, requests: Iterator[ChannelRequest], context: grpc.ServicerContext
-    ) -> Iterator[ChannelReply]:
-        broken = threading.Event()
-        context.add_callback(lambda: self._staging.abandon(broken))
-        try:
-            offer = next(requests, ChannelRequest()).offer
-            if offer.worker_id != self._endpoint.worker_id:
-                raise ChannelError(f"this is {self._endpoint.worker_id}, not {offer.worker_id[:40]!r}")
-            with self._endpoint.nccl_offer() as gpu:
-                # NCCL refuses two ranks on one GPU.
-                nccl = bool(gpu and offer.gpu_uuid) and gpu != offer.gpu_uuid
-                store = host_store(self._endpoint.host, TRANSFER_TIMEOUT_S)
-                yield ChannelReply(terms=ChannelTerms(store_port=store.port, nccl=nccl))
-                with closing(Channel(self._endpoint, store, RECEIVER, nccl, broken)) as channel:
-                    for number, request in enumerate(requests):
-                        self._check(request.chunk, number)
-                        yield from self._receive(channel, request.chunk, broken)
-        except grpc.RpcError as error:
-            error.__traceback__ = None  # gRPC keeps the error, whose traceback would keep the store open.
-            log.info("a prefill worker closed its channel")
-        except RuntimeError as error:
-            cause = first_line(error)
-            log.warning("an incoming KV channel failed: %s", cause)
-            context.abort(grpc.StatusCode.ABORTED, cause)
-
-    def _check(self, chunk: KvChunk, number: int) -> None:
-        heads = self._endpoint.cache.heads
-        if chunk.sequence_number != number:
-            raise ChannelError(f"chunk {chunk.sequence_number} came in place of chunk {number}")
-        if not heads.start <= chunk.first_head <= heads.stop - chunk.head_count:
-            raise ChannelError("the chunk has heads that this rank does not hold")
-        if not self._staging.can_hold(chunk):
-            raise ChannelError(f"a chunk of {chunk.token_count} tokens does not fit the staging buffers")
-        if chunk.next_token >= self._endpoint.spec.vocab_size:
-            raise ChannelError("the chunk's token is outside the vocabulary")
-
-    def _receive(self, channel: Channel, chunk: KvChunk, broken: threading.Event) -> Iterator[ChannelReply]:
-        """After any error the stream ends, which frees the chunk's staging buffer."""
-        self._staging.reserve(chunk, broken)
-        yield ChannelReply(ready=chunk.sequence_number)
-        shape = self._endpoint.cache.chunk_shape(chunk.head_count, chunk.token_count)
-        buffer_id = self._staging.fill(channel.receive(shape), broken)
-        self._notify(
-            TransferEvent(received=ChunkReceived(rank=self._endpoint.rank, buffer_id=buffer_id, chunk=chunk))
+    def _answer(self, connection: Connection, offer: Offer) -> None:
+        endpoint = self._order.endpoint
+        if offer.decode_id != endpoint.worker_id:
+            raise InvalidRequest(f"this is {endpoint.worker_id}, not {offer.decode_id[:40]!r}")
+        connection.peer_tp = len(offer.gpu_ids)
+        connection.fallback = fallback = self._fallback(connection, offer)
+        refused = bool(fallback) and (offer.nccl_only or self._nccl.required)
+        terms = Terms(
+            tp=endpoint.tp, store_address=connection.store_address, fallback=fallback, refused=refused
         )
-        yield ChannelReply(received=chunk.sequence_number)
+        connection.outbox.put(PeerMessage(terms=terms))
+        if refused:
+            self._refuse(connection, fallback)
+
+    def _fallback(self, connection: Connection, offer: Offer) -> Fallback:
+        theirs, ours = offer.gpu_ids, self._nccl.gpu_ids
+        routes = self._order.endpoint.routes(len(theirs))
+        if not all([*theirs, *ours]):
+            return FALLBACK_DISABLED
+        if any(theirs[route.source] == ours[route.target] for route in routes):
+            return FALLBACK_SHARED_GPU
+        return FALLBACK_NONE if self._make_room(connection, evict=offer.busy) else FALLBACK_NO_ROOM
+
+    def _handle(self, connection: Connection, message: PeerMessage) -> None:
+        kind = message.WhichOneof("kind")
+        if kind == "offer" and not connection.peer_tp:
+            self._answer(connection, message.offer)
+        elif kind == "connect" and connection.peer_tp and not connection.launched:
+            connection.fallback = connection.fallback or message.connect
+            if connection.fallback and self._nccl.required:
+                self._refuse(connection, connection.fallback)
+                return
+            connection.connect()
+            self._wake_engine()
+        elif kind == "chunk" and connection.launched:
+            self._check(message.chunk)
+            self._announced.append((connection, message.chunk))
+            self._receive_what_fits()
+        else:
+            raise InvalidRequest(f"the prefill worker sent {kind} out of turn")
+
+    def _check(self, chunk: KvChunk) -> None:
+        if not 0 < chunk.token_count <= self._space.capacity:
+            raise InvalidRequest(f"a chunk of {chunk.token_count} tokens does not fit the staging buffer")
+        if chunk.next_token >= self._order.endpoint.spec.vocab_size:
+            raise InvalidRequest("the chunk's token is outside the vocabulary")
+
+    def _receive_what_fits(self) -> None:
+        while self._announced:
+            connection, chunk = self._announced[0]
+            if (offset := self._space.allocate(chunk.token_count)) is None:
+                return
+            self._announced.popleft()
+            connection.transfer(offset, chunk.token_count, partial(self._settle, offset, chunk))
+            if connection.nccl:
+                self._wake_engine()
+
+    def _settle(self, offset: int, chunk: KvChunk, failure: str) -> None:
+        if failure:
+            self._release(offset)
+        else:
+            self._notify(TransferEvent(received=ChunkReceived(buffer_id=offset, chunk=chunk)))
+
+    def _release(self, offset: int) -> None:
+        self._space.release(offset)
+        self._receive_what_fits()
+
+    def _changed(self, connection: Connection) -> None:
+        super()._changed(connection)
+        if connection.failure:
+            del self._stores[connection]
+            self._announced = deque(each for each in self._announced if each[0] is not connection)
+            self._receive_what_fits()

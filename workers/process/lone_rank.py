@@ -1,10 +1,12 @@
 """A tensor-parallel group with no peers, to time or size one rank of a large model on one device."""
 
+from datetime import timedelta
+
 from torch import Tensor
 
 
 class _Done:
-    def wait(self) -> bool:
+    def wait(self, timeout: timedelta = timedelta(0), /) -> bool:
         return True
 
     def is_completed(self) -> bool:

@@ -46,9 +46,8 @@ class RankProcesses:
         self.worker_id = f"{role}-{secrets.token_hex(6)}"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[Connection] = []
-        pairs = [socket.socketpair() for _ in placement.devices[1:]]
-        peers_of_rank = [[leader for leader, _ in pairs]] + [[follower] for _, follower in pairs]
-        for rank, (device, peers) in enumerate(zip(placement.devices, peers_of_rank, strict=True)):
+        order_sockets, transfer_sockets = (_sockets_to_rank_0(len(placement.devices)) for _ in range(2))
+        for rank, device in enumerate(placement.devices):
             launch = RankLaunch(
                 worker_id=self.worker_id,
                 role=role,
@@ -57,11 +56,12 @@ class RankProcesses:
                 device=device,
                 sharers=placement.sharers,
                 host=placement.host,
-                peer_fds=[peer.fileno() for peer in peers],
+                order_fds=[end.fileno() for end in order_sockets[rank]],
+                transfer_fds=[end.fileno() for end in transfer_sockets[rank]],
             )
             self._spawn(launch, rank_environment(settings, placement))
-            for peer in peers:
-                peer.close()
+            for end in (*order_sockets[rank], *transfer_sockets[rank]):
+                end.close()
 
     def _spawn(self, launch: RankLaunch, environment: dict[str, str]) -> None:
         ours, theirs = Pipe()
@@ -73,7 +73,7 @@ class RankProcesses:
                     command,
                     env=environment,
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), *launch.peer_fds],
+                    pass_fds=[theirs.fileno(), *launch.order_fds, *launch.transfer_fds],
                     # Its own group keeps Ctrl-C from a rank, since the command stops ranks in order. It also
                     # makes the system send SIGHUP to a frozen rank if the supervisor dies.
                     process_group=0,
@@ -87,7 +87,7 @@ class RankProcesses:
         return [process.pid for process in self._processes]
 
     async def started(self) -> list[RankStarted]:
-        """Each rank's address and profile. Raises the first rank's failure."""
+        """Each rank's profile, and rank 0's address. Raises the first rank's failure."""
         replies: dict[int, RankStarted] = {}
         while len(replies) < len(self._sockets):
             rank, reply = await self._next_message()
@@ -135,6 +135,12 @@ class RankProcesses:
             process.kill()
         for process in self._processes:
             process.wait()
+
+
+def _sockets_to_rank_0(ranks: int) -> list[list[socket.socket]]:
+    """Each rank's ends of the socket pairs that join rank 0 to the others."""
+    pairs = [socket.socketpair() for _ in range(ranks - 1)]
+    return [[leader for leader, _ in pairs]] + [[follower] for _, follower in pairs]
 
 
 def usable_cores() -> int:

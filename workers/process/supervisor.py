@@ -1,7 +1,8 @@
 """Keeps one worker listed with the control plane for as long as its ranks work.
 
-Four tasks run side by side, so that none waits for another's peer: one waits for a rank to end, one reads the
-engine's load, one sends heartbeats, and one feeds the watchdog. The first to end ends the worker.
+Its tasks run side by side, so that none waits for another's peer: one waits for a rank to end, one reads the
+engine's load, one sends heartbeats, one feeds the watchdog, and one tells the worker who its peers are. The
+first to end ends the worker.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from protos.control_pb2 import Member
 from protos.worker_pb2 import InspectRequest, Load
 from protos.worker_pb2_grpc import WorkerStub
 from workers.process import watchdog
+from workers.process.peer_list import PeerList
 from workers.process.ranks import Placement, RankProcesses
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,13 @@ class Supervisor:
         await self.ended.wait()
 
     async def _live(self) -> None:
-        duties = (self._await_ranks(), self._inspect_until_drained(), self._keep_listed(), self._keep_watch())
+        duties = (
+            self._await_ranks(),
+            self._inspect_until_drained(),
+            self._keep_listed(),
+            self._keep_watch(),
+            self._keep_connected(),
+        )
         tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -82,20 +90,31 @@ class Supervisor:
 
     async def _await_ranks(self) -> None:
         ranks = await self._ranks.started()
-        self.member.rank_addresses.extend(rank.address for rank in ranks)
+        self.member.address = ranks[0].address
         self.member.profile.CopyFrom(ranks[0].profile)
-        if self.member.state == "starting":
-            self.member.state = "ready"
         self._loaded.set()
+        raise Unavailable(await self._ranks.ended())
+
+    async def _keep_connected(self) -> None:
+        """The worker is listed with its address first, so that its peers connect before it takes requests."""
+        await self._loaded.wait()
+        await self._register()
+        async with PeerList(self.member, self._control) as peers:
+            await peers.connected()
+            if self.member.state == "starting":
+                self.member.state = "ready"
+            await self._register()
+            self._settled.set()
+            await peers.keep()
+
+    async def _register(self) -> None:
         with suppress(Unavailable):  # The next beat tries again.
             await self._control.register(self.member)
-        self._settled.set()
-        raise Unavailable(await self._ranks.ended())
 
     async def _inspect_until_drained(self) -> None:
         await self._loaded.wait()
         idle_readings = 0
-        async with rpc.aio_channel(self.member.rank_addresses[0]) as channel:
+        async with rpc.aio_channel(self.member.address) as channel:
             worker = WorkerStub(channel)
             while idle_readings < IDLE_READINGS_TO_LEAVE:
                 with suppress(grpc.RpcError):  # This has no deadline, since the watchdog judges silence.

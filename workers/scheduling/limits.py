@@ -11,8 +11,6 @@ class SchedulerLimits:
     max_batch_size: int
     max_step_tokens: int
     staging_tokens: int  # at least max_step_tokens
-    ranks: int = 1
-    stored_heads: int = 1  # KV heads summed over the ranks, so that replicas count
     cache_pages: int = 0  # the most idle pages that the prefix cache keeps
     local_prefill_tokens: int = 0  # If set, it caps a step's prompt tokens while streams are running.
     assumed_answer_tokens: int = 256  # See `AnswerLengths`.

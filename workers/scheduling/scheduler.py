@@ -57,7 +57,7 @@ class Scheduler:
         self.limits = limits
         self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages)
         self.counters = Counters()
-        self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, limits.ranks, self.counters)
+        self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, self.counters)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
         self.priorities = [
             PriorityClass(background, self._admission_policy()) for background in (False, True)
@@ -134,24 +134,20 @@ class Scheduler:
         There are no slots for a chunk that is unwanted or repeated.
         """
         chunk, sequence = received.chunk, self._reservation(received.chunk.attempt_id)
-        stop, name = chunk.start + chunk.token_count, (received.rank, chunk.first_head, chunk.start)
+        stop = chunk.start + chunk.token_count
         if (
             not sequence
             or chunk.start < sequence.computed
             or stop > sequence.prompt_len
-            or name in sequence.chunks
+            or chunk.start in sequence.received
         ):
             return [], False
         slots = self.pool.slots(sequence, chunk.start, stop)
         if chunk.HasField("next_token") and len(sequence.tokens) == sequence.prompt_len:
             sequence.tokens.append(chunk.next_token)
-        sequence.chunks.add(name)
-        sequence.received += chunk.token_count * chunk.head_count
+        sequence.received[chunk.start] = chunk.token_count
         has_token = len(sequence.tokens) > sequence.prompt_len
-        if (
-            not has_token
-            or sequence.received < (sequence.prompt_len - sequence.computed) * self.limits.stored_heads
-        ):
+        if not has_token or sum(sequence.received.values()) < sequence.prompt_len - sequence.computed:
             return slots, False
         sequence.computed, sequence.logprobs_owed = sequence.prompt_len, range(0)
         self.pool.publish(sequence)

@@ -40,8 +40,7 @@ class Sequence:
     drawn_to: int = 0  # its length after the last planned draw
     pending_row: int = 0  # that draw's index in its step
     sent: int = 0
-    received: int = 0  # in heads times tokens, since each rank gets its heads separately
-    chunks: set[tuple[int, int, int]] = field(default_factory=set)  # received: rank, first head, start
+    received: dict[int, int] = field(default_factory=dict)  # each chunk's tokens, by its start
     uncached_on_arrival: int = 0
     promised_step: int = sys.maxsize  # If it waits for pages, others may pass it only until then.
     admitted: bool = False  # It has had pages.
@@ -72,7 +71,7 @@ class Sequence:
             background=submit.background,
             awaits_kv=submit.awaits_kv,
             local_prefill_up_to=submit.local_prefill_up_to,
-            destination=submit.destination if submit.destination.rank_addresses else None,
+            destination=submit.destination if submit.destination.address else None,
         )
 
     @property

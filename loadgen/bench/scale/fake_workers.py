@@ -91,7 +91,7 @@ class FakeWorker:
             role=role,
             state="ready",
             node=HOST,
-            rank_addresses=[address],
+            address=address,
             profile=profile,
         )
 
@@ -114,9 +114,7 @@ class FakeWorker:
         draws: Sequence[Draw],
     ) -> _Step | None:
         for send in sends:
-            chunk = KvChunk(
-                attempt_id=send.attempt_id, start=send.start, token_count=len(send.slots), head_count=1
-            )
+            chunk = KvChunk(attempt_id=send.attempt_id, start=send.start, token_count=len(send.slots))
             if send.HasField("next_token"):
                 chunk.next_token = send.next_token
             self._others[send.destination.worker_id].engine.inbox.put(

@@ -200,7 +200,7 @@ async def test_a_silent_worker_is_dropped_early_only_if_its_port_is_closed(clust
         closed.bind(("127.0.0.1", 0))
         for name, port in (("slow", listening), ("killed", closed)):
             address = f"127.0.0.1:{port.getsockname()[1]}"
-            await control.register(Member(id=name, role="decode", rank_addresses=[address]))
+            await control.register(Member(id=name, role="decode", address=address))
         view = await until(lambda view: view.failures)
     assert [member.id for member in view.members] == ["slow"]
     assert view.failures[0].failure == "its processes have gone"

@@ -62,7 +62,7 @@ def scripted_cluster(*names, **settings):
 
     dispatcher = Dispatcher(connect, RequestMetrics(), Settings(**settings), clock=lambda: 1000.0)
     members = [
-        Member(id=name, role=name.partition("-")[0], state="ready", rank_addresses=[name], profile=PROFILE)
+        Member(id=name, role=name.partition("-")[0], state="ready", address=name, profile=PROFILE)
         for name in names
     ]
     dispatcher.update(Membership(members=members))

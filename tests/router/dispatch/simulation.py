@@ -72,7 +72,7 @@ class Simulation:
             compatibility=Compatibility(page_size=4),
         )
         self.members[name] = Member(
-            id=name, role=role, state="ready", node=node, rank_addresses=[name], profile=profile
+            id=name, role=role, state="ready", node=node, address=name, profile=profile
         )
         self.publish()
 

@@ -20,7 +20,7 @@ class Echo(worker_pb2_grpc.WorkerServicer):
 async def test_a_burst_larger_than_a_message_may_be_arrives_in_order():
     server, reports, attempt_ids = rpc.server(1), asyncio.Queue(), []
     worker_pb2_grpc.add_WorkerServicer_to_server(Echo(), server)
-    member = Member(rank_addresses=[f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"])
+    member = Member(address=f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
     session = GrpcSession(member, reports.put_nowait, lambda: reports.put_nowait(None))
     try:

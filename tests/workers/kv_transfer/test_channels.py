@@ -1,134 +1,30 @@
-"""KV channels between ranks in one process, over real gRPC streams and gloo groups."""
+"""KV channels through host memory, over real gRPC streams and gloo groups."""
 
 import gc
 import itertools
 import queue
-import threading
+from contextlib import contextmanager
 
-import grpc
 import psutil
 import pytest
 import torch
 
 from cluster import rpc
-from cluster.model.sharding import shard_of
-from cluster.model.spec import read_model_spec
-from protos import worker_pb2_grpc
-from protos.rank_pb2 import Send
-from protos.worker_pb2 import ChannelOffer, ChannelReply, ChannelRequest, ChannelTerms, Destination, KvChunk
-from tests.support.checkpoints import TINY_CONFIG, config_folder
+from cluster.model.cache_spec import CacheSpec, LayerCache
+from protos.worker_pb2 import FALLBACK_DISABLED, KvChunk, Offer, PeerMessage
+from protos.worker_pb2_grpc import KvTransferStub
 from tests.support.live import eventually
-from workers.kv_transfer.channel import RECEIVER, SENDER, Channel, TransferEndpoint
-from workers.kv_transfer.receiver import KvReceiver
-from workers.kv_transfer.sender import KvSender
-from workers.models.loader import size_worker
-from workers.process.groups import host_store, join_store
-
-WAIT_S = 30
-STAGING_TOKENS = 16
-
-
-class Bench:
-    def __init__(self, spec):
-        self.spec, self.received_events, self.sent_events = spec, queue.Queue(), queue.Queue()
-        self.servers, self.senders = [], []
-
-    def end(self, worker_id, rank=0, tp=1):
-        cache = size_worker(self.spec, tp, "bfloat16")[rank].cache
-        cpu = torch.device("cpu")
-        return TransferEndpoint(worker_id, rank, "127.0.0.1", self.spec, cache, cpu, threading.Semaphore())
-
-    def decode(self, worker_id="decode-1", tp=1):
-        receivers, destination = [], Destination(worker_id=worker_id)
-        for rank in range(tp):
-            receivers.append(
-                KvReceiver(self.end(worker_id, rank, tp), STAGING_TOKENS, self.received_events.put)
-            )
-            destination.rank_addresses.append(self.serve(receivers[-1]))
-        return receivers, destination
-
-    def serve(self, servicer):
-        self.servers.append(server := rpc.server(8))
-        worker_pb2_grpc.add_KvTransferServicer_to_server(servicer, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        return f"127.0.0.1:{port}"
-
-    def prefill(self, rank=0, tp=1):
-        self.senders.append(KvSender(self.end("prefill-1", rank, tp), tp, self.sent_events.put))
-        return self.senders[-1]
-
-    def kv(self, tokens):
-        return torch.randn(self.spec.kv_heads, self.spec.layers, 2, tokens, self.spec.head_dim).bfloat16()
-
-    def received(self):
-        return self.received_events.get(timeout=WAIT_S).received
-
-    def failure(self):
-        return self.sent_events.get(timeout=WAIT_S).sent.failure
+from tests.workers.kv_transfer.rig import CPU, HOST, LIMITS, STEP_TOKENS, WAIT_S, Rig
+from workers.kernels.reference import ReferenceKernels
+from workers.kv_transfer.staging import StagingBuffer
+from workers.process.groups import join_group, join_store
 
 
 @pytest.fixture
-def bench(tmp_path):
-    torch.manual_seed(0)
-    bench = Bench(read_model_spec(config_folder(tmp_path, TINY_CONFIG | {"model_type": "llama"})))
-    yield bench
-    for server in bench.servers:
-        server.stop(None).wait()
-    for sender in bench.senders:
-        sender.close()
-
-
-def send(sender, destination, kv, attempt_id=1):
-    sender.send(Send(attempt_id=attempt_id, slots=range(kv.shape[3]), destination=destination), kv)
-
-
-@pytest.mark.parametrize(("prefill_tp", "decode_tp"), list(itertools.product([1, 2, 4], repeat=2)))
-def test_each_rank_gets_exactly_its_heads(bench, prefill_tp, decode_tp):
-    receivers, destination = bench.decode(tp=decode_tp)
-    kv = bench.kv(5)
-    for rank in range(prefill_tp):
-        heads = shard_of(bench.spec, rank, prefill_tp).kv_heads
-        send(bench.prefill(rank, prefill_tp), destination, kv[heads.start : heads.stop])
-    assert [bench.failure() for _ in range(prefill_tp)] == [""] * prefill_tp
-
-    chunks_of = [{} for _ in receivers]
-    while not bench.received_events.empty():
-        received = bench.received()
-        first_head, heads = receivers[received.rank].take(received.buffer_id)
-        assert first_head not in chunks_of[received.rank]
-        chunks_of[received.rank][first_head] = heads
-    for rank, chunks in enumerate(chunks_of):
-        heads = shard_of(bench.spec, rank, decode_tp).kv_heads
-        assert torch.equal(torch.cat([chunks[head] for head in sorted(chunks)]), kv[heads.start : heads.stop])
-
-
-def test_prompts_of_equal_length_keep_their_own_kv_and_staging_stays_under_its_cap(bench):
-    (receiver,), destination = bench.decode()
-    sender, sent = bench.prefill(), {attempt_id: bench.kv(8) for attempt_id in (1, 2, 3)}
-    for attempt_id, kv in sent.items():
-        send(sender, destination, kv, attempt_id)
-    first, second = bench.received(), bench.received()
-    with pytest.raises(queue.Empty):
-        bench.received_events.get(timeout=0.3)
-    assert torch.equal(receiver.take(second.buffer_id)[1], sent[second.chunk.attempt_id])
-    for received in (bench.received(), first):
-        assert torch.equal(receiver.take(received.buffer_id)[1], sent[received.chunk.attempt_id])
-    assert [bench.failure() for _ in sent] == [""] * 3
-
-
-@pytest.mark.parametrize("used_before", [False, True])
-def test_a_dead_peer_fails_its_sends_and_other_channels_go_on(bench, used_before):
-    (_, doomed), (_, healthy), sender = bench.decode("decode-1"), bench.decode("decode-2"), bench.prefill()
-    if used_before:
-        send(sender, doomed, bench.kv(4))
-        assert bench.failure() == ""
-    bench.servers[0].stop(None).wait()
-    for _ in range(3):
-        send(sender, doomed, bench.kv(4))
-    assert all("channel to decode-1" in bench.failure() for _ in range(3))
-    send(sender, healthy, bench.kv(4))
-    assert bench.failure() == ""
+def rig(monkeypatch):
+    with Rig(monkeypatch, gpu="") as rig:
+        yield rig
+        rig.settle()
 
 
 @pytest.fixture
@@ -137,86 +33,158 @@ def patient_torch(monkeypatch):
     monkeypatch.setattr("workers.kv_transfer.channel.TRANSFER_TIMEOUT_S", 10 * WAIT_S)
 
 
-def test_a_receiver_that_stalls_in_mid_send_holds_the_window_no_longer_than_its_stream(bench, patient_torch):
-    class Stalling(worker_pb2_grpc.KvTransferServicer):
-        def OpenChannel(self, requests, context):
-            next(requests)
-            store = host_store("127.0.0.1", WAIT_S)
-            yield ChannelReply(terms=ChannelTerms(store_port=store.port))
-            kv_channels.append(Channel(bench.end("decode-1"), store, RECEIVER, False, threading.Event()))
-            yield ChannelReply(ready=next(requests).chunk.sequence_number)
-
-    kv_channels, sender = [], bench.prefill()
-    destination = Destination(worker_id="decode-1", rank_addresses=[bench.serve(Stalling())])
-    for _ in range(3):
-        send(sender, destination, bench.kv(4))
-    assert all("channel to decode-1" in bench.failure() for _ in range(3))
-    kv_channels.clear()
-
-
-def test_a_sender_that_stalls_in_mid_send_holds_no_buffer_longer_than_its_stream(bench, patient_torch):
-    _, destination = bench.decode()
-    with rpc.channel(destination.rank_addresses[0]) as channel:
-        whole_cap = KvChunk(token_count=STAGING_TOKENS, head_count=bench.spec.kv_heads)
-        requests = [ChannelRequest(offer=ChannelOffer(worker_id="decode-1")), ChannelRequest(chunk=whole_cap)]
-        replies = worker_pb2_grpc.KvTransferStub(channel).OpenChannel(iter(requests))
-        store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
-        kv_channel = Channel(bench.end("prefill-2"), store, SENDER, False, threading.Event())
-        assert next(replies).HasField("ready")
-    send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
-    assert bench.failure() == ""
-    kv_channel.close()
+@contextmanager
+def scripted_sender(decode, *messages):
+    """Opens a connection as a prefill worker would, says `messages`, and never sends any KV."""
+    outbox = queue.SimpleQueue()
+    with rpc.channel(decode.address) as channel:
+        replies = KvTransferStub(channel).Connect(iter(outbox.get, None))
+        outbox.put(PeerMessage(offer=Offer(decode_id=decode.id, prefill_id="scripted", gpu_ids=[""])))
+        store = join_store(HOST, rpc.port_of(next(replies).terms.store_address), WAIT_S)
+        outbox.put(PeerMessage(connect=FALLBACK_DISABLED))
+        group = join_group(torch.distributed.PrefixStore("0-0", store), 0, 2, CPU, HOST, WAIT_S)
+        for message in messages:
+            outbox.put(message)
+        yield replies
+        outbox.put(None)
+    assert group.size() == 2
 
 
-def test_kv_is_not_given_to_another_worker_on_the_same_port(bench):
-    _, destination = bench.decode("decode-new")
-    destination.worker_id = "decode-old"
-    send(bench.prefill(), destination, bench.kv(4))
-    assert "this is decode-new" in bench.failure()
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), list(itertools.product([1, 2, 4], repeat=2)))
+def test_each_rank_gets_exactly_its_heads(rig, prefill_tp, decode_tp):
+    prefill, decode = rig.add("prefill", prefill_tp), rig.add("decode", decode_tp)
+    assert rig.serve(prefill, decode) == ""
+    assert all(runner.sampled == decode.runners[0].sampled for runner in decode.runners)
+    assert decode.transports() == {prefill.id: "host"}
+
+
+def test_more_kv_than_the_staging_buffer_holds_waits_and_each_prompt_gets_its_own(rig):
+    decode, prefills = rig.add("decode"), [rig.add("prefill") for _ in range(3)]
+    rig.connect()
+    decode.peers._notify = (held := []).append
+    requests = [rig.open(prefill, decode, prompt_tokens=STEP_TOKENS) for prefill in prefills]
+    rig.run_until(lambda: len(held) == 2 and decode.peers._announced)
+    assert not decode.peers._space.free
+    decode.peers._notify = decode.engine.inbox.put
+    for event in reversed(held):
+        decode.engine.inbox.put(event)
+    rig.settle()
+    assert all(request.answered for request in requests)
+
+
+def test_every_chunk_lies_in_the_buffer_that_was_allocated_at_the_start(rig, monkeypatch):
+    storages = set()
+
+    def watched(copy):
+        def watch(kernels, *arguments):
+            storages.add(arguments[-1].untyped_storage().data_ptr())
+            copy(kernels, *arguments)
+
+        return watch
+
+    for name in ("gather", "scatter"):
+        monkeypatch.setattr(ReferenceKernels, name, watched(getattr(ReferenceKernels, name)))
+    workers = rig.add("prefill"), rig.add("decode")
+    buffers = {worker.order.endpoint.staging.chunk(0, 1).data_ptr() for worker in workers}
+    for tokens in (1, 7, 16, 33, 50):
+        rig.open(*workers, prompt_tokens=tokens)
+    rig.settle()
+    assert storages == buffers
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_run_of_heads_is_the_bytes_of_those_heads_in_the_chunk(dtype):
+    staging = StagingBuffer(CacheSpec((LayerCache(8, dtype),) * 3, range(4, 8)), 20, CPU)
+    chunk = staging.chunk(5, 7)
+    chunk.copy_(torch.randn(chunk.shape))
+    assert torch.equal(staging.heads(5, 7, range(5, 7)), chunk[1:3].flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_dead_peer_fails_its_sends_and_other_channels_go_on(rig, used_before):
+    prefill, doomed, healthy = rig.add("prefill"), rig.add("decode"), rig.add("decode")
+    if used_before:
+        assert rig.serve(prefill, doomed) == ""
+    doomed.server.stop(None).wait()
+    assert all(f"connection to {doomed.id}" in rig.serve(prefill, doomed) for _ in range(3))
+    assert rig.serve(prefill, healthy) == ""
+
+
+def test_a_receiver_that_stalls_holds_up_no_other_and_holds_the_window_only_as_long_as_its_stream(
+    rig, patient_torch
+):
+    prefill, stalled, healthy = rig.add("prefill"), rig.add("decode"), rig.add("decode")
+    stalled.peers._receive_what_fits = lambda: None
+    request = rig.open(prefill, stalled)
+    rig.run_until(lambda: stalled.peers._announced)
+    assert rig.serve(prefill, healthy) == ""
+    with stalled.order.lock:  # Its end of the channel stays open meanwhile.
+        stalled.peers._connections[0].outbox.put(None)
+        rig.run_until(lambda: request.ended)
+    assert f"connection to {stalled.id}" in request.failure
+
+
+def test_a_sender_that_stalls_holds_the_buffer_only_as_long_as_its_stream(rig, patient_torch):
+    prefill, decode = rig.add("prefill"), rig.add("decode")
+    with scripted_sender(decode, PeerMessage(chunk=KvChunk(token_count=LIMITS.staging_tokens))):
+        rig.run_until(lambda: not decode.peers._space.free)
+        request = rig.open(prefill, decode)
+        rig.run_until(lambda: decode.peers._announced)
+    rig.settle()
+    assert request.answered
+
+
+def test_kv_is_not_given_to_another_worker_on_the_same_port(rig):
+    prefill, old, new = rig.add("prefill"), rig.add("decode"), rig.add("decode")
+    old.address = new.address
+    assert f"this is {new.id}" in rig.serve(prefill, old)
 
 
 @pytest.mark.parametrize(
-    ("chunk", "cause"),
+    ("message", "cause"),
     [
-        (KvChunk(token_count=2**32 - 1, head_count=2), "does not fit"),
-        (KvChunk(token_count=1, first_head=1, head_count=2), "heads that this rank does not hold"),
-        (KvChunk(token_count=1, head_count=1, sequence_number=5), "in place of chunk 0"),
-        (KvChunk(token_count=1, head_count=1, next_token=10**6), "vocabulary"),
+        (PeerMessage(chunk=KvChunk(token_count=2**32 - 1)), "does not fit"),
+        (PeerMessage(chunk=KvChunk(token_count=0)), "does not fit"),
+        (PeerMessage(chunk=KvChunk(token_count=1, next_token=10**6)), "vocabulary"),
+        (PeerMessage(offer=Offer()), "offer out of turn"),
     ],
 )
-def test_a_bad_header_is_refused_before_any_allocation(bench, chunk, cause):
-    _, destination = bench.decode()
-    with rpc.channel(destination.rank_addresses[0]) as channel:
-        requests = [ChannelRequest(offer=ChannelOffer(worker_id="decode-1")), ChannelRequest(chunk=chunk)]
-        replies = worker_pb2_grpc.KvTransferStub(channel).OpenChannel(iter(requests))
-        store = join_store("127.0.0.1", next(replies).terms.store_port, WAIT_S)
-        kv_channel = Channel(bench.end("prefill-1"), store, SENDER, False, threading.Event())
-        with pytest.raises(grpc.RpcError, match=cause):
-            next(replies)
-        kv_channel.close()
-    send(bench.prefill(), destination, bench.kv(STAGING_TOKENS))
-    assert bench.failure() == ""
+def test_a_bad_message_closes_only_its_own_connection(rig, message, cause):
+    decode = rig.add("decode")
+    with scripted_sender(decode, message) as replies:
+        assert cause in next(replies).close
+    assert rig.serve(rig.add("prefill"), decode) == ""
+
+
+@pytest.mark.parametrize("ranks", [0, 10_000])
+def test_an_offer_with_an_impossible_number_of_ranks_is_refused(rig, ranks):
+    decode = rig.add("decode")
+    with rpc.channel(decode.address) as channel:
+        offer = PeerMessage(offer=Offer(decode_id=decode.id, gpu_ids=[""] * ranks))
+        assert [reply.WhichOneof("kind") for reply in KvTransferStub(channel).Connect(iter([offer]))] == [
+            "close"
+        ]
+    assert rig.serve(rig.add("prefill"), decode) == ""
 
 
 @pytest.mark.parametrize("leaver", ["sender", "receiver"])
-def test_a_channel_that_ends_closes_its_files_without_the_garbage_collector(bench, leaver, request):
+def test_a_connection_that_ends_closes_its_files_without_the_garbage_collector(rig, leaver, request):
     """A rank makes so little garbage that a full collection may be hours away."""
     gc.disable()
     request.addfinalizer(gc.enable)
-    (receiver,), destination = bench.decode()
+    prefill, decode = rig.add("prefill"), rig.add("decode")
 
     def connect_and_leave():
+        assert rig.serve(prefill, decode) == ""
         if leaver == "receiver":
-            destination.rank_addresses[0] = bench.serve(receiver)
-        send(sender := bench.prefill(), destination, bench.kv(4))
-        assert bench.failure() == ""
-        receiver.take(bench.received().buffer_id)
-        if leaver == "receiver":
-            bench.servers.pop().stop(None).wait()
-        sender.close()
+            decode.server.stop(None).wait()
+            decode.serve()
+        else:
+            prefill.peers.close()
+        rig.run_until(lambda: not prefill.transports() and not decode.transports())
 
     connect_and_leave()
     files = psutil.Process().num_fds()
-    for _ in range(6):
+    for _ in range(8):
         connect_and_leave()
     eventually(lambda: psutil.Process().num_fds() <= files + 6, seconds=10)

@@ -106,7 +106,7 @@ def disturbed_answers(delivered):
     prefill, decode = (SamplingWorker(fused_sampler(2, VOCAB), DEVICE, **limits) for _ in range(2))
     decode.command(submits=[penalised(1, awaits_kv=True)])
     decode.run()
-    prefill.command(submits=[penalised(1, destination=Destination(rank_addresses=["decode"]))])
+    prefill.command(submits=[penalised(1, destination=Destination(address="decode"))])
     prefill.run()
     prefill.carry(decode)
     decode.command(submits=[penalised(2, delivered), penalised(3)])

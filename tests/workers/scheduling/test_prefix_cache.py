@@ -120,7 +120,7 @@ def test_only_the_pages_that_the_decode_worker_lacks_are_sent(prefill_has_it):
         serve(worker, prompt(24), 1)
     decode.submit(1, prompt(30), 5, awaits_kv=True)
     decode.run()
-    destination = Destination(worker_id="decode", rank_addresses=["unused"], held_tokens=decode.cached[1])
+    destination = Destination(worker_id="decode", address="unused", held_tokens=decode.cached[1])
     prefill.submit(1, prompt(30), 5, destination=destination)
     prefill.run()
     prefill.carry(decode)

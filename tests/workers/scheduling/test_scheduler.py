@@ -14,7 +14,7 @@ from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.admission import AGEING_S
 from workers.scheduling.sequence import Sequence
 
-ELSEWHERE = Destination(worker_id="decode", rank_addresses=["unused"])
+ELSEWHERE = Destination(worker_id="decode", address="unused")
 
 # No token is this stop id, but a worker cannot know that, so it has to predict the answer's length.
 NEVER = [VOCAB]
@@ -321,7 +321,7 @@ def test_64_prompts_pass_through_room_for_4_within_the_staging_cap():
 
 def test_a_stalled_channel_does_not_hold_up_the_others():
     prefill = FakeWorker(page_count=200)
-    prefill.submit(1, prompt(200), 5, destination=Destination(worker_id="stalled", rank_addresses=["unused"]))
+    prefill.submit(1, prompt(200), 5, destination=Destination(worker_id="stalled", address="unused"))
     prefill.run()
     prefill.submit(2, prompt(20, 1), 5, destination=ELSEWHERE)
     prefill.run()

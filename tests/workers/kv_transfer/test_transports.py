@@ -1,0 +1,114 @@
+"""Which connections use NCCL, and what happens when a worker has no room for another channel."""
+
+import pytest
+
+from cluster.config.settings import Settings
+from cluster.model.transfer_budget import MAX_NCCL_CHANNELS, channel_budget
+from tests.workers.kv_transfer.rig import Rig
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.setattr("workers.kv_transfer.peers.TEND_EVERY_S", 0.05)
+    monkeypatch.setattr("workers.kv_transfer.sender.REDIAL_S", 0)
+    with Rig(monkeypatch) as rig:
+        yield rig
+        rig.settle()
+
+
+def fallbacks(worker):
+    return {channel.peer: channel.fallback for channel in worker.peers.channels() if channel.fallback}
+
+
+def test_a_pool_that_grows_after_start_up_still_gets_nccl(rig):
+    prefill = rig.add("prefill", channels=channel_budget(Settings(prefill=1, decode=1), "prefill"))
+    decodes = [rig.add("decode") for _ in range(MAX_NCCL_CHANNELS)]
+    rig.connect()
+    assert prefill.transports() == {decode.id: "nccl" for decode in decodes}
+    assert not rig.requests
+
+
+def test_no_memory_is_set_aside_for_channels_that_cannot_exist():
+    assert channel_budget(Settings(kv_transfer="host"), "decode") == 0
+    assert channel_budget(Settings(colocated=1), "colocated") == 0
+
+
+@pytest.mark.parametrize("full", ["prefill", "decode"])
+def test_an_idle_connection_gives_its_nccl_channels_to_a_busy_one(rig, caplog, full):
+    other = "decode" if full == "prefill" else "prefill"
+    worker, first, second = rig.add(full, channels=1), rig.add(other), rig.add(other)
+
+    def pair(peer):
+        return (worker, peer) if worker.sends else (peer, worker)
+
+    assert rig.serve(*pair(first)) == rig.serve(*pair(second)) == ""
+    assert worker.transports() == {first.id: "nccl", second.id: "host"}
+    assert "no room" in fallbacks(worker)[second.id] and "no room" in fallbacks(second)[worker.id]
+    assert f"connected to {second.id} through host memory, because" in caplog.text
+
+    with worker.order.lock:
+        worker.peers._open_to(first.id)._used_at -= 3600
+    stream = rig.open(*pair(second), prompt_tokens=200)
+
+    def moved():
+        rig.introduce(pair(second)[0])
+        return [channel.transport for channel in second.peers.channels()] == ["nccl"]
+
+    rig.run_until(moved)
+    assert rig.serve(*pair(first)) == rig.serve(*pair(second)) == ""
+    assert worker.transports() == {first.id: "host", second.id: "nccl"}
+    rig.settle()
+    assert stream.answered
+
+
+def test_a_connection_moves_to_nccl_once_a_worker_has_left(rig):
+    prefill, leaver, stayer = rig.add("prefill", channels=1), rig.add("decode"), rig.add("decode")
+    assert rig.serve(prefill, leaver) == rig.serve(prefill, stayer) == ""
+    rig.kill(leaver)
+    rig.run_until(
+        lambda: rig.introduce(prefill) and [c.transport for c in prefill.peers.channels()] == ["nccl"]
+    )
+    assert rig.serve(prefill, stayer) == ""
+
+
+def test_an_idle_connection_to_a_worker_that_is_no_longer_listed_is_closed(rig):
+    prefill, busy, idle = rig.add("prefill"), rig.add("decode"), rig.add("decode")
+    rig.connect()
+    assert rig.serve(prefill, busy) == ""
+    prefill.peers.set_peers({})
+    assert list(prefill.transports()) == [busy.id]
+    rig.run_until(lambda: not idle.transports())
+
+
+def test_workers_that_share_a_gpu_go_through_host_memory_and_say_so(rig):
+    prefill, decode = rig.add("prefill", gpu="one"), rig.add("decode", gpu="one")
+    assert rig.serve(prefill, decode) == ""
+    assert fallbacks(prefill) == {decode.id: "the workers share a GPU"}
+
+
+@pytest.mark.parametrize("strict", ["prefill", "decode"])
+@pytest.mark.parametrize(("gpu", "cause"), [("one", "share a GPU"), ("", "--kv-transfer host")])
+def test_a_worker_that_must_use_nccl_refuses_host_memory(rig, strict, gpu, cause):
+    options = {
+        role: {"gpu": "one", "nccl_only": True} if role == strict else {"gpu": gpu}
+        for role in ("prefill", "decode")
+    }
+    prefill, decode = (rig.add(role, **own) for role, own in options.items())
+    assert cause in rig.serve(prefill, decode)
+    assert cause in rig.introduce(prefill).refusal
+    assert cause in decode.peers.set_peers({prefill.id: ""}).refusal
+    assert not prefill.transports() and not decode.transports()
+
+
+def test_a_worker_that_must_use_nccl_fails_requests_while_it_has_no_room_and_then_serves_them(rig):
+    prefill, first, second = (
+        rig.add("prefill", channels=1, nccl_only=True),
+        rig.add("decode"),
+        rig.add("decode"),
+    )
+    assert rig.serve(prefill, first) == ""
+    assert "no room" in rig.serve(prefill, second)
+    assert not rig.introduce(prefill).refusal
+    rig.kill(first)
+    rig.connect()
+    assert rig.serve(prefill, second) == ""

@@ -1,0 +1,138 @@
+"""What the sender and the receiver share: a worker's connections, and its budget of NCCL channels."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from cluster.errors import BatonError
+from cluster.timeouts import TEND_EVERY_S
+from protos.admin_pb2 import KvChannel
+from protos.rank_pb2 import Operation, Send, Store, TransferEvent
+from protos.worker_pb2 import FALLBACK_NO_ROOM, Fallback, PeerMessage, PeersReply
+from workers.kv_transfer.connection import FALLBACK_TEXT, Connection
+from workers.kv_transfer.order import LaunchOrder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NcclPolicy:
+    gpu_ids: Sequence[str]  # of each rank, and empty strings if the worker does not use NCCL
+    channels: int  # the most that a rank may have
+    required: bool  # `--kv-transfer nccl`
+
+
+class Peers(ABC):
+    """Rank 0's side of KV transfer. Its public methods take `LaunchOrder.lock`, and the rest expect it."""
+
+    def __init__(self, order: LaunchOrder, nccl: NcclPolicy, notify: Callable[[TransferEvent], None]) -> None:
+        self._order = order
+        self._nccl = nccl
+        self._notify = notify
+        self._connections: list[Connection] = []  # those that have not been closed, oldest first
+        self._refusals: dict[str, str] = {}  # by peer
+
+    @abstractmethod
+    def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
+        """Returns the operations for the next orders. The engine must then launch them all."""
+
+    def set_peers(self, addresses: Mapping[str, str]) -> PeersReply:
+        """Takes the other pool's members, and waits briefly until each has a connection."""
+
+        def unconnected() -> list[str]:
+            return [peer_id for peer_id in addresses if not self._open_to(peer_id)]
+
+        with self._order.lock:
+            self._tend(addresses)
+            self._order.lock.wait_for(lambda: not unconnected(), TEND_EVERY_S)
+            refusals = [self._refusals[peer_id] for peer_id in unconnected() if peer_id in self._refusals]
+            return PeersReply(unconnected=unconnected(), refusal=refusals[0] if refusals else "")
+
+    def channels(self) -> list[KvChannel]:
+        with self._order.lock:
+            return [channel for each in self._connections if each.is_open for channel in each.channels()]
+
+    def close(self) -> None:
+        with self._order.lock:
+            for connection in list(self._connections):
+                connection.close(f"{self._order.endpoint.worker_id} is stopping")
+
+    def _tend(self, addresses: Mapping[str, str]) -> None:
+        self._refusals = {peer_id: text for peer_id, text in self._refusals.items() if peer_id in addresses}
+
+    @abstractmethod
+    def _handle(self, connection: Connection, message: PeerMessage) -> None:
+        """Takes a message that only this side gets. It raises if the message breaks the protocol."""
+
+    def _listen(self, connection: Connection, messages: Iterator[PeerMessage]) -> None:
+        """Runs without the lock, on a thread of the connection's own, until the stream ends."""
+        cause = "the stream ended"
+        try:
+            for message in messages:
+                with self._order.lock:
+                    if message.HasField("close"):
+                        connection.close(message.close[:500])
+                    elif message.HasField("confirm"):
+                        connection.confirmed()
+                    elif not connection.failure:
+                        self._handle(connection, message)
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # gRPC keeps the error, whose traceback would keep sockets open.
+            cause = (isinstance(error, grpc.Call) and error.details()) or "the peer has gone"
+        except BatonError as error:
+            cause = str(error)
+        finally:
+            with self._order.lock:
+                connection.close(cause)
+
+    def _add(self, peer_id: str, *, busy: bool) -> Connection:
+        self._connections.append(connection := Connection(self._order, peer_id, self._changed, busy=busy))
+        return connection
+
+    def _changed(self, connection: Connection) -> None:
+        peer_id = connection.peer_id
+        if connection.failure:
+            self._connections.remove(connection)
+            if connection.launched or not self._open_to(peer_id):  # A refused move to NCCL is routine.
+                harmless = connection.connected and not connection.in_flight
+                log.log(logging.INFO if harmless else logging.WARNING, "%s", connection.failure)
+        elif connection.fallback_text:
+            log.warning("connected to %s through host memory, because %s", peer_id, connection.fallback_text)
+        else:
+            log.info("connected to %s %s", peer_id, "over NCCL" if connection.nccl else "through host memory")
+        self._order.lock.notify_all()
+
+    def _open_to(self, peer_id: str) -> Connection | None:
+        """The newest, since a connection over NCCL may be replacing one through host memory."""
+        return next((c for c in reversed(self._connections) if c.peer_id == peer_id and c.is_open), None)
+
+    def _in_the_way(self, channels: int, *, evict: bool) -> list[Connection] | None:
+        """The idle connections to close for this many more NCCL channels, or None if there is no room."""
+        holders = [connection for connection in self._connections if connection.nccl]
+        lacking = channels + sum(holder.channels_per_rank for holder in holders) - self._nccl.channels
+        victims = []
+        for holder in holders:
+            if lacking > 0 and evict and holder.idle:
+                victims.append(holder)
+                lacking -= holder.channels_per_rank
+        return victims if lacking <= 0 else None
+
+    def _make_room(self, connection: Connection, *, evict: bool) -> bool:
+        victims = self._in_the_way(connection.channels_per_rank, evict=evict)
+        for victim in victims or ():
+            victim.close(f"it was idle, and {connection.peer_id} needs its NCCL channels")
+        return victims is not None
+
+    def _refuse(self, connection: Connection, fallback: Fallback) -> None:
+        """Closes a connection that may not go through host memory."""
+        reason = FALLBACK_TEXT.get(fallback, "a worker runs on a CPU or with --kv-transfer host")
+        cause = f"it must use NCCL, but {reason}. With --kv-transfer auto, KV can go through host memory"
+        connection.close(cause)
+        if fallback != FALLBACK_NO_ROOM:  # Room may come later.
+            self._refusals[connection.peer_id] = connection.failure
+
+    def _wake_engine(self) -> None:
+        self._notify(TransferEvent())
