@@ -16,7 +16,9 @@ from tests.support.runner_driver import options
 from workers.runner import model_runner
 
 
-class _GpuRunner(model_runner.ModelRunner):
+class GpuRunner(model_runner.ModelRunner):
+    """Takes a GPU's path on any device."""
+
     on_gpu = property(lambda self: True, lambda self, value: None)
 
 
@@ -43,7 +45,7 @@ class FakeCard:
         from workers.kernels.cuda import CudaKernels
 
         settings = {"device": torch.device("cpu", 0), "dtype": "bfloat16"} | settings
-        return _GpuRunner(options(None, **settings), group, random_spec=spec, kernels=CudaKernels())
+        return GpuRunner(options(None, **settings), group, random_spec=spec, kernels=CudaKernels())
 
     @contextmanager
     def installed(self):

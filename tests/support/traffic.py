@@ -73,8 +73,8 @@ def draws_of(sequences):
     return [Draw(each.sampling, len(each.tokens), None, each.processor, each.tokens) for each in sequences]
 
 
-def serve(runner, submits, *, overlap):
-    """Returns each request's new tokens. A request arrives at every step, so most steps are mixed."""
+def serve(runner, submits, *, overlap, arrivals=1):
+    """Returns each request's new tokens. Requests arrive at every step, so most steps are mixed."""
     options = runner.options
     limits = SchedulerLimits(
         page_count=runner.page_count,
@@ -87,7 +87,7 @@ def serve(runner, submits, *, overlap):
     sequences = [sequence_of(submit, runner.spec.vocab_size) for submit in submits]
     scheduler, waiting, in_flight = Scheduler(limits), sequences[::-1], []
     while waiting or scheduler.sequences:
-        if waiting:
+        for _ in range(min(arrivals, len(waiting))):
             scheduler.add(waiting.pop(), 0)
         plan = scheduler.plan(0)
         if plan.batch:

@@ -11,6 +11,8 @@ from loadgen.bench.engine.suite import Part
 
 TIMING = "loadgen.bench.engine.timing"
 LIMIT_S = 45
+# Each shape's quantised timings: the format of the weights, and the type of the KV cache.
+QUANTIZED = {"8b": [("fp8", "fp8"), ("int8", "auto"), ("int4", "auto")], "70b-tp2": [("fp8", "fp8")]}
 CALIBRATION_LIMIT_S = 1800  # A large model's steps take seconds each on a CPU.
 
 
@@ -21,6 +23,11 @@ def timing_parts(shapes: Collection[str] = SHAPES) -> list[Part]:
     whole = [name for name in shapes if SHAPES[name].tp == 1]
     return [
         *(Part(f"engine-{name}", LIMIT_S, f"{TIMING}:time_engine", (name,)) for name in shapes),
+        *(
+            Part(f"engine-{name}-{weights}", LIMIT_S, f"{TIMING}:time_engine", (name, weights, kv))
+            for name in shapes
+            for weights, kv in QUANTIZED[name]
+        ),
         *(Part(f"transformers-{name}", LIMIT_S, f"{TIMING}:time_transformers", (name,)) for name in whole),
     ]
 

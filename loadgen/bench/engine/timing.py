@@ -10,6 +10,7 @@ import torch
 
 from cluster.model import memory
 from cluster.model.sharding import shard_of
+from cluster.model.spec import spec_from_config
 from cluster.requests import Sampling
 from loadgen.bench.engine.part import default_device
 from loadgen.bench.engine.shapes import SHAPES, TINY, Shape
@@ -60,16 +61,17 @@ def median_seconds(action: Callable[[], object], device: torch.device, repeats: 
     return statistics.median(rounds[1:])
 
 
-def time_engine(save: Save, name: str) -> None:
+def time_engine(save: Save, name: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> None:
     device = default_device()
     shape, scale = _sized(name, device)
-    spec, dtype = shape.spec, resolve_dtype("auto", device)
+    spec = spec_from_config(shape.config, quantization, kv_cache_dtype, on_gpu=device.type == "cuda")
+    dtype = resolve_dtype("auto", device, quantized=quantization is not None)
     shard = shard_of(spec, 0, shape.tp)
     weight_bytes = size_shard(spec, shard, dtype).weight_bytes
     copy_rate, matmul_rate = _card_rates(device, dtype, scale)
     torch.cuda.empty_cache()  # The runner needs the memory that those buffers held.
     save(Finding("measured rates", {"copy_gb_per_s": copy_rate / 1e9, "matmul_tflops": matmul_rate / 1e12}))
-    if not _fits(shape, device):
+    if not _fits(weight_bytes, device):
         save(TOO_LARGE)
         return
 
@@ -77,7 +79,8 @@ def time_engine(save: Save, name: str) -> None:
         device, "auto", sequences=max(n for n, _ in DECODES), length=scale.context, step_tokens=scale.prompt
     )
     runner = ModelRunner(options, LoneRank(0, shape.tp), random_spec=spec)
-    runner.cache.tensor.normal_()  # Zeros would draw less power, and so run faster than real data.
+    for layer in runner.cache.layers:  # Zeros would draw less power, and so run faster than real data.
+        layer.copy_(torch.randn_like(layer, dtype=dtype))
     save(_model_finding(name, device, weight_bytes, runner.kernels.name))
 
     def step_seconds(batch: ForwardBatch, sampling: Sampling, steps: int) -> float:
@@ -92,11 +95,15 @@ def time_engine(save: Save, name: str) -> None:
 
     table_bytes = len(shard.vocab) * spec.hidden_size * dtype.itemsize
     token_bytes = runner.cache.spec.bytes_per_token
-    judged = device.type == "cuda"
+    judged = device.type == "cuda" and not quantization
+
+    def floor_seconds(sequences: int) -> float:
+        """A step reads all its KV and every weight but the embedding's."""
+        return (weight_bytes - table_bytes + sequences * scale.context * token_bytes) / copy_rate
+
     for size, sampling in DECODES:
         seconds = step_seconds(next_decode([scale.context - 1] * size, scale.context), sampling, scale.steps)
-        # A step reads all its KV and every weight but the embedding's.
-        floor = (weight_bytes - table_bytes + size * scale.context * token_bytes) / copy_rate
+        floor = floor_seconds(size)
         values = {"ms": 1e3 * seconds, "tokens_per_s": size / seconds, "times_memory_floor": seconds / floor}
         if judged and size == TARGET_BATCH:
             values["target_met"] = seconds <= DECODE_TARGET * floor
@@ -104,8 +111,15 @@ def time_engine(save: Save, name: str) -> None:
         save(Finding(f"decode, batch {size}, context {scale.context}{label}", {**values}))
 
     prompt = torch.randint(len(shard.vocab), (scale.prompt,)).tolist()
+    chunk = scale.context // 16
+    mixed = make_batch([(scale.context - 1, [0])] * TARGET_BATCH + [(0, prompt[:chunk])], scale.context)
+    seconds = step_seconds(mixed, GREEDY, scale.steps)
+    values = {"ms": 1e3 * seconds, "times_memory_floor": seconds / floor_seconds(TARGET_BATCH)}
+    save(Finding(f"mixed, batch {TARGET_BATCH} and {chunk} prompt tokens", {**values}))
+
     seconds = step_seconds(make_batch([(0, prompt)], scale.prompt), GREEDY, 2)
-    products = ((weight_bytes - 2 * table_bytes) * scale.prompt + table_bytes) // dtype.itemsize
+    wide_bytes = size_shard(shape.spec, shard, dtype).weight_bytes
+    products = ((wide_bytes - 2 * table_bytes) * scale.prompt + table_bytes) // dtype.itemsize
     products += spec.layers * len(shard.heads) * spec.head_dim * scale.prompt**2  # causal attention
     share = 2 * products / seconds / matmul_rate
     values = {"ms": 1e3 * seconds, "tokens_per_s": scale.prompt / seconds, "share_of_matmul_rate": share}
@@ -126,7 +140,7 @@ def random_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> "Pre
 def time_transformers(save: Save, name: str) -> None:
     device = default_device()
     shape, scale = _sized(name, device)
-    if not _fits(shape, device):
+    if not _fits(size_worker(shape.spec, shape.tp, "auto")[0].weight_bytes, device):
         save(TOO_LARGE)
         return
     model = random_model(shape, device, resolve_dtype("auto", device))
@@ -159,9 +173,8 @@ def _sized(name: str, device: torch.device) -> tuple[Shape, Scale]:
     return (shape, ON_GPU) if device.type == "cuda" else (replace(TINY, tp=shape.tp), ON_CPU)
 
 
-def _fits(shape: Shape, device: torch.device) -> bool:
-    needed = size_worker(shape.spec, shape.tp, "auto")[0].weight_bytes + SPARE_BYTES
-    return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[1]
+def _fits(weight_bytes: int, device: torch.device) -> bool:
+    return device.type != "cuda" or weight_bytes + SPARE_BYTES <= torch.cuda.mem_get_info(device)[1]
 
 
 def _model_finding(name: str, device: torch.device, weight_bytes: int, kernels: str) -> Finding:
