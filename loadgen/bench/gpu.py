@@ -19,7 +19,7 @@ from workers.process.driver import find_gpus
 TESTS = Path(__file__).parents[2] / "tests" / "gpu"
 USABLE_MACHINE = replace(MACHINE, function="loadgen.bench.gpu:check_machine")
 RUN_TESTS = "loadgen.bench.gpu:run_tests"
-CHECKS = [
+RANK_CHECKS = [
     Part("kernels", 50, RUN_TESTS, (f"{TESTS}/test_kernels.py",)),
     Part("products", 120, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "not model")),
     Part("quantised", 90, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "model")),
@@ -27,11 +27,16 @@ CHECKS = [
     Part("graphs", 40, RUN_TESTS, (f"{TESTS}/test_graphs.py",)),
     Part("memory", 150, RUN_TESTS, (f"{TESTS}/test_memory.py",)),
     Part("logits", 55, RUN_TESTS, (f"{TESTS}/test_logits.py",)),
+]
+WORKER_CHECKS = [
     Part("link", 35, RUN_TESTS, (f"{TESTS}/test_channel.py",)),
     Part("hand-off", 50, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp1")),
     Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
     Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
+CHECKS = [*RANK_CHECKS, *WORKER_CHECKS]
+# Each group's limits add up to less than ten minutes, for machines that cap a job's time.
+GROUPS = {"rank": RANK_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}
 PYTEST_FLAGS = [
     *("-m", "gpu", "-q", "--tb=short"),
     "--capture=no",  # The report keeps the workers' log, which says which transport they chose.
@@ -74,15 +79,15 @@ def run_tests(save: Save, *selection: str) -> None:
 
 
 def main() -> None:
-    parts = {part.name: part for part in (*CHECKS, *timing_parts())}
+    named = GROUPS | {part.name: [part] for group in GROUPS.values() for part in group}
     parser = argparse.ArgumentParser(
         "python3 -m loadgen.bench.gpu", description="Check the CUDA path on this machine, and time it."
     )
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"), help="the JSON to write")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("--only", nargs="+", choices=named, default=GROUPS, help="the groups or parts to run")
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, even if the machine has a GPU")
     arguments = parser.parse_args()
-    chosen = [parts[name] for name in arguments.only]
+    chosen = list(dict.fromkeys(part for name in arguments.only for part in named[name]))
     if arguments.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     interrupt_on_signal()

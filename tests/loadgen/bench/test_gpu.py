@@ -65,13 +65,17 @@ def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
     assert parts["tp2"]["findings"][0]["values"] == {"devices": "cpu cpu cpu cpu", "kernels": "pytorch"}
 
 
-def test_every_part_runs_unless_some_are_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [([], [*CHECKS, *timing_parts()]), (["--only", "kernels", "rank"], gpu.RANK_CHECKS)],
+)
+def test_every_part_runs_unless_some_are_named(monkeypatch, arguments, expected):
     asked = []
-    monkeypatch.setattr(sys, "argv", ["gpu-check"])
+    monkeypatch.setattr(sys, "argv", ["gpu-check", *arguments])
     monkeypatch.setattr(gpu, "run_suite", lambda parts, *_: asked.extend(parts) or suite.Report())
     with pytest.raises(SystemExit, match="1"):
         gpu.main()
-    assert asked == [*CHECKS, *timing_parts()]
+    assert asked == expected
 
 
 def test_a_missing_pytest_is_named_before_any_work(monkeypatch):
@@ -85,8 +89,10 @@ def test_every_file_of_gpu_tests_belongs_to_a_part():
     assert {Path(part.arguments[0]) for part in CHECKS} == set(gpu.TESTS.glob("test_*.py"))
 
 
-def test_the_limits_come_to_under_ten_minutes():
-    assert sum(part.seconds for part in (suite.MACHINE, *CHECKS, *timing_parts())) <= 590
+def test_each_groups_limits_come_to_under_ten_minutes_and_all_to_under_twenty():
+    seconds = [sum(part.seconds for part in group) for group in gpu.GROUPS.values()]
+    assert suite.MACHINE.seconds + max(seconds) <= 590
+    assert suite.MACHINE.seconds + sum(seconds) <= 1190
 
 
 @pytest.mark.slow
