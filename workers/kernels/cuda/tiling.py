@@ -93,7 +93,7 @@ def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> t
     return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
 
 
-def product_tile(tokens: int, itemsize: int) -> ProductTile:
+def product_tile(tokens: int, itemsize: int, card: Card, *, grouped: bool) -> ProductTile:
     """A few tokens wait for the weights, so their tiles are narrow enough to give every processor one."""
     _, several, many = PRODUCT_TOKENS
     if itemsize == 4:
@@ -102,4 +102,6 @@ def product_tile(tokens: int, itemsize: int) -> ProductTile:
         return ProductTile(tokens=16, outputs=32, inputs=256, warps=4, stages=4)
     if tokens < many:
         return ProductTile(tokens=64, outputs=64, inputs=128, warps=4, stages=3)
-    return ProductTile(tokens=128, outputs=128, inputs=128, warps=8, stages=2)
+    # Before Hopper, 128 outputs and their groups' scales would not all fit in registers.
+    outputs = 64 if grouped and card.capability < 90 else 128
+    return ProductTile(tokens=128, outputs=outputs, inputs=128, warps=8, stages=2)

@@ -43,8 +43,8 @@ class WideningLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         (tokens, inputs), outputs = x.shape, len(self.codes)
-        tile = tiling.product_tile(tokens, x.itemsize)
         group = self.group_size if len(self.scales) > 1 else 0
+        tile = tiling.product_tile(tokens, x.itemsize, tiling.card_of(x.device), grouped=group > 0)
         out = x.new_empty(tokens, outputs)
         if not tokens:  # Even an empty launch compiles its kernel, and int4 has no other use for this tile.
             return out
