@@ -1,1 +1,1 @@
-"""One worker: scheduler, engine, model, kernels and KV links."""
+"""One worker: scheduler, engine, model, kernels and KV transfer."""

@@ -55,7 +55,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: One gap in ten between tokens is over 200 ms.
+          summary: The p90 inter-token latency is over 200 ms.
 
       - alert: BatonKVExhausted
         expr: max by (job, role) (rate(baton_preemptions_total[5m])) > 0.1

@@ -92,7 +92,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: baton, severity: warning}
-            exp_annotations: {summary: One gap in ten between tokens is over 200 ms.}
+            exp_annotations: {summary: The p90 inter-token latency is over 200 ms.}
 
   - name: one lost worker or a rare preemption is no alarm
     interval: 1m
