@@ -24,6 +24,10 @@ def export_model(folder: Path) -> dict[str, Any]:
     return json.loads(child.stdout.splitlines()[-1])
 
 
+def describe_model(folder: str) -> str:
+    return json.dumps(describe_tokenizer(folder) | describe_limits(folder))
+
+
 def describe_limits(folder: str) -> dict[str, object]:
     from transformers import AutoConfig
 
@@ -50,6 +54,6 @@ def describe_tokenizer(folder: str) -> dict[str, object]:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # Hiding torch saves seconds of imports.
     try:
-        print(json.dumps(describe_tokenizer(sys.argv[1]) | describe_limits(sys.argv[1])))
+        print(describe_model(sys.argv[1]))
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))

@@ -5,17 +5,20 @@ ranks are processes of their own, as always, but they are forked with torch alre
 """
 
 import asyncio
+import json
 import logging
 import os
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from multiprocessing.connection import Connection
 
-# The ranks are forked from this process, and would each import these.
-from transformers import AutoConfig, LlamaConfig  # noqa: F401
+# This process and its ranks are forked, and would each import these.
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
 
+import router.service
 import workers.engine.assembly  # noqa: F401
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
@@ -23,7 +26,7 @@ from cluster.errors import SetupError, Unavailable
 from cluster.model.hub import fetch_model
 from router.api.listeners import Listeners
 from router.dispatch.cluster_backend import ClusterBackend
-from router.service import build_service
+from router.inputs.model_export import describe_model
 from tests.support.fork_server import ForkServer
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
@@ -63,7 +66,7 @@ class Host:
     async def start_router(self, http_port=0, grpc_port=0):
         settings = self._settings
         backend = ClusterBackend(self._control(), settings)
-        service = build_service(backend, settings)
+        service = router.service.build_service(backend, settings)
         listeners = await Listeners.start(service, HOST, http_port, grpc_port)
         self._routers[listeners.http_port] = backend, listeners
         return listeners.http_port, listeners.grpc_port
@@ -120,6 +123,12 @@ def fork_the_ranks():
     subprocess.Popen = start
 
 
+@cache
+def export_here(folder):
+    """A router starts a new interpreter for this, to keep out libraries that this process has already."""
+    return json.loads(describe_model(str(folder)))
+
+
 async def serve_calls(connection):
     host = Host(connection.recv())
     while True:
@@ -136,5 +145,6 @@ async def serve_calls(connection):
 
 if __name__ == "__main__":
     fork_the_ranks()
+    router.service.export_model = export_here
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
     asyncio.run(serve_calls(Connection(int(sys.argv[1]))))

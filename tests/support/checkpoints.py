@@ -90,6 +90,14 @@ def reference_tokens(folder, prompt_ids, count) -> list[int]:
     return output[0, prompt.shape[1] :].tolist()
 
 
+def is_reference_answer(folder, prompt_ids, answer) -> bool:
+    """Whether `reference_tokens` would give `answer`."""
+    given = torch.tensor([[*prompt_ids, *answer[:-1]]])
+    with torch.no_grad():
+        logits = _reference_model(Path(folder))(given, use_cache=False, logits_to_keep=len(answer)).logits[0]
+    return logits.argmax(1).tolist() == list(answer)
+
+
 def reference_logits(folder, token_ids) -> torch.Tensor:
     """`[len(token_ids), vocabulary]`, in float32."""
     with torch.no_grad():
