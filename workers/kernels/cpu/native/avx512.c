@@ -14,6 +14,7 @@
 #define NAME "avx512"
 #define LANES 16
 #define TILE_ROWS 12
+#define REGISTERS 32
 #define FMA _mm512_fmadd_ps
 #define ZERO_EXTEND(h) _mm512_cvtepu16_epi32((__m256i)(h))
 #define WIDEN_F16(h) _mm512_cvtph_ps((__m256i)(h))

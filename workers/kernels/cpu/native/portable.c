@@ -3,6 +3,7 @@
 #define LANES 4
 #define TILE_ROWS 6
 #else
+#define REGISTERS 32
 #define HIGH(pairs) (vec)((pairs) & 0xffff0000)
 #define DOT_PAIRS(a, b, acc) ((acc) + HIGH(a) * HIGH(b) + HIGH((a) << 16) * HIGH((b) << 16))
 #define SIGNED(a, from, width) ((ints)((bits)(a) << (32 - (from) - (width))) >> (32 - (width)))
@@ -14,6 +15,7 @@
 
 #if defined(__aarch64__) && LANES == 4
 #include <arm_neon.h>
+#define REGISTERS 32
 #define FMA(a, b, c) vfmaq_f32(c, a, b)
 #define WIDEN_F16(h) vcvt_f32_f16((float16x4_t)(h))
 #define IN_REGISTER(v) __asm__("" : "+w"(v))

@@ -28,6 +28,9 @@ typedef int8_t half_bytes __attribute__((vector_size(2 * LANES)));
 #define DOT_PRODUCTS 0
 #define DOT_BYTES(weights, x, acc) (acc)
 #endif
+#ifndef REGISTERS
+#define REGISTERS 16
+#endif
 #ifndef IN_REGISTER
 #define IN_REGISTER(v)
 #endif
@@ -125,7 +128,8 @@ INLINE ints start_sum(const char *record, long block, const long product) {
 }
 
 INLINE ints apply_zeros(ints started, ints zeros, const long product) {
-    return product == BYTES ? (ints)((words)started * (words)(zeros | zeros << 16)) : started * zeros;
+    if (product == BYTES) return (ints)((words)started * (words)(zeros | zeros << 16));
+    return (started - LIFT_BITS) * zeros + LIFT_BITS;
 }
 
 INLINE ints add_to_sum(ints sum, ints weights, ints x, const long product) {
@@ -138,8 +142,9 @@ INLINE ints add_to_sum(ints sum, ints weights, ints x, const long product) {
 
 INLINE vec end_sum(ints sum, const char *record, long block, const long product) {
     if (product == WORDS) return __builtin_convertvector(sum, vec);
-    const ints scale = splat_bits(((const Bytes *)record)->scales + block);
-    if (product == DOTS) return __builtin_convertvector(sum, vec) * (vec)scale;
+    const Bytes *from = (const Bytes *)record;
+    const ints scale = splat_bits(from->scales + block);
+    if (product == DOTS) return FMA((vec)sum, (vec)scale, splat(from->drops[block])); /* It began at LIFT. */
     return __builtin_convertvector((ints)MADD_WORDS(sum, scale), vec);
 }
 
@@ -181,10 +186,15 @@ INLINE void integer_row(float *sums, const Linear *job, long row, const char *co
     memcpy(sums, totals, sizeof totals);
 }
 
+#define SUM_AT(i) ((i) / 2 * COLUMNS + (i) % 2 * LANES)
+
 /* Adds `rows` records times one panel of the slice to `sums`. */
 INLINE void integer_tile(float *sums, const char *records, Unpacked *slice, long panel, const int rows,
                          const long product) {
-    const int steps = BLOCK / PER_LANE(product);
+    const int steps = BLOCK / PER_LANE(product), holds_totals = REGISTERS >= 32;
+    vec totals[INTEGER_ROWS][2];
+    if (holds_totals)
+        UNROLLED (int i = 0; i < 2 * rows; i++) totals[i / 2][i % 2] = load(sums, SUM_AT(i), F32);
     for (long block = 0; block < slice->blocks;) {
         ints acc[INTEGER_ROWS][2];
         UNROLLED (int r = 0; r < rows; r++)
@@ -206,17 +216,21 @@ INLINE void integer_tile(float *sums, const char *records, Unpacked *slice, long
                 }
             }
         } while (++block < slice->blocks && product == WORDS && block & (slice->run - 1));
-        __asm__("" ::: "memory"); /* There are no registers left for `sums`. */
+        __asm__("" ::: "memory"); /* There are no registers left to load anything early. */
         UNROLLED (int r = 0; r < rows; r++) {
             const char *record = records + r * RECORD(product);
             const vec ended[2] = {end_sum(acc[r][0], record, block - 1, product),
                                   end_sum(acc[r][1], record, block - 1, product)};
             UNROLLED (int v = 0; v < 2; v++) {
-                const long at = r * COLUMNS + v * LANES;
-                store(sums, at, F32, FMA(ended[v], slice->scales[block - 1][2 * panel + v], load(sums, at, F32)));
+                const long at = SUM_AT(2 * r + v);
+                const vec scale = slice->scales[block - 1][2 * panel + v];
+                if (holds_totals) totals[r][v] = FMA(ended[v], scale, totals[r][v]);
+                else store(sums, at, F32, FMA(ended[v], scale, load(sums, at, F32)));
             }
         }
     }
+    if (holds_totals)
+        UNROLLED (int i = 0; i < 2 * rows; i++) store(sums, SUM_AT(i), F32, totals[i / 2][i % 2]);
 }
 
 INLINE void unpack_integers(Unpacked *to, const char *codes, const long type, const long product) {

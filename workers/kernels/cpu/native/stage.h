@@ -14,7 +14,12 @@ typedef struct {
 typedef struct {
     int8_t x[SLICE];
     uint32_t scales[BLOCKS], offsets[BLOCKS];
+    float drops[BLOCKS]; /* -LIFT * scale, which is exact */
 } Bytes;
+
+/* Floats near LIFT are one apart, so adding a small integer to its bits adds that much to its value. */
+#define LIFT 0x1.8p23f
+enum { LIFT_BITS = 0x4b400000 };
 
 /* Where the dot product wants unsigned weights, this is added to signed ones. */
 #ifndef INT8_MIDDLE
@@ -47,16 +52,14 @@ INLINE float largest_size(const float *x, long count) {
 
 INLINE int32_t nearest(float x) {
     uint32_t whole;
-    x += 0x1.8p23f;
-    return memcpy(&whole, &x, 4), whole - 0x4b400000;
+    x += LIFT;
+    return memcpy(&whole, &x, 4), whole - LIFT_BITS;
 }
 
 /* BYTES sums in 16 bits, two to a column, so its scale and offset come as pairs. DOTS sums in 32. */
-INLINE void round_block(Bytes *restrict to, long block, const float *restrict x, float per_unit,
+INLINE void round_block(Bytes *restrict to, long block, const float *restrict x, int32_t scale, float factor,
                         const Matrix *matrix) {
-    const float units = largest_size(x, BLOCK) * per_unit;
-    const int32_t scale = units < 127.f * INT16_MAX ? (int32_t)(units / 127) + 1 : INT16_MAX;
-    const float factor = per_unit / scale, float_scale = scale;
+    const float float_scale = scale;
     int32_t rounded[BLOCK], sums[4] = {0};
     for (int i = 0; i < BLOCK; i++) rounded[i] = nearest(x[i] * factor);
     _Pragma("GCC unroll 1") for (int i = 0; i < BLOCK; i++) to->x[block * BLOCK + i] = rounded[i];
@@ -64,9 +67,14 @@ INLINE void round_block(Bytes *restrict to, long block, const float *restrict x,
         for (int j = 0; j < 4; j++) sums[j] += rounded[i + j];
     const int32_t zero = matrix->zeros ? 1 : MIDDLE(matrix->type);
     const uint32_t low = -zero * (sums[0] + sums[1]), high = -zero * (sums[2] + sums[3]);
-    to->offsets[block] = matrix->product == BYTES ? (low & 0xffff) | high << 16 : low + high;
-    if (matrix->product == BYTES) to->scales[block] = scale * 0x10001;
-    else memcpy(to->scales + block, &float_scale, 4);
+    if (matrix->product == BYTES) {
+        to->offsets[block] = (low & 0xffff) | high << 16;
+        to->scales[block] = scale * 0x10001;
+    } else {
+        to->offsets[block] = low + high + LIFT_BITS;
+        to->drops[block] = -LIFT * float_scale;
+        memcpy(to->scales + block, &float_scale, 4);
+    }
 }
 
 OUTLINE void stage_integers(const Linear *job, long row, const char *from, long type) {
@@ -78,14 +86,30 @@ OUTLINE void stage_integers(const Linear *job, long row, const char *from, long 
         read_row(copy, from, inputs, type), x = copy;
         memset(copy + inputs, 0, (padded - inputs) * sizeof(float));
     }
-    const float unit = largest_size(x, padded) / (words ? INT16_MAX : 127 * INT16_MAX);
+    /* Each stage has its own loop over the blocks, so that one block's latency hides behind the next's. */
+    const long blocks = words ? 0 : padded / BLOCK;
+    float sizes[blocks + LANES], factors[blocks + LANES];
+    int32_t scales[blocks + LANES];
+    store(sizes, blocks, F32, splat(0));
+    for (long b = 0; b < blocks; b++) sizes[b] = largest_size(x + b * BLOCK, BLOCK);
+    const float unit = words ? largest_size(x, padded) / INT16_MAX : largest_size(sizes, blocks) / (127 * INT16_MAX);
     const float per_unit = unit > 1e-37f ? 1 / unit : 0;
     units_of(job)[row] = job->matrix.type == FP4 ? unit / 2 : unit; /* FP4 is doubled to make it whole. */
-    for (long start = 0; start < padded; start += SLICE, x += SLICE) {
-        void *record = record_at(job, row, start);
-        const long depth = MIN(SLICE, padded - start);
-        if (words) for (long i = 0; i < depth; i++) ((Words *)record)->x[i] = nearest(x[i] * per_unit);
-        else for (long b = 0; b < depth / BLOCK; b++) round_block(record, b, x + b * BLOCK, per_unit, &job->matrix);
+    for (long b = 0; b < blocks; b += LANES) {
+        const vec least = load(sizes, b, F32) * per_unit / 127.f, most = splat(INT16_MAX - 1);
+        const ints scale = __builtin_convertvector(choose(least < most, least, most), ints) + 1;
+        memcpy(scales + b, &scale, sizeof scale);
+        store(factors, b, F32, per_unit / __builtin_convertvector(scale, vec));
+    }
+    for (long b = 0; b < blocks; b += BLOCKS) {
+        Bytes *record = (Bytes *)record_at(job, row, b * BLOCK);
+        for (long i = b; i < MIN(blocks, b + BLOCKS); i++)
+            round_block(record, i - b, x + i * BLOCK, scales[i], factors[i], &job->matrix);
+    }
+    for (long start = 0; words && start < padded; start += SLICE) {
+        Words *record = (Words *)record_at(job, row, start);
+        for (long i = 0, depth = MIN(SLICE, padded - start); i < depth; i++)
+            record->x[i] = nearest(x[start + i] * per_unit);
     }
 }
 
