@@ -162,8 +162,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition), *table = PyList_New(build_count);
     for (long i = 0; table && i < build_count; i++) {
         const Build *build = builds[i];
-        PyList_SetItem(table, i,
-                       Py_BuildValue("slll", build->name, build->task_columns, build->takes_pairs, build->products));
+        PyList_SetItem(table, i, Py_BuildValue("slll", build->name, build->task_columns, build->takes_pairs,
+                                               build->products));
     }
     PyObject *replayed = PyList_New(KERNEL_COUNT);
     for (long i = 0; replayed && i < KERNEL_COUNT; i++)

@@ -90,7 +90,8 @@ INLINE void unpack_floats(float *to, const char *codes, const Matrix *matrix, lo
         load_scales(scales, matrix, at);
         UNROLLED (int v = 0; v < VECTORS; v++) {
             scales[v] *= type == FP4 ? 0.5f : SHORTFALL(type);
-            zeros[v] = type == INT4 && matrix->zeros ? load_zeros(matrix, at + v * LANES) : MIDDLE(INT4) + (ints){0};
+            zeros[v] = MIDDLE(INT4) + (ints){0};
+            if (type == INT4 && matrix->zeros) zeros[v] = load_zeros(matrix, at + v * LANES);
         }
         for (long end = MIN(depth, (group + 1) * matrix->group - start); k < end; k++) {
             const char *line = codes + CODE_BYTES(type, k * COLUMNS);
@@ -108,7 +109,8 @@ INLINE void unpack_floats(float *to, const char *codes, const Matrix *matrix, lo
 
 /* Vector `v` of a step's weights, as the product's instruction takes them. */
 INLINE ints load_weights(const char *codes, long step, const int v, const long type, const long product) {
-    const char *from = codes + (step * CODE_BYTES(type, VECTORS) + CODE_BYTES(type, v)) * LANES * PER_LANE(product);
+    const long vector = step * CODE_BYTES(type, VECTORS) + CODE_BYTES(type, v);
+    const char *from = codes + vector * LANES * PER_LANE(product);
     half_bytes narrow;
     if (product == WORDS) return memcpy(&narrow, from, sizeof narrow), (ints)BYTES_TO_WORDS(narrow);
     const bits all = (bits)load(from, 0, F32);
@@ -200,8 +202,9 @@ INLINE void integer_tile(float *sums, const char *records, Unpacked *slice, long
         UNROLLED (int r = 0; r < rows; r++)
             acc[r][0] = acc[r][1] = start_sum(records + r * RECORD(product), block, product);
         if (product != WORDS && slice->has_zeros)
-            UNROLLED (int i = 0; i < 2 * rows; i++)
-                acc[i / 2][i % 2] = apply_zeros(acc[i / 2][i % 2], slice->zeros[block][2 * panel + i % 2], product);
+            UNROLLED (int r = 0; r < rows; r++)
+                UNROLLED (int v = 0; v < 2; v++)
+                    acc[r][v] = apply_zeros(acc[r][v], slice->zeros[block][2 * panel + v], product);
         do {
             prefetch_some(slice);
             const ints (*weights)[2] = slice->weights[panel] + block * steps;
@@ -244,7 +247,8 @@ INLINE void unpack_integers(Unpacked *to, const char *codes, const long type, co
 INLINE void integer_tiles(float *sums, const char *records, Unpacked *slice, long rows, const long product) {
     for (long count; rows; rows -= count, sums += count * COLUMNS, records += count * RECORD(product)) {
         count = rows > 8 ? INTEGER_ROWS : rows > INTEGER_ROWS ? 4 : rows;
-        UP_TO_6(0, count, for (long p = 0; p < PANELS; p++) integer_tile(sums + p * PANEL, records, slice, p, N, product))
+        UP_TO_6(0, count, for (long p = 0; p < PANELS; p++)
+            integer_tile(sums + p * PANEL, records, slice, p, N, product))
     }
 }
 
@@ -276,7 +280,8 @@ OUTLINE void multiply_integers(float *sums, const Linear *job, long first, long 
     }
 }
 
-OUTLINE void multiply_row(float *sums, const Linear *job, long row, long rows, const char *codes, long group_at) {
+OUTLINE void multiply_row(float *sums, const Linear *job, long row, long rows, const char *codes,
+                          long group_at) {
     const long type = job->matrix.type, product = job->matrix.product;
 #define ROW(type, product) integer_row(sums, job, row, codes, group_at, type, product)
     if (MADD_PRODUCTS && product == WORDS) ROW(INT8, WORDS);

@@ -78,7 +78,8 @@ static const char *plan_replay(const Build *build, const Replay *step, ReplayPla
         case ROPE: {
             Rope *job = &op->rope;
             job->positions = step->positions, job->slots = step->slots, job->tokens = rows;
-            if (!checked || checked->cache.pages != job->cache.pages || checked->max_positions != job->max_positions)
+            if (!checked || checked->cache.pages != job->cache.pages ||
+                checked->max_positions != job->max_positions)
                 fault = token_fault(checked = job);
             PHASE(build->rope, *job, rows);
             break;
@@ -88,7 +89,8 @@ static const char *plan_replay(const Build *build, const Replay *step, ReplayPla
             job->sequences = step->sequences, job->tokens = rows;
             if (!blocked || blocked->cache.pages != job->cache.pages || group_of(blocked) != group_of(job)) {
                 if ((fault = sequence_fault(blocked = job))) break;
-                if (!(plan->blocks[plan->block_lists++] = query_blocks(job, &block_count))) fault = "out of memory";
+                plan->blocks[plan->block_lists] = query_blocks(job, &block_count);
+                if (!plan->blocks[plan->block_lists++]) fault = "out of memory";
             }
             job->blocks = plan->blocks[plan->block_lists - 1];
             PHASE(build->attention, *job, block_count * job->cache.kv_heads);

@@ -53,7 +53,8 @@ INLINE void copy_slot(const Cache *cache, long plane, long slot, long head, char
     }
     char *key = tile + slot % PAGE * KEY_BYTES(cache->type);
     if (cache->type == FP8) {
-        for (long d = 0; d < dim; d++) *(to_cache ? key + d * PAGE : row + d) = to_cache ? row[d] : key[d * PAGE];
+        for (long d = 0; d < dim; d++)
+            *(to_cache ? key + d * PAGE : row + d) = to_cache ? row[d] : key[d * PAGE];
         return;
     }
     _Pragma("GCC unroll 4") for (long byte = 0; byte < dim * size; byte += 4)

@@ -92,7 +92,8 @@ OUTLINE void stage_integers(const Linear *job, long row, const char *from, long 
     int32_t scales[blocks + LANES];
     store(sizes, blocks, F32, splat(0));
     for (long b = 0; b < blocks; b++) sizes[b] = largest_size(x + b * BLOCK, BLOCK);
-    const float unit = words ? largest_size(x, padded) / INT16_MAX : largest_size(sizes, blocks) / (127 * INT16_MAX);
+    const float largest = words ? largest_size(x, padded) : largest_size(sizes, blocks);
+    const float unit = largest / (words ? INT16_MAX : 127 * INT16_MAX);
     const float per_unit = unit > 1e-37f ? 1 / unit : 0;
     units_of(job)[row] = job->matrix.type == FP4 ? unit / 2 : unit; /* FP4 is doubled to make it whole. */
     for (long b = 0; b < blocks; b += LANES) {
