@@ -19,6 +19,10 @@ from workers.kernels.quantized import QuantizedWeight
 Linear = Callable[[Tensor], Tensor]
 
 
+class MixedPrecisionLinear:
+    """A `Linear` that takes float32 at no cost, whatever its weight's type, and then gives float32."""
+
+
 class FusingLinear(ABC):
     """A `Linear` that quantises its input, and can do so inside the kernel that makes that input."""
 

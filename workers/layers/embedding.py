@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.sharding import vocab_width
+from workers.kernels.interface import MixedPrecisionLinear
 from workers.layers.context import BuildContext
 from workers.layers.linear import Axis, Projection
 from workers.layers.parallel import all_gather_columns, all_reduce
@@ -53,7 +54,8 @@ class OutputHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """`[R, hidden] -> [R, vocabulary]`, whole on every rank."""
-        logits = self._linear(hidden)
+        # bfloat16 would round a likely token's logit by up to a sixteenth.
+        logits = self._linear(hidden.float() if isinstance(self._linear, MixedPrecisionLinear) else hidden)
         if self._group is None:
             return logits
         if logits.shape[1] < self._width:

@@ -90,9 +90,10 @@ def test_old_rope_spelling(tmp_path, scaling):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.01)])
 def test_half_precision_stays_close(folders, dtype, tolerance):
-    logits = chunked_logits(poisoned_runner(folders["qwen3"], dtype=dtype), PROMPTS[-1])
-    expected = reference_logits(folders["qwen3"], PROMPTS[-1])
-    assert logits.dtype == getattr(torch, dtype)
+    runner = poisoned_runner(folders["qwen3"], dtype=dtype)
+    logits, expected = chunked_logits(runner, PROMPTS[-1]), reference_logits(folders["qwen3"], PROMPTS[-1])
+    assert runner.dtype == runner.cache.tensor.dtype == getattr(torch, dtype)
+    assert logits.dtype == torch.float32
     assert (logits - expected).norm() < tolerance * expected.norm()
 
 

@@ -9,7 +9,7 @@ from workers.kernels.cpu import jobs, library
 from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.jobs import PackedMatrix
 from workers.kernels.cpu.library import PAIRS, address, type_code
-from workers.kernels.interface import Linear
+from workers.kernels.interface import Linear, MixedPrecisionLinear
 from workers.kernels.recording import recordable
 
 _NOT_QUANTIZED = (0,) * 5  # the last fields of the C struct `Matrix`
@@ -46,7 +46,7 @@ def pack(
 
 
 @dataclass(frozen=True, slots=True)
-class PackedLinear:
+class PackedLinear(MixedPrecisionLinear):
     build: int
     matrix: PackedMatrix
 
