@@ -87,7 +87,8 @@ def end_log_monitor() -> None:
     """It polls every log file ten times a second, to forward lines that Baton does not ask for."""
     from ray._private import worker
 
-    worker._global_node.kill_log_monitor(check_alive=False)
+    node: Any = worker._global_node
+    node.kill_log_monitor(check_alive=False)
 
 
 def temp_dir_option(folder: Path) -> dict[str, Any]:

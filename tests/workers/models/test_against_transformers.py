@@ -93,8 +93,14 @@ def test_half_precision_stays_close(folders, dtype, tolerance):
     runner = poisoned_runner(folders["qwen3"], dtype=dtype)
     logits, expected = chunked_logits(runner, PROMPTS[-1]), reference_logits(folders["qwen3"], PROMPTS[-1])
     assert runner.dtype == runner.cache.tensor.dtype == getattr(torch, dtype)
-    assert logits.dtype == torch.float32
     assert (logits - expected).norm() < tolerance * expected.norm()
+
+
+def test_the_packed_head_does_not_round_its_logits(folders):
+    # In bfloat16 some processors give the head to oneDNN.
+    logits = chunked_logits(poisoned_runner(folders["qwen3"], dtype="float16"), PROMPTS[-1])
+    assert logits.dtype == torch.float32
+    assert (logits != logits.half()).any()
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
