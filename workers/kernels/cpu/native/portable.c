@@ -20,14 +20,18 @@
 #define FMA(a, b, c) vfmaq_f32(c, a, b)
 #define WIDEN_F16(h) vcvt_f32_f16((float16x4_t)(h))
 #define IN_REGISTER(v) __asm__("" : "+w"(v))
-/* Python asks for `sdot` only where the processor has it. It takes signed weights. */
-#define INT8_MIDDLE 0
+/* Python asks for `sdot` only where the processor has it. clang assembles it only if the target has it. */
+#ifdef __ARM_FEATURE_DOTPROD
+#define SDOT "sdot"
+#elif !defined(__clang__)
+#define SDOT ".arch armv8.2-a+dotprod\n sdot"
+#endif
+#endif
+
+#ifdef SDOT
+#define INT8_MIDDLE 0 /* It takes signed weights. */
 #define DOT_BYTES(a, b, acc)                                                                              \
-    ({                                                                                                    \
-        ints dot = acc;                                                                                   \
-        __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(dot) : "w"(a), "w"(b));      \
-        dot;                                                                                              \
-    })
+    ({ ints dot = acc; __asm__(SDOT " %0.4s, %1.16b, %2.16b" : "+w"(dot) : "w"(a), "w"(b)); dot; })
 #endif
 
 #define BUILD portable_build

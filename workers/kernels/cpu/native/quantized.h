@@ -43,7 +43,7 @@ enum { VECTORS = COLUMNS / LANES, INTEGER_ROWS = 6, SLICES_AHEAD = 2, ROW_AHEAD 
 #define EACH_INTEGER_CODE(type, call) { WHEN(INT8, type, call) WHEN(INT4, type, call) WHEN(FP4, type, call) }
 #define EACH_INTEGER_PRODUCT(product, call)                                                                \
     if (MADD_PRODUCTS) { WHEN(WORDS, product, call) WHEN(BYTES, product, call) }                           \
-    if (DOT_PRODUCTS) WHEN(DOTS, product, call)
+    if (DOT_PRODUCTS != 0) WHEN(DOTS, product, call)
 #define CODE_BYTES(type, count) ((long)(type) >= INT4 ? (count) / 2 : (count))
 #define PER_LANE(product) ((product) == WORDS ? 2 : 4)
 
@@ -286,7 +286,7 @@ OUTLINE void multiply_row(float *sums, const Linear *job, long row, long rows, c
 #define ROW(type, product) integer_row(sums, job, row, codes, group_at, type, product)
     if (MADD_PRODUCTS && product == WORDS) ROW(INT8, WORDS);
     if (MADD_PRODUCTS && product == BYTES) { WHEN(INT4, type, ROW(N, BYTES)) WHEN(FP4, type, ROW(N, BYTES)) }
-    if (DOT_PRODUCTS && product == DOTS) EACH_INTEGER_CODE(type, ROW(N, DOTS))
+    if (DOT_PRODUCTS != 0 && product == DOTS) EACH_INTEGER_CODE(type, ROW(N, DOTS))
 }
 
 /* As `multiply_floats`. `sums` starts at zero. */
