@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.config.settings import Settings
-from cluster.model.transfer_budget import MAX_NCCL_CHANNELS, channel_budget
+from cluster.model.transfer_budget import MAX_NCCL_CHANNELS, MIN_NCCL_CHANNELS, channel_budget
 from tests.workers.kv_transfer.rig import Rig
 
 
@@ -22,10 +22,24 @@ def fallbacks(worker):
 
 def test_a_pool_that_grows_after_start_up_still_gets_nccl(rig):
     prefill = rig.add("prefill", channels=channel_budget(Settings(prefill=1, decode=1), "prefill"))
-    decodes = [rig.add("decode") for _ in range(MAX_NCCL_CHANNELS)]
+    decodes = [rig.add("decode") for _ in range(MIN_NCCL_CHANNELS)]
     rig.connect()
     assert prefill.transports() == {decode.id: "nccl" for decode in decodes}
     assert not rig.requests
+
+
+@pytest.mark.parametrize(
+    ("pools", "for_prefill", "for_decode"),
+    [
+        ({"prefill": "4:12", "decode": 9, "tp": 2}, 9, 12),
+        ({"prefill": 10, "decode": 5, "decode_tp": 2}, 10, 10),
+        ({"prefill": 5, "decode": 5, "prefill_tp": 3, "decode_tp": 2}, 10, 10),
+        ({"prefill": "1:100", "decode": 1}, MIN_NCCL_CHANNELS, MAX_NCCL_CHANNELS),
+    ],
+)
+def test_a_rank_has_channels_for_the_other_pool_at_its_largest(pools, for_prefill, for_decode):
+    settings = Settings(**pools)
+    assert [channel_budget(settings, role) for role in ("prefill", "decode")] == [for_prefill, for_decode]
 
 
 def test_no_memory_is_set_aside_for_channels_that_cannot_exist():
