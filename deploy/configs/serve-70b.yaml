@@ -1,9 +1,9 @@
 # serve deploy deploy/configs/serve-70b.yaml
 # The cluster of several-nodes-70b.yaml, kept running by Ray Serve and reached through its proxies.
 # Start Ray on every node with BATON_API_KEY and HF_TOKEN in its environment.
-# The bounds surround 6 prefill workers and 1 decode worker, the best disaggregated layout in this simulation:
+# The bounds surround 10 prefill and 3 decode workers, the best layout in this simulation:
 #   baton plan meta-llama/Llama-3.3-70B-Instruct --gpu h100 --gpus 16 --trace AzureLLMInferenceTrace_conv.csv \
-#     --slo-ttft-ms 1000 --slo-tpot-ms 50 --effort 0.25
+#     --slo-ttft-ms 1000 --slo-tpot-ms 50 --quantization fp8 --kv-cache-dtype fp8 --max-model-len 32768
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
@@ -21,14 +21,16 @@ applications:
     args:  # Any change here restarts every replica.
       model: meta-llama/Llama-3.3-70B-Instruct
       device: cuda
-      tp: 2
-      decode_tp: 4
-      prefill: "4:8"  # Keep the quotes: to Serve's YAML reader, a bare 4:8 is 248.
-      decode: "1:2"
-      max_batch_size: 512
+      quantization: fp8
+      kv_cache_dtype: fp8
+      prefill_tp: 1
+      decode_tp: 2
+      prefill: "8:16"  # Keep the quotes: to Serve's YAML reader, a bare 8:16 is 496.
+      decode: "2:4"
+      max_step_tokens: 8192
       scale_down_delay: 600
-      max_model_len: 32768
+      max_model_len: 19456  # All that a prefill worker holds. With max_step_tokens: 2048, 32768 fits.
       routers: 2
     deployments:
       - name: control-plane
-        user_config: {}  # Bounds given here, such as {decode: "2:3"}, apply with no restart.
+        user_config: {}  # Bounds given here, such as {decode: "3:4"}, apply with no restart.

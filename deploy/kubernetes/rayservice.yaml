@@ -1,9 +1,9 @@
 # Llama 3.3 70B on KubeRay 1.6 or later. Push the image of deploy/Dockerfile, put its name below, then:
 #   kubectl create secret generic baton --from-literal=HF_TOKEN=... --from-literal=BATON_API_KEY=...
 #   kubectl apply -f deploy/kubernetes/rayservice.yaml
-# The bounds surround 6 prefill workers and 1 decode worker, the best disaggregated layout in this simulation:
+# The bounds surround 10 prefill and 3 decode workers, the best layout in this simulation:
 #   baton plan meta-llama/Llama-3.3-70B-Instruct --gpu h100 --gpus 16 --trace AzureLLMInferenceTrace_conv.csv \
-#     --slo-ttft-ms 1000 --slo-tpot-ms 50 --effort 0.25
+#     --slo-ttft-ms 1000 --slo-tpot-ms 50 --quantization fp8 --kv-cache-dtype fp8 --max-model-len 32768
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -38,16 +38,18 @@ spec:
         args:  # Any change here restarts every replica.
           model: meta-llama/Llama-3.3-70B-Instruct
           device: cuda
-          tp: 2
-          decode_tp: 4
-          prefill: "2:8"  # Keep the quotes: a bare 2:8 may be read as 128.
-          decode: "1:2"
-          max_batch_size: 512
+          quantization: fp8
+          kv_cache_dtype: fp8
+          prefill_tp: 1
+          decode_tp: 2
+          prefill: "4:16"  # Keep the quotes: a bare 4:16 may be read as 256.
+          decode: "2:4"
+          max_step_tokens: 8192
           scale_down_delay: 600
-          max_model_len: 32768
+          max_model_len: 19456  # All that a prefill worker holds. With max_step_tokens: 2048, 32768 fits.
         deployments:
           - name: control-plane
-            user_config: {}  # Bounds given here, such as {prefill: "4:8"}, apply with no restart.
+            user_config: {}  # Bounds given here, such as {prefill: "8:16"}, apply with no restart.
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -100,7 +102,7 @@ spec:
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
     workerGroupSpecs:
-      # A pod takes a whole node, so that NCCL can use NVLink between its four workers as well as inside each.
+      # A pod takes a whole node, so that NCCL can use NVLink between its workers as well as inside each.
       - groupName: gpu
         replicas: 1
         minReplicas: 1

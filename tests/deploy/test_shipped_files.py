@@ -24,12 +24,12 @@ from cluster.config.file import read_config
 from cluster.config.parsing import parse_settings
 from cluster.errors import SetupError
 from cluster.model import memory
-from cluster.model.spec import read_model_spec
 from deploy import app
 from deploy.cli.fit import WorkerFit
 from deploy.ray import private
 from loadgen.simulation.cost.cards import CARDS
 from tests.support.checkpoints import LLAMA_70B, config_folder
+from workers.models.loader import read_supported_spec
 from workers.process.driver import Gpus
 
 DEPLOY = Path(deploy.__file__).parent
@@ -76,7 +76,8 @@ def test_the_laptop_config():
     ],
 )
 def test_each_70b_worker_has_room_for_its_context_on_h100s(tmp_path, name, fewest_gpus, most_gpus):
-    settings, spec = settings_of(name), read_model_spec(config_folder(tmp_path, LLAMA_70B))
+    settings, folder = settings_of(name), config_folder(tmp_path, LLAMA_70B)
+    spec = read_supported_spec(folder, settings.quantization, settings.kv_cache_dtype, on_gpu=True)
     gpus = [[settings.tp_of(role) * size for size in bounds] for role, bounds in settings.bounds.items()]
     assert [sum(ends) for ends in zip(*gpus, strict=True)] == [fewest_gpus, most_gpus]
     for role in settings.pools:
@@ -94,7 +95,7 @@ def test_serve_accepts_its_configs(name):
     assert application.import_path == f"{app.__name__}:{app.build.__name__}"
     built = deployments(application.args)
     assert {override.name for override in application.deployments} <= built.keys()
-    assert [built[role].ray_actor_options["num_gpus"] for role in ("prefill", "decode")] == [2, 4]
+    assert [built[role].ray_actor_options["num_gpus"] for role in ("prefill", "decode")] == [1, 2]
 
 
 @pytest.mark.parametrize(

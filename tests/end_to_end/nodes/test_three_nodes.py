@@ -102,7 +102,9 @@ def test_serve_deploy_with_two_routers_and_workers_of_two_gpus(nodes, tiny_model
     application |= {"name": "resident", "import_path": "declared_gpus:build"}
     application["args"] |= {"model": str(tiny_model), "dtype": "float32", "prefill": 1, "decode": 2}
     application["args"] |= {"max_model_len": 2048, "kv_tokens": 16_384, "disaggregate": "always"}
-    del application["args"]["device"], application["args"]["decode_tp"]
+    application["args"] |= {"prefill_tp": 2, "max_step_tokens": 2048}
+    for key in ("device", "quantization", "kv_cache_dtype"):  # The answers must equal float32's.
+        del application["args"][key]
     nodes.serve_deploy(config)
 
     clients = [nodes.client(machine.addresses["front"]) for machine in nodes.machines]
