@@ -15,7 +15,8 @@ def test_one_rank_is_timed_beside_the_measured_rates(tmp_path, monkeypatch):
     run = CliRunner().invoke(app, ["engine", "--shape", "70b-tp2", "--out", str(out)])
     assert run.exit_code == 0, run.output
     assert NO_GPU in run.output
-    _, part = json.loads(out.read_text())["parts"]
+    _, part, quantised = json.loads(out.read_text())["parts"]
+    assert (part["name"], quantised["name"]) == ("engine-70b-tp2", "engine-70b-tp2-fp8")
     found = {finding["name"]: finding["values"] for finding in part["findings"]}
     assert found["model"]["shape"] == "a tiny stand-in"
 
