@@ -61,6 +61,13 @@ INLINE void add_pairs(vec acc[][2], const float *x, vec left, vec right, const i
 /* The bytes of a panel for each step along its depth. */
 #define LINE(type) (PANEL * ((type) == PAIRS ? 4 : SIZE(type)))
 
+/* A tile of twelve rows is long enough as it is, and gcc spills its sums if it is unrolled. */
+#if TILE_ROWS == 12
+#define ALONG_DEPTH _Pragma("GCC unroll 1") for
+#else
+#define ALONG_DEPTH _Pragma("GCC unroll 2") for
+#endif
+
 /* Adds `rows` rows of x times `panels` panels to `sums`. Prefetches `step` bytes an input from `ahead`. */
 INLINE void linear_tile(float *sums, const float *x, const char *weights, long depth, const char *ahead,
                         long step, const int rows, const int panels, const long type) {
@@ -70,7 +77,7 @@ INLINE void linear_tile(float *sums, const float *x, const char *weights, long d
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < 2 * panels; v++)
             acc[v / 2][r][v % 2] = load(sums, r * COLUMNS + v * LANES, F32);
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++) {
+    ALONG_DEPTH (long k = 0; k < depth; k++) {
         UNROLLED (int p = 0; p < panels; p++) {
             UNROLLED (int byte = 0; byte < line; byte += 64)
                 __builtin_prefetch(ahead + p * depth * line + byte);
