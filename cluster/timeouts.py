@@ -49,11 +49,13 @@ TICK_S = 1.0 * _SCALE
 MOVE_AFTER_S = 8.0 * _SCALE
 # The transfer of one KV chunk may take this long. Time spent waiting for a buffer does not count.
 TRANSFER_TIMEOUT_S = 20.0 * _DEADLINE_SCALE
-# A new worker waits this long for connections to its peers, and then takes requests without them.
+# A new worker waits this long for its next connection to a peer, and then takes requests without it.
 PEER_WAIT_S = 10.0 * _DEADLINE_SCALE
 # How often a worker looks after its connections, and how soon it repeats an attempt that failed.
 TEND_EVERY_S = 1.0 * _SCALE
 REDIAL_S = 5.0 * _SCALE
+# How long two workers leave NCCL alone after it first failed to connect them.
+NCCL_RETRY_S = 60.0 * _DEADLINE_SCALE
 # A connection that has carried no KV for this long is idle.
 IDLE_CONNECTION_S = 60.0 * _SCALE
 

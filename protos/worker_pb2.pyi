@@ -13,10 +13,12 @@ class Fallback(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FALLBACK_DISABLED: _ClassVar[Fallback]
     FALLBACK_SHARED_GPU: _ClassVar[Fallback]
     FALLBACK_NO_ROOM: _ClassVar[Fallback]
+    FALLBACK_NCCL_FAILED: _ClassVar[Fallback]
 FALLBACK_NONE: Fallback
 FALLBACK_DISABLED: Fallback
 FALLBACK_SHARED_GPU: Fallback
 FALLBACK_NO_ROOM: Fallback
+FALLBACK_NCCL_FAILED: Fallback
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "renewals", "local_prefills", "recalls", "serial")
@@ -255,12 +257,14 @@ class PeersRequest(_message.Message):
     def __init__(self, addresses: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PeersReply(_message.Message):
-    __slots__ = ("unconnected", "refusal")
+    __slots__ = ("unconnected", "refusal", "pausing")
     UNCONNECTED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    PAUSING_FIELD_NUMBER: _ClassVar[int]
     unconnected: _containers.RepeatedScalarFieldContainer[str]
     refusal: str
-    def __init__(self, unconnected: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ...) -> None: ...
+    pausing: bool
+    def __init__(self, unconnected: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., pausing: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
     __slots__ = ("offer", "terms", "connect", "chunk", "confirm", "close")

@@ -28,6 +28,9 @@ SENDER, RECEIVER = 0, 1
 NCCL_POLL_S = 0.0002
 PROBE = list(range(16))
 NO_TIMEOUT = timedelta(days=1)
+# In transfer timeouts. A send also waits until the receiver has room, or has connected to another peer. The
+# group's own timeout is longer still, so that a channel notices a stall before torch's watchdog does.
+NCCL_SEND_PATIENCE, NCCL_GROUP_PATIENCE = 5, 10
 
 Ended = Callable[[str], None]  # It takes the failure, or the empty string.
 
@@ -129,8 +132,7 @@ class NcclChannel(Channel):
     def _probe(self, store_address: str) -> None:
         """torch makes the communicator, and NCCL loads its kernel, at the first transfer."""
         device = self._endpoint.staging.device
-        # The group's own timeout is long, so that `_wait` notices a stall before torch's watchdog does.
-        self._join(store_address, device, 10 * TRANSFER_TIMEOUT_S)
+        self._join(store_address, device, NCCL_GROUP_PATIENCE * TRANSFER_TIMEOUT_S)
         probe = torch.tensor(PROBE if self._endpoint.sends else [0] * len(PROBE), dtype=torch.uint8).to(
             device
         )
@@ -140,10 +142,11 @@ class NcclChannel(Channel):
 
     def _wait(self, work: Work) -> None:
         """Polls, because a blocking wait for the GPU could not be interrupted."""
-        deadline = time.monotonic() + TRANSFER_TIMEOUT_S
+        limit_s = TRANSFER_TIMEOUT_S * (NCCL_SEND_PATIENCE if self._endpoint.sends else 1)
+        deadline = time.monotonic() + limit_s
         while not work.is_completed():
             if self._failure or time.monotonic() > deadline:
-                raise ChannelError(f"a transfer did not end in {TRANSFER_TIMEOUT_S:g} s")
+                raise ChannelError(f"a transfer did not end in {limit_s:g} s")
             time.sleep(NCCL_POLL_S)
         work.wait()  # It raises the operation's error, if there was one.
 

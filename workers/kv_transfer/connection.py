@@ -15,13 +15,21 @@ from functools import partial
 from cluster.timeouts import IDLE_CONNECTION_S
 from protos.admin_pb2 import KvChannel
 from protos.rank_pb2 import Connect, Operation, Transfer
-from protos.worker_pb2 import FALLBACK_NO_ROOM, FALLBACK_NONE, FALLBACK_SHARED_GPU, Fallback, PeerMessage
+from protos.worker_pb2 import (
+    FALLBACK_NCCL_FAILED,
+    FALLBACK_NO_ROOM,
+    FALLBACK_NONE,
+    FALLBACK_SHARED_GPU,
+    Fallback,
+    PeerMessage,
+)
 from workers.kv_transfer.order import Answers, LaunchOrder
 
 # Host memory is no surprise on a CPU or under `--kv-transfer host`, so FALLBACK_DISABLED has no text.
 FALLBACK_TEXT = {
     FALLBACK_SHARED_GPU: "the workers share a GPU",
     FALLBACK_NO_ROOM: "a worker has no room for another NCCL channel",
+    FALLBACK_NCCL_FAILED: "NCCL could not connect, which NCCL_DEBUG=WARN explains in the workers' logs",
 }
 
 _ids = itertools.count()
@@ -65,9 +73,13 @@ class Connection:
         return self.connected and not self.failure
 
     @property
+    def connecting(self) -> bool:
+        """Whether it is making its channels, or was when it failed."""
+        return self.launched and not self.connected
+
+    @property
     def in_flight(self) -> bool:
-        """Whether it is making its channels or carrying a chunk."""
-        return bool(self._chunks) or (self.launched and not self.connected)
+        return bool(self._chunks) or self.connecting
 
     @property
     def idle(self) -> bool:

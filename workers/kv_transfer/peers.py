@@ -1,6 +1,7 @@
 """What the sender and the receiver share: a worker's connections, and its budget of NCCL channels."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +9,23 @@ from dataclasses import dataclass
 import grpc
 
 from cluster.errors import BatonError
-from cluster.timeouts import TEND_EVERY_S
+from cluster.timeouts import NCCL_RETRY_S, TEND_EVERY_S
 from protos.admin_pb2 import KvChannel
 from protos.rank_pb2 import Operation, Send, Store, TransferEvent
-from protos.worker_pb2 import FALLBACK_NO_ROOM, Fallback, PeerMessage, PeersReply
+from protos.worker_pb2 import (
+    FALLBACK_NCCL_FAILED,
+    FALLBACK_NO_ROOM,
+    FALLBACK_NONE,
+    Fallback,
+    PeerMessage,
+    PeersReply,
+)
 from workers.kv_transfer.connection import FALLBACK_TEXT, Connection
 from workers.kv_transfer.order import LaunchOrder
 
 log = logging.getLogger(__name__)
+
+RETRY_GROWTH = 4  # A try that hangs stops both workers' engines, so tries must soon become rare.
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,14 @@ class NcclPolicy:
     gpu_ids: Sequence[str]  # of each rank, and empty strings if the worker does not use NCCL
     channels: int  # the most that a rank may have
     required: bool  # `--kv-transfer nccl`
+
+
+@dataclass(frozen=True)
+class _Backoff:
+    """How long to leave NCCL alone after it failed to connect to a peer."""
+
+    since: float
+    seconds: float
 
 
 class Peers(ABC):
@@ -34,6 +52,7 @@ class Peers(ABC):
         self._notify = notify
         self._connections: list[Connection] = []  # those that have not been closed, oldest first
         self._refusals: dict[str, str] = {}  # by peer
+        self._backoffs: dict[str, _Backoff] = {}  # by peer
 
     @abstractmethod
     def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
@@ -49,7 +68,11 @@ class Peers(ABC):
             self._tend(addresses)
             self._order.lock.wait_for(lambda: not unconnected(), TEND_EVERY_S)
             refusals = [self._refusals[peer_id] for peer_id in unconnected() if peer_id in self._refusals]
-            return PeersReply(unconnected=unconnected(), refusal=refusals[0] if refusals else "")
+            return PeersReply(
+                unconnected=unconnected(),
+                refusal=refusals[0] if refusals else "",
+                pausing=any(each.nccl and each.connecting for each in self._connections),
+            )
 
     def channels(self) -> list[KvChannel]:
         with self._order.lock:
@@ -62,6 +85,7 @@ class Peers(ABC):
 
     def _tend(self, addresses: Mapping[str, str]) -> None:
         self._refusals = {peer_id: text for peer_id, text in self._refusals.items() if peer_id in addresses}
+        self._backoffs = {peer_id: each for peer_id, each in self._backoffs.items() if peer_id in addresses}
 
     @abstractmethod
     def _handle(self, connection: Connection, message: PeerMessage) -> None:
@@ -96,6 +120,10 @@ class Peers(ABC):
         peer_id = connection.peer_id
         if connection.failure:
             self._connections.remove(connection)
+            if connection.nccl and connection.connecting:
+                last = self._backoffs.get(peer_id)
+                seconds = last.seconds * RETRY_GROWTH if last else NCCL_RETRY_S
+                self._backoffs[peer_id] = _Backoff(time.monotonic(), seconds)
             if connection.launched or not self._open_to(peer_id):  # A refused move to NCCL is routine.
                 harmless = connection.connected and not connection.in_flight
                 log.log(logging.INFO if harmless else logging.WARNING, "%s", connection.failure)
@@ -120,18 +148,26 @@ class Peers(ABC):
                 lacking -= holder.channels_per_rank
         return victims if lacking <= 0 else None
 
-    def _make_room(self, connection: Connection, *, evict: bool) -> bool:
+    def _backs_off(self, peer_id: str) -> bool:
+        backoff = self._backoffs.get(peer_id)
+        return backoff is not None and time.monotonic() < backoff.since + backoff.seconds
+
+    def _claim_nccl(self, connection: Connection, *, evict: bool) -> Fallback:
+        """Makes room for the connection's NCCL channels, or says why this worker will not."""
+        if self._backs_off(connection.peer_id):
+            return FALLBACK_NCCL_FAILED
         victims = self._in_the_way(connection.channels_per_rank, evict=evict)
         for victim in victims or ():
             victim.close(f"it was idle, and {connection.peer_id} needs its NCCL channels")
-        return victims is not None
+        return FALLBACK_NO_ROOM if victims is None else FALLBACK_NONE
 
     def _refuse(self, connection: Connection, fallback: Fallback) -> None:
         """Closes a connection that may not go through host memory."""
         reason = FALLBACK_TEXT.get(fallback, "a worker runs on a CPU or with --kv-transfer host")
         cause = f"it must use NCCL, but {reason}. With --kv-transfer auto, KV can go through host memory"
         connection.close(cause)
-        if fallback != FALLBACK_NO_ROOM:  # Room may come later.
+        # Room may come later, and a refused move to NCCL leaves the old connection open.
+        if fallback != FALLBACK_NO_ROOM and not self._open_to(connection.peer_id):
             self._refusals[connection.peer_id] = connection.failure
 
     def _wake_engine(self) -> None:

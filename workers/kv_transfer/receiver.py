@@ -18,17 +18,7 @@ from cluster.errors import InvalidRequest
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from protos import worker_pb2_grpc
 from protos.rank_pb2 import ChunkReceived, Copy, Operation, Send, Store, TransferEvent
-from protos.worker_pb2 import (
-    FALLBACK_DISABLED,
-    FALLBACK_NO_ROOM,
-    FALLBACK_NONE,
-    FALLBACK_SHARED_GPU,
-    Fallback,
-    KvChunk,
-    Offer,
-    PeerMessage,
-    Terms,
-)
+from protos.worker_pb2 import FALLBACK_DISABLED, FALLBACK_SHARED_GPU, Fallback, KvChunk, Offer, PeerMessage, Terms
 from workers.kv_cache.staging_space import StagingSpace
 from workers.kv_transfer.connection import Connection
 from workers.kv_transfer.order import Answers, LaunchOrder
@@ -88,7 +78,7 @@ class KvReceiver(Peers, worker_pb2_grpc.KvTransferServicer):
             return FALLBACK_DISABLED
         if any(theirs[route.source] == ours[route.target] for route in routes):
             return FALLBACK_SHARED_GPU
-        return FALLBACK_NONE if self._make_room(connection, evict=offer.busy) else FALLBACK_NO_ROOM
+        return self._claim_nccl(connection, evict=offer.busy)
 
     def _handle(self, connection: Connection, message: PeerMessage) -> None:
         kind = message.WhichOneof("kind")

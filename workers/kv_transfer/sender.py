@@ -13,7 +13,7 @@ from cluster import rpc
 from cluster.errors import InvalidRequest
 from cluster.timeouts import REDIAL_S
 from protos.rank_pb2 import ChunkSent, Copy, Operation, Send, Store, TransferEvent
-from protos.worker_pb2 import FALLBACK_NO_ROOM, KvChunk, Offer, PeerMessage
+from protos.worker_pb2 import FALLBACK_NCCL_FAILED, FALLBACK_NO_ROOM, KvChunk, Offer, PeerMessage
 from protos.worker_pb2_grpc import KvTransferStub
 from workers.kv_transfer.connection import Connection
 from workers.kv_transfer.order import LaunchOrder
@@ -71,9 +71,10 @@ class KvSender(Peers):
             match self._connections_to(peer_id):
                 case []:
                     self._dial(peer_id, addresses[peer_id], busy=False)
-                case [only] if only.is_open and only.fallback == FALLBACK_NO_ROOM:
+                case [only] if only.is_open and only.fallback in (FALLBACK_NO_ROOM, FALLBACK_NCCL_FAILED):
                     # KV keeps going through host memory until the new connection is open.
-                    if self._in_the_way(only.channels_per_rank, evict=not only.idle) is not None:
+                    has_room = self._in_the_way(only.channels_per_rank, evict=not only.idle) is not None
+                    if has_room and not self._backs_off(peer_id):
                         self._dial(peer_id, addresses[peer_id], busy=not only.idle, nccl_only=True)
 
     def _dial(self, peer_id: str, address: str, *, busy: bool, nccl_only: bool = False) -> None:
@@ -97,9 +98,8 @@ class KvSender(Peers):
         offer, terms = self._offers.pop(connection, None), message.terms
         if not offer or not message.HasField("terms"):
             raise InvalidRequest(f"the decode worker sent {message.WhichOneof('kind')} out of turn")
-        connection.peer_tp, connection.store_address, fallback = terms.tp, terms.store_address, terms.fallback
-        if not fallback and not self._make_room(connection, evict=offer.busy):
-            fallback = FALLBACK_NO_ROOM
+        connection.peer_tp, connection.store_address = terms.tp, terms.store_address
+        fallback = terms.fallback or self._claim_nccl(connection, evict=offer.busy)
         if terms.refused or (fallback and offer.nccl_only):
             self._refuse(connection, fallback)
             return

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from contextlib import suppress
 from typing import Self
 
@@ -43,9 +44,9 @@ class PeerList:
         """Waits until every peer has a connection, but not for ever, since one may be frozen."""
         if self._member.role not in _OTHER_POOL:
             return
-        missing = "the control plane"
+        missing, fewest = "the control plane", math.inf
         try:
-            async with asyncio.timeout(PEER_WAIT_S):
+            async with asyncio.timeout(PEER_WAIT_S) as patience:
                 # Of two workers that start together, the one that was listed last sees the other.
                 await self._listed.wait()
                 while missing:
@@ -53,6 +54,9 @@ class PeerList:
                     if reply.refusal:
                         raise SetupError(reply.refusal)
                     missing = ", ".join(reply.unconnected)
+                    if reply.pausing or len(reply.unconnected) < fewest:  # NCCL connects one peer at a time.
+                        patience.reschedule(asyncio.get_running_loop().time() + PEER_WAIT_S)
+                    fewest = min(fewest, len(reply.unconnected))
         except TimeoutError:
             log.warning("%s takes requests with no connection to %s yet", self._member.id, missing)
 

@@ -1,10 +1,14 @@
 """Which connections use NCCL, and what happens when a worker has no room for another channel."""
 
+import time
+from dataclasses import replace
+
 import pytest
 
 from cluster.config.settings import Settings
 from cluster.model.transfer_budget import MAX_NCCL_CHANNELS, MIN_NCCL_CHANNELS, channel_budget
 from tests.workers.kv_transfer.rig import Rig
+from workers.kv_transfer.channel import NcclChannel
 
 
 @pytest.fixture
@@ -126,3 +130,87 @@ def test_a_worker_that_must_use_nccl_fails_requests_while_it_has_no_room_and_the
     rig.kill(first)
     rig.connect()
     assert rig.serve(prefill, second) == ""
+
+
+class BrokenNccl:
+    """`tries` counts the prefill workers' tries to connect."""
+
+    def __init__(self, monkeypatch, *, hangs):
+        self.mended, self.tries, real_probe = False, 0, NcclChannel._probe
+
+        def probe(channel, store_address):
+            self.tries += channel._endpoint.sends
+            if self.mended:
+                return real_probe(channel, store_address)
+            if hangs:
+                channel._connect_ended.wait()
+            raise RuntimeError("unhandled system error")
+
+        monkeypatch.setattr(NcclChannel, "_probe", probe)
+        if hangs:
+            monkeypatch.setattr("workers.kv_transfer.channel.TRANSFER_TIMEOUT_S", 1)
+
+
+def let_pass(seconds, *workers):
+    for worker in workers:
+        with worker.order.lock:
+            for peer_id, backoff in worker.peers._backoffs.items():
+                worker.peers._backoffs[peer_id] = replace(backoff, since=backoff.since - seconds)
+
+
+def test_a_connect_that_hangs_is_given_up_for_host_memory(rig, monkeypatch):
+    nccl = BrokenNccl(monkeypatch, hangs=True)
+    prefill, decode = rig.add("prefill"), rig.add("decode")
+    rig.run_until(lambda: rig.introduce(prefill).pausing)
+    rig.connect()
+    assert rig.serve(prefill, decode) == ""
+    assert "NCCL could not connect" in fallbacks(prefill)[decode.id] == fallbacks(decode)[prefill.id]
+    assert not rig.introduce(prefill).pausing and nccl.tries == 1
+
+
+def test_nccl_is_tried_again_ever_more_rarely_while_kv_goes_through_host_memory(rig, monkeypatch, caplog):
+    nccl = BrokenNccl(monkeypatch, hangs=False)
+    prefill, decode = rig.add("prefill"), rig.add("decode")
+
+    def tries_after(seconds):
+        let_pass(seconds, prefill, decode)
+        rig.introduce(prefill)
+        rig.run_until(lambda: len(prefill.peers._connections) == len(decode.peers._connections) == 1)
+        assert rig.serve(prefill, decode) == ""
+        return nccl.tries
+
+    rig.connect()
+    assert "unhandled system error" in caplog.text
+    tries = nccl.tries
+    assert [tries_after(seconds) - tries for seconds in (0, 60, 60, 180)] == [0, 1, 1, 2]
+    nccl.mended = True
+    let_pass(960, prefill, decode)
+    rig.run_until(lambda: rig.introduce(prefill) and not fallbacks(prefill))
+    assert prefill.transports() == {decode.id: "nccl"} and rig.serve(prefill, decode) == ""
+
+
+@pytest.mark.parametrize("strict", ["prefill", "decode"])
+def test_a_worker_that_must_use_nccl_says_that_it_could_not_connect(rig, monkeypatch, strict):
+    BrokenNccl(monkeypatch, hangs=False)
+    prefill, decode = (rig.add(role, nccl_only=role == strict) for role in ("prefill", "decode"))
+    rig.run_until(lambda: rig.introduce(prefill).refusal)
+    assert "NCCL could not connect" in rig.introduce(prefill).refusal
+    assert "NCCL could not connect" in decode.peers.set_peers({prefill.id: ""}).refusal
+
+
+def test_a_send_outlasts_a_receiver_that_pauses_for_longer_than_a_transfer_may_take(rig, monkeypatch):
+    prefill, decode = rig.add("prefill"), rig.add("decode")
+    rig.connect()
+    request = rig.open(prefill, decode, prompt_tokens=8)
+    prefill.unpaused.clear()
+    prefill.command()
+    rig.run_until(lambda: request.reserved)
+    decode.unpaused.clear()
+    decode.command()
+    monkeypatch.setattr("workers.kv_transfer.channel.TRANSFER_TIMEOUT_S", 1)
+    prefill.unpaused.set()
+    rig.run_until(lambda: prefill.peers._connections[0].in_flight)
+    time.sleep(1.2)
+    decode.unpaused.set()
+    rig.run_until(lambda: request.ended)
+    assert request.answered

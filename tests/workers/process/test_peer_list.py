@@ -17,12 +17,13 @@ from workers.process.peer_list import PeerList
 
 class Worker(worker_pb2_grpc.WorkerServicer):
     def __init__(self):
-        self.told, self.reached, self.refusal = {}, set(), ""
+        self.told, self.reached, self.refusal, self.pausing = {}, set(), "", False
 
     def SetPeers(self, request, context):
         time.sleep(0.01)
         self.told = dict(request.addresses)
-        return PeersReply(unconnected=self.told.keys() - self.reached, refusal=self.refusal)
+        unconnected = self.told.keys() - self.reached
+        return PeersReply(unconnected=unconnected, refusal=self.refusal, pausing=self.pausing)
 
 
 @pytest.fixture
@@ -68,6 +69,16 @@ async def test_it_gives_up_on_a_peer_that_never_answers(peers, monkeypatch, capl
     monkeypatch.setattr("workers.process.peer_list.PEER_WAIT_S", 0.3)
     await peers.connected()
     assert "prefill-1 takes requests with no connection" in caplog.text
+
+
+async def test_it_waits_for_as_long_as_nccl_is_connecting(peers, worker, monkeypatch):
+    monkeypatch.setattr("workers.process.peer_list.PEER_WAIT_S", 1)
+    worker.pausing = True
+    waiting = asyncio.create_task(peers.connected())
+    await asyncio.sleep(1.3)
+    assert not waiting.done()
+    worker.pausing = False
+    await asyncio.wait_for(waiting, 5)
 
 
 async def test_a_refusal_ends_the_start(peers, worker):
