@@ -9,8 +9,10 @@ import ctypes
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -36,6 +38,7 @@ class Wheel:
 
 
 WHEELS = [Wheel("cu130", 13, 580, range(75, 1000)), Wheel("cu126", 12, 525, range(50, 100))]
+BLACKWELL, BLACKWELL_CUDA = 100, (12, 8)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def find_gpus() -> Gpus:
     driver = _probe()
     if driver.gpus:
         build = installed_torch()
-        return Gpus(driver.gpus if build.cuda else 0, _mismatch(driver, build))
+        return Gpus(driver.gpus if build.cuda else 0, _mismatch(driver, build) or _lack_of_compiler())
     if not _has_gpu():
         return Gpus()
     if driver.error:
@@ -98,7 +101,9 @@ def installed_torch() -> TorchBuild:
 
 
 def _mismatch(driver: Driver, build: TorchBuild) -> str:
-    supported, needed = driver.cuda // 1000, int((build.cuda or "0").partition(".")[0])
+    version = tuple(map(int, (build.cuda or "0").split(".")))
+    supported, needed = driver.cuda // 1000, version[0]
+    too_old = any(wheel.cuda == needed and driver.capability < wheel.capabilities.start for wheel in WHEELS)
     if not needed:
         cause = f"torch {build.version} is built without CUDA, so it cannot use this machine's GPU"
     elif needed > supported:
@@ -106,7 +111,7 @@ def _mismatch(driver: Driver, build: TorchBuild) -> str:
             f"torch {build.version} is built for CUDA {build.cuda}, but this machine's NVIDIA driver "
             f"supports only CUDA {supported}.{driver.cuda % 1000 // 10}"
         )
-    elif any(wheel.cuda == needed and driver.capability < wheel.capabilities.start for wheel in WHEELS):
+    elif too_old or (driver.capability >= BLACKWELL and version < BLACKWELL_CUDA):
         cause = f"CUDA {build.cuda} has no code for this GPU, of compute capability {driver.capability / 10}"
     else:
         return ""
@@ -120,6 +125,17 @@ def _mismatch(driver: Driver, build: TorchBuild) -> str:
     if needed > supported or not remedies:
         remedies += [f"install driver {wheel.least_driver} or later" for wheel in suitable[:1]]
     return f"{cause}: {', or '.join(remedies) or 'use a newer GPU'}"
+
+
+def _lack_of_compiler() -> str:
+    """Triton builds a C module at its first launch, which is after the weights have loaded."""
+    if os.environ.get("BATON_KERNELS"):
+        return ""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none: install gcc or clang, or set CC"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Triton needs Python's headers, which are missing: install python3-dev or python3-devel"
+    return ""
 
 
 def _has_gpu() -> bool:

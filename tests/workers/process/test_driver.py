@@ -31,6 +31,7 @@ def test_any_driver_of_the_same_or_a_later_major_version_will_do(tmp_path, monke
         ({"cuda": 11080}, "13.0", "only CUDA 11.8: install driver 580 or later"),
         ({"cuda": 12080, "capability": 100}, "13.0", "only CUDA 12.8: install driver 580 or later"),
         ({"capability": 70}, "13.0", f"of compute capability 7.0: {INSTALL('cu126')}"),
+        ({"capability": 100}, "12.6", f"of compute capability 10.0: {INSTALL('cu130')}"),
         ({}, None, f"cannot use this machine's GPU: {INSTALL('cu130')}"),
     ],
 )
@@ -58,6 +59,19 @@ def test_a_gpu_that_cuda_cannot_reach_is_explained(tmp_path, monkeypatch, machin
     gpus = find_gpus()
     assert gpus.count == 0
     assert problem in gpus.problem
+
+
+@pytest.mark.parametrize(
+    ("probe", "remedy"), [("shutil.which", "install gcc"), ("sysconfig.get_path", "install python3-dev")]
+)
+def test_what_triton_builds_with_is_checked_too(tmp_path, monkeypatch, probe, remedy):
+    install_driver(tmp_path, monkeypatch)
+    install_torch(monkeypatch, "2.11.0", "13.0")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(probe, lambda *_: "")
+    assert remedy in find_gpus().problem
+    monkeypatch.setenv("BATON_KERNELS", "pytorch")
+    assert not find_gpus().problem
 
 
 @pytest.mark.skipif(any(Path("/dev").glob("nvidia[0-9]*")), reason="this machine has a GPU")
