@@ -89,9 +89,10 @@ def _stored_tensors(path: Path) -> Iterator[StoredTensor]:
         yield StoredTensor(name, path, range(data + start, data + stop))
 
 
-def _load_order(tensor: StoredTensor) -> tuple[bool, str]:
-    """A model is built from its embedding to its head, whereas a file has layer 10 before layer 2."""
-    return "lm_head" in tensor.name, re.sub(r"\d+", lambda number: number[0].zfill(6), tensor.name)
+def _load_order(tensor: StoredTensor) -> tuple[int, str]:
+    """A model loads its embedding, its head and then its layers. A file has layer 10 before layer 2."""
+    stage = 0 if "embed" in tensor.name else 1 if "lm_head" in tensor.name else 2
+    return stage, re.sub(r"\d+", lambda number: number[0].zfill(6), tensor.name)
 
 
 def _cache(path: Path, offsets: range) -> None:

@@ -16,7 +16,7 @@ from workers.layers.weights import Checkpoint, WeightSlice
 
 TENSOR_BYTES = 1 << 20
 LAYERS = [f"model.layers.{n}.mlp.weight" for n in range(12)]
-NAMES = ["model.embed_tokens.weight", *LAYERS, "model.norm.weight", "lm_head.weight"]
+NAMES = ["model.embed_tokens.weight", "lm_head.weight", *LAYERS, "model.norm.weight"]
 
 
 @pytest.fixture
