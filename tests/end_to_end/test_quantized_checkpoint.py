@@ -4,7 +4,8 @@ import pytest
 
 from cluster.errors import SetupError
 from tests.end_to_end.cases import tiny_cases
-from tests.support.live import eventually
+from tests.support.bare import Bare
+from tests.support.live import eventually, greedy
 from tests.support.quantized_checkpoints import quantized_checkpoint
 
 
@@ -25,3 +26,11 @@ def test_a_gptq_checkpoint_is_served_but_never_beside_other_weights(tiny_cluster
         tiny_cluster.remove_worker(worker)
     eventually(lambda: not tiny_cluster.workers())
     tiny_cluster.reshape(prefill=[1, 1], decode=[2, 2])
+
+
+def test_kv_is_handed_off_in_the_dtype_that_quantising_chooses(tiny_model):
+    """On a processor without bfloat16, `auto` depends on whether the model is quantised."""
+    with Bare(tiny_model, dtype="auto", quantization="int8", disaggregate="always", kv_tokens=1024) as bare:
+        moved = bare.rise("baton_kv_transfer_bytes_total")
+        assert len(bare.grpc.Complete(greedy(list(range(100)), 8)).token_ids) == 8
+        assert moved(awaiting=1) > 0

@@ -56,7 +56,8 @@ class AssembledRank:
         )
         options, tp = _runner_options(launch, settings, spec), settings.tp_of(launch.role)
         # The staging buffer comes first, so that the KV pool gets only the memory that is really left.
-        size = size_shard(spec, shard_of(spec, launch.rank, tp), resolve_dtype(settings.dtype, device))
+        dtype = resolve_dtype(settings.dtype, device, quantized=spec.quantization is not None)
+        size = size_shard(spec, shard_of(spec, launch.rank, tp), dtype)
         staging = StagingBuffer(size.cache, options.staging_tokens, device)
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
         self._runner = runner = ModelRunner(options, group)

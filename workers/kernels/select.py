@@ -30,7 +30,7 @@ def select_kernels(device: torch.device) -> Kernels:
     return CpuKernels()
 
 
-def resolve_dtype(name: str, device: torch.device, *, quantized: bool = False) -> torch.dtype:
+def resolve_dtype(name: str, device: torch.device, *, quantized: bool) -> torch.dtype:
     """`auto` is bfloat16 where the hardware computes in it, else float16 on a GPU and float32 on a CPU.
 
     A `quantized` model gets bfloat16 wherever the C kernels run. In float32 they would keep to exact products

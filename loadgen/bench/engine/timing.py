@@ -143,7 +143,7 @@ def time_transformers(save: Save, name: str) -> None:
     if not _fits(size_worker(shape.spec, shape.tp, "auto")[0].weight_bytes, device):
         save(TOO_LARGE)
         return
-    model = random_model(shape, device, resolve_dtype("auto", device))
+    model = random_model(shape, device, resolve_dtype("auto", device, quantized=False))
     save(_model_finding(name, device, model.get_memory_footprint(), str(model.config._attn_implementation)))
 
     def seconds_for(sequences: int, length: int, new: int) -> float:

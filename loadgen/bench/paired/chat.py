@@ -76,7 +76,7 @@ class _StaticGenerate:
 
     def __init__(self, folder: Path, dtype: str) -> None:
         torch.set_num_threads(usable_cores())  # Baton too ignores OMP_NUM_THREADS.
-        self.dtype = resolve_dtype(dtype, torch.device("cpu"))
+        self.dtype = resolve_dtype(dtype, torch.device("cpu"), quantized=False)
         self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=self.dtype)

@@ -146,9 +146,9 @@ def test_a_quantised_model_defaults_to_bfloat16_on_the_c_kernels(folder, monkeyp
 def test_choosing_kernels_and_dtype(monkeypatch):
     for features, expected in [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)]:
         monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
-        assert resolve_dtype("auto", CPU) == expected
+        assert resolve_dtype("auto", CPU, quantized=False) == expected
     with pytest.raises(SetupError, match="int8"):
-        resolve_dtype("int8", CPU)
+        resolve_dtype("int8", CPU, quantized=False)
     monkeypatch.delenv("BATON_KERNELS", raising=False)
     monkeypatch.setitem(sys.modules, "workers.kernels.cpu", None)
     assert select_kernels(CPU).name == "pytorch"
