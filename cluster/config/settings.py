@@ -100,7 +100,10 @@ class Settings:
         "auto", Range("TYPE"), "Engine", "auto, float32, bfloat16 or float16."
     )
     quantization: Literal["fp8", "int8", "int4"] | None = setting(
-        None, Range("FORMAT"), "Engine", "Quantise a 16-bit checkpoint as it loads: fp8, int8 or int4."
+        None,
+        Range("FORMAT", "fp8, int8 or int4 (a quantised checkpoint needs no flag)"),
+        "Engine",
+        "Quantise a 16-bit checkpoint as it loads: fp8, int8 or int4.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
         "auto", Range("TYPE"), "Engine", "auto (the same as --dtype) or fp8, which halves the KV cache."

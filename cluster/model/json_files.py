@@ -6,6 +6,7 @@ from pathlib import Path
 from cluster.errors import SetupError
 
 MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt declares its quantisation here, and not in config.json.
+AUTOGPTQ_FILE = "quantize_config.json"  # So did early releases of AutoGPTQ.
 
 
 def read_json_object(path: Path) -> dict[str, object]:

@@ -60,7 +60,7 @@ Rule = tuple[str, WeightScheme | None]
 
 @dataclass(frozen=True, slots=True)
 class QuantizationSpec:
-    method: str  # such as "gptq", or "--quantization"
+    method: str  # such as "gptq", or "on-load" for `--quantization`
     rules: tuple[Rule, ...]  # The first that matches a module decides.
 
     @property
@@ -88,7 +88,7 @@ def quantize_on_load(code: Code, widths: int, *, on_gpu: bool) -> QuantizationSp
     """The schemes of `--quantization`. `widths` is the greatest common divisor of the layers' inputs."""
     scheme = WeightScheme(layout="unquantized", code=code, quantized_inputs=code != "int4", on_gpu=on_gpu)
     if code == "fp8" or (on_gpu and code == "int8"):  # torch's 8-bit products take one scale for a row.
-        return QuantizationSpec("--quantization", ((HEAD, None), (ANY_MODULE, scheme)))
+        return QuantizationSpec("on-load", ((HEAD, None), (ANY_MODULE, scheme)))
     group = math.gcd(widths, GPU_GROUP if on_gpu else CPU_GROUP)
     scheme = replace(
         scheme,
@@ -97,4 +97,4 @@ def quantize_on_load(code: Code, widths: int, *, on_gpu: bool) -> QuantizationSp
     )
     # The head is a large part of what a CPU reads in a step, but it loses too much in 4 bits.
     head = None if on_gpu else replace(scheme, code="int8")
-    return QuantizationSpec("--quantization", ((HEAD, head), (ANY_MODULE, scheme)))
+    return QuantizationSpec("on-load", ((HEAD, head), (ANY_MODULE, scheme)))

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ Config = Mapping[str, Any]
 
 NEXT_STEP = "use an FP8, W8A8, W4A16, GPTQ or AWQ checkpoint, or the 16-bit model with --quantization"
 ACT_ORDER = "groups in activation order (act-order)"
+EMBEDDING_NAMES = "Embedding", "model.embed_tokens"  # its class and its module
 MX_GROUP = 32
 MXFP4 = WeightScheme(layout="packed", code="fp4", group_size=MX_GROUP, scale_dtype="bfloat16")
 MXFP8 = replace(MXFP4, layout="unpacked", code="fp8")
@@ -20,9 +21,13 @@ NVFP4 = replace(MXFP4, group_size=16, scale_dtype="float8_e4m3fn", unserved="NVF
 FP8 = WeightScheme(layout="unpacked", code="fp8", quantized_inputs=True)
 
 
-def read_quantization(declared: Any, model_dtype: str, *, on_gpu: bool) -> QuantizationSpec:  # noqa: ANN401
-    """`model_dtype` is the type of the checkpoint's unquantised tensors."""
+def read_quantization(declared: object, model_dtype: str, *, on_gpu: bool) -> QuantizationSpec | None:
+    """None if no weight is quantised. `model_dtype` is the type of the checkpoint's unquantised tensors."""
+    if declared is None or declared == {}:
+        return None
     try:
+        if not isinstance(declared, Mapping):
+            raise TypeError("it is no JSON object")
         method = "modelopt" if declared.get("quant_algo") else str(declared["quant_method"]).lower()
         if method not in METHODS:
             raise refusal(f"quant_method {method!r}")
@@ -32,13 +37,14 @@ def read_quantization(declared: Any, model_dtype: str, *, on_gpu: bool) -> Quant
         for pattern, _ in rules:
             re.compile(pattern)
     except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        if isinstance(error, re.error):
+            problem = f"{error.pattern!r} is no regular expression"
         raise SetupError(
             f"cannot read the checkpoint's quantization_config ({problem}): {NEXT_STEP}"
         ) from None
-    return QuantizationSpec(
-        method, tuple((modules, each and replace(each, on_gpu=on_gpu)) for modules, each in rules)
-    )
+    rules = tuple((modules, each and replace(each, on_gpu=on_gpu)) for modules, each in rules)
+    return QuantizationSpec(method, rules) if any(scheme for _, scheme in rules) else None
 
 
 def refusal(what: str) -> SetupError:
@@ -46,7 +52,7 @@ def refusal(what: str) -> SetupError:
 
 
 def _fp8(config: Config) -> Iterator[Rule]:
-    if "e4m3" not in (config.get("fmt") or "e4m3"):
+    if not (config.get("fmt") or "e4m3").endswith(("e4m3", "e4m3fn")):
         raise refusal(f"FP8 as {config['fmt']}")
     scheme = replace(FP8, block_rows=0, static_inputs=config.get("activation_scheme") == "static")
     yield from _not_converted(config)
@@ -65,7 +71,8 @@ def _mxfp4(config: Config) -> Iterator[Rule]:
 
 def _modelopt(config: Config) -> Iterator[Rule]:
     """Its other algorithms scale a layer's inputs by further tensors, which Baton does not read."""
-    algorithm = config["quant_algo"]
+    if not (algorithm := config["quant_algo"]):  # Only the KV cache is quantised.
+        return
     unserved = f"ModelOpt's {algorithm}"
     schemes = {
         "FP8": replace(FP8, block_rows=0, static_inputs=True),
@@ -145,18 +152,22 @@ def _auto_round(config: Config) -> Iterator[Rule]:
 
 def _compressed_tensors(config: Config) -> Iterator[Rule]:
     def pattern(target: str) -> str:
-        if target == "Embedding":
-            raise refusal("a quantised embedding")
         return f"(?:{target[3:]}).*" if target.startswith("re:") else re.escape(target)
+
+    def names_embedding(patterns: Iterable[str]) -> bool:
+        return any(re.fullmatch(modules, name) for modules in patterns for name in EMBEDDING_NAMES)
 
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise refusal(f"sparse storage ({sparsity})")
-    yield from ((pattern(name), None) for name in config.get("ignore") or () if name != "Embedding")
+    ignored = [pattern(name) for name in config.get("ignore") or ()]
+    yield from ((modules, None) for modules in ignored)
     targets = {
         target: _compressed_scheme(group, group.get("format") or config.get("format"), config["model_dtype"])
         for group in (config.get("config_groups") or {}).values()
         for target in group.get("targets", ["Linear"])
     }
+    if names_embedding(map(pattern, filter(targets.get, targets))) and not names_embedding(ignored):
+        raise refusal("a quantised embedding")
     # A name wins over a regular expression, and that over the class.
     for target in sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target)):
         yield ANY_MODULE if target == "Linear" else pattern(target), targets[target]
@@ -181,11 +192,12 @@ def _compressed_scheme(group: Config, stored_as: str | None, model_dtype: str) -
     if weights.get("strategy") == "tensor":
         scheme = replace(scheme, block_rows=0)
     narrow_inputs = inputs.get("num_bits") == 8
+    reordered = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
     return replace(
         _in_blocks(scheme, weights.get("block_structure")),
         quantized_inputs=narrow_inputs,
         static_inputs=narrow_inputs and not inputs.get("dynamic") and inputs.get("symmetric", True),
-        unserved=ACT_ORDER if weights.get("actorder") in ("group", "dynamic", True) else scheme.unserved,
+        unserved=ACT_ORDER if reordered else scheme.unserved,
     )
 
 
@@ -194,6 +206,8 @@ def _integers(
 ) -> WeightScheme:
     """A `group_size` of -1 is a whole row."""
     codes: dict[int, Code] = {4: "int4", 8: "int8"}
+    if type(bits) is not int:
+        raise ValueError(f"bits is {bits!r}")
     if bits not in codes:
         raise refusal(f"{bits}-bit weights")
     if type(group_size) is not int or (group_size < 1 and group_size != -1):

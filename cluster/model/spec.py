@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from cluster.errors import SetupError
-from cluster.model.json_files import MODELOPT_FILE, read_json_object
+from cluster.model.json_files import AUTOGPTQ_FILE, MODELOPT_FILE, read_json_object
 from cluster.model.quantization import Code, QuantizationSpec, WeightScheme, quantize_on_load
 from cluster.model.quantization_config import read_quantization
 
@@ -57,6 +57,8 @@ def read_model_config(folder: Path) -> dict[str, object]:
         declared = read_json_object(folder / MODELOPT_FILE).get("quantization")
         if isinstance(declared, dict) and declared.get("quant_algo"):
             config["quantization_config"] = declared
+    if not config.get("quantization_config") and (folder / AUTOGPTQ_FILE).is_file():
+        config["quantization_config"] = {"quant_method": "gptq"} | read_json_object(folder / AUTOGPTQ_FILE)
     return config
 
 
@@ -73,9 +75,8 @@ def spec_from_config(
     """
     from transformers import AutoConfig
 
-    declared = given.get("quantization_config")
     dtype = "float32" if "float32" in (given.get("dtype"), given.get("torch_dtype")) else "bfloat16"
-    quantized = read_quantization(declared, dtype, on_gpu=on_gpu) if declared else None
+    quantized = read_quantization(given.get("quantization_config"), dtype, on_gpu=on_gpu)
     try:
         config = AutoConfig.for_model(**deepcopy(given))  # type: ignore[arg-type]
     except Exception as error:  # Each of transformers' validators raises a type of its own.
@@ -88,7 +89,7 @@ def spec_from_config(
     if heads % kv_heads:
         raise SetupError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
     head_dim, mlp_size = _count(config, "head_dim", hidden_size // heads), _count(config, "intermediate_size")
-    if quantization and not (quantized and quantized.schemes):
+    if quantization and not quantized:
         widths = math.gcd(hidden_size, heads * head_dim, mlp_size)
         quantized = quantize_on_load(cast(Code, quantization), widths, on_gpu=on_gpu)
     elif quantization and quantized and quantization not in {scheme.code for scheme in quantized.schemes}:

@@ -39,6 +39,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("decode: 0", "--decode must be"),
         ("tp: true", "--tp must be"),
         ("dtype: int8", "--dtype must be auto or float32"),
+        ("quantization: awq", "--quantization must be fp8, int8 or int4"),
         ("disaggregate: never", "--disaggregate must be auto or always"),
         ("colocated: 1\nprefill: 2", "cannot go with --prefill"),
         ("batching: static", "add --colocated 1"),

@@ -18,11 +18,23 @@ def int4(**weights):
     return compressed("pack-quantized", "int", 4, "group", **{"group_size": 128} | weights)
 
 
+def int4_of(target):
+    declared = int4()
+    declared["config_groups"]["group_0"]["targets"].append(target)
+    return declared
+
+
 @pytest.mark.parametrize(
     ("declared", "named"),
     [
         (gptq_config(desc_act=True), "act-order"),
         (int4(actorder="group"), "act-order"),
+        (int4(actorder="GROUP"), "act-order"),
+        (int4_of("Embedding"), "a quantised embedding"),
+        (int4_of("re:.*embed_tokens"), "a quantised embedding"),
+        ({"quant_method": "fp8", "fmt": "e4m3fnuz"}, "e4m3fnuz"),
+        (gptq_config(bits="4"), "bits is '4'"),
+        ({"quant_method": "fp8", "ignored_layers": ["*.mlp.*"]}, r"\*\.mlp\.\*.* is no regular expression"),
         (compressed("nvfp4-pack-quantized", "float", 4, "tensor_group", group_size=16), "NVFP4"),
         ({"quant_algo": "NVFP4"}, "NVFP4"),
         ({"quant_method": "auto-round", "bits": 4, "data_type": "nv_fp"}, "NVFP4"),
@@ -53,6 +65,28 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path, declared, named):
 def test_an_order_that_leaves_groups_in_place_is_served(tmp_path, declared):
     declare(config_folder(tmp_path, LLAMA_70B), declared)
     assert read_supported_spec(tmp_path).scheme_of("model.layers.0.mlp.up_proj").code == "int4"
+
+
+@pytest.mark.parametrize("declared", [[], "fp8"])
+def test_a_config_of_the_wrong_type_is_named(declared):
+    with pytest.raises(SetupError, match=r"quantization_config \(it is no JSON object"):
+        spec_from_config(LLAMA_70B | {"quantization_config": declared})
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+)
+def test_a_checkpoint_with_only_kv_scales_is_not_quantised(declared):
+    assert spec_from_config(LLAMA_70B | {"quantization_config": declared}).quantization is None
+
+
+def test_gptq_may_be_declared_in_a_file_of_its_own(tmp_path):
+    (config_folder(tmp_path, LLAMA_70B) / "quantize_config.json").write_text('{"bits": 4, "group_size": 64}')
+    assert read_supported_spec(tmp_path).quantization_name == "gptq int4-g64"
 
 
 def test_gguf_is_refused_by_name(tmp_path):

@@ -121,7 +121,7 @@ def test_the_head_may_be_quantised(plain, tmp_path, name, declared):
 
 def edit(folder, name, change):
     tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
-    tensors[name] = change(tensors[name])
+    tensors[name] = change(tensors.get(name))
     save_file({key: each for key, each in tensors.items() if each is not None}, folder / "model.safetensors")
 
 
@@ -129,6 +129,9 @@ def edit(folder, name, change):
     ("name", "part", "change", "message"),
     [
         ("gptq", "g_idx", lambda groups: groups.flip(0), "act-order"),
+        ("w4a16", "weight_g_idx", lambda _: torch.arange(320).flip(0) // 64, "act-order"),
+        ("w4a16", "weight_zero_point", lambda _: torch.full((24, 5), 0x78888888).int(), "has zero points"),
+        ("w8a8", "weight_zero_point", lambda _: torch.ones(192, 1, dtype=torch.int8), "has zero points"),
         ("gptq-8bit", "qzeros", lambda zeros: zeros - 1, "is symmetric, but it has zero points"),
         ("awq", "scales", lambda scales: scales[1:], r"scales has shape \[9, 192\].*\[10, 192\]"),
         ("awq", "scales", lambda scales: scales * torch.inf, "scales has values that are not finite"),
@@ -146,6 +149,27 @@ def test_a_tensor_that_contradicts_the_config_is_named(plain, tmp_path, name, pa
     edit(folder, f"{DOWN}.{part}", change)
     with pytest.raises(SetupError, match=message):
         loaded_weights(folder)
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor"),
+    [
+        ("weight_g_idx", torch.full((320,), -1, dtype=torch.int32)),
+        ("weight_zero_point", torch.zeros(192, 5, dtype=torch.int8)),
+        ("weight_zero_point", torch.full((24, 5), 0x88888888).int()),
+    ],
+)
+def test_a_tensor_that_only_repeats_the_config_is_passed_over(plain, tmp_path, part, tensor):
+    folder, dequantized = quantized_checkpoint(plain, tmp_path, "w4a16")
+    edit(folder, f"{DOWN}.{part}", lambda _: tensor)
+    assert_weights_equal(loaded_weights(folder), dequantized)
+
+
+@pytest.mark.parametrize(
+    ("name", "rounded"), [("w8a8", True), ("fp8-block", True), ("w8a16", False), ("auto-round-fp8", False)]
+)
+def test_activations_may_be_rounded_only_if_the_checkpoint_was_made_for_that(written, name, rounded):
+    assert {weight.quantize_inputs for _, weight in loaded_weights(written(name)[0])} == {rounded}
 
 
 def test_fused_projections_must_be_quantised_alike(plain, tmp_path):

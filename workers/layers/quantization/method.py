@@ -29,7 +29,8 @@ class QuantizedLinearMethod:
     ) -> Linear:
         name, columns = projections[0].name, projections[0].inputs.keep
         if self.scheme.bits == 4 and (columns.start % 2 or columns.stop % 2):
-            raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: lower --tp")
+            remedy = "use 8 bits" if projections[0].inputs.size % 2 else "lower --tp"
+            raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: {remedy}")
         if reader.device.type == "meta":  # The model is only being measured.
             return lambda x: x
         weight = _stacked([self._read(each, reader) for each in projections])

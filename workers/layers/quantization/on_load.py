@@ -40,6 +40,7 @@ def read_and_quantize(scheme: WeightScheme, projection: Projection, reader: Weig
         codes=torch.cat(codes),
         scales=torch.cat(scales)[:, stored_groups(scheme, inputs.keep) - groups.start],
         group_size=scheme.group_within(inputs.keep),
+        quantize_inputs=scheme.quantized_inputs,
     )
 
 

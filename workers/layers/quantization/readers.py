@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from cluster.model.quantization import Layout
-from cluster.model.quantization_config import ACT_ORDER, refusal
 from workers.kernels.quantized import INT4_MIDDLE, QuantizedWeight
 from workers.layers.quantization.slicing import covering, cut, pack_nibbles, unpack_nibbles
 from workers.layers.quantization.stored import FLOATS, WORDS, StoredModule
@@ -24,6 +23,9 @@ def read_unpacked(module: StoredModule) -> QuantizedWeight:
     if scheme.zero_points:
         zeros = module.whole("weight_zero_point", (torch.int8,), module.outputs.size, module.groups)
         zeros = (zeros + INT4_MIDDLE).byte()
+    else:
+        module.check_symmetric("weight_zero_point")
+    module.check_groups_in_order("weight_g_idx")
     scales = module.scales("weight_scale_inv" if "weight_scale_inv" in module else "weight_scale")
     return module.weight(codes, scales, zeros)
 
@@ -38,15 +40,16 @@ def read_packed(module: StoredModule) -> QuantizedWeight:
     if module.scheme.zero_points:
         zeros = module.whole("weight_zero_point", WORDS, -(-outputs.size // 8), module.groups)
         zeros = unpack_nibbles(_bytes(zeros.T)).T
+    else:
+        module.check_symmetric("weight_zero_point")
+    module.check_groups_in_order("weight_g_idx")
     return module.weight(_codes(module, words, per_word), module.scales("weight_scale"), zeros)
 
 
 def read_gptq(module: StoredModule) -> QuantizedWeight:
     """`qweight [K, N]` is packed along K, and `qzeros [G, N]` along N. `g_idx [K]` has each input's group."""
     scheme, inputs, outputs, per_word = module.scheme, module.inputs, module.outputs, 32 // module.scheme.bits
-    in_order = torch.arange(inputs.size) // (scheme.group_size or inputs.size)
-    if "g_idx" in module and (module.whole("g_idx", (*WORDS, torch.int64), 1, inputs.size) != in_order).any():
-        raise refusal(ACT_ORDER)
+    module.check_groups_in_order("g_idx")
     shape = -(-inputs.size // per_word), outputs.size
     words = module.read("qweight", torch.int32, shape, covering(inputs.keep, per_word), outputs.keep)
     zeros = module.whole("qzeros", WORDS, module.groups, -(-outputs.size // per_word))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.quantization import WeightScheme
+from cluster.model.quantization_config import ACT_ORDER, refusal
 from workers.kernels.quantized import QuantizedWeight
 from workers.layers.linear import Axis, Projection
 from workers.layers.quantization.slicing import stored_groups
@@ -15,6 +16,12 @@ from workers.layers.weights import WeightReader, WeightSlice
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 WORDS = (torch.int32,)
+BYTES_OF_ZEROS = (
+    0,
+    0x08,
+    0x80,
+    0x88,
+)  # Packing adds 8 to a 4-bit code and 128 to an 8-bit one, and pads with 0.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +83,7 @@ class StoredModule:
             return groups[rows, stored_groups(scheme, self.inputs.keep)].contiguous().to(self.reader.device)
 
         if zeros is not None and not scheme.zero_points and (zeros[rows] != 1 << scheme.bits - 1).any():
-            raise SetupError(
-                f"config.json says that {self.projection.name} is symmetric, but it has zero points"
-            )
+            raise self._not_symmetric()
         return QuantizedWeight(
             code=scheme.code,
             codes=codes,
@@ -86,7 +91,27 @@ class StoredModule:
             group_size=scheme.group_within(self.inputs.keep),
             zeros=own(zeros) if zeros is not None and scheme.zero_points else None,
             input_scale=self.reader.scalar(self._name("input_scale")) if scheme.static_inputs else None,
+            quantize_inputs=scheme.quantized_inputs,
         )
+
+    def check_groups_in_order(self, part: str) -> None:
+        """`part [K]` has each input's group, if it is stored. Some tools fill it with -1 instead."""
+        if part in self:
+            groups = self.whole(part, (*WORDS, torch.int64), 1, self.inputs.size)
+            in_order = torch.arange(self.inputs.size) // (self.scheme.group_size or self.inputs.size)
+            if (groups != in_order).any() and (groups != -1).any():
+                raise refusal(ACT_ORDER)
+
+    def check_symmetric(self, part: str) -> None:
+        """Some tools store zero points for a symmetric weight too, as plain zeros or packed."""
+        if part in self:
+            zeros = self.reader.weights.whole(self._name(part)).flatten().view(torch.uint8)
+            if not torch.isin(zeros, torch.tensor(BYTES_OF_ZEROS, dtype=torch.uint8)).all():
+                raise self._not_symmetric()
+
+    def _not_symmetric(self) -> SetupError:
+        name = self.projection.name
+        return SetupError(f"config.json says that {name} is symmetric, but it has zero points")
 
     def _name(self, part: str) -> str:
         return f"{self.projection.name}.{part}"
