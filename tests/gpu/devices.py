@@ -30,3 +30,7 @@ def expect_nccl(*transports):
     """The values for a finding of a check that is meant to use NCCL, given the transports that it did use."""
     used = " and ".join(sorted({transport.lower() for transport in transports})) or "nothing"
     return {"transport": used} | ({} if used == "nccl" else {"fallback": f"{used} ran in place of NCCL"})
+
+
+def free_bytes():
+    return torch.cuda.mem_get_info(DEVICE)[0] if ON_GPU else 0

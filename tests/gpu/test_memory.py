@@ -60,6 +60,10 @@ def held_mib():
     return reserved / MIB, (total - free - reserved) / MIB, free / MIB
 
 
+def pinned_blocks():
+    return torch.cuda.host_memory_stats()["num_host_alloc"] if ON_GPU else 0
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, record_property):
     spec = spec_from_config(SHAPE.config, *FORMATS[name], on_gpu=ON_GPU)
@@ -76,9 +80,10 @@ def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, 
     with Launches() as starting:
         runner = (ModelRunner if ON_GPU else GpuRunner)(options, LoneRank(0, SHAPE.tp), random_spec=spec)
     before, retries = held_mib(), torch.cuda.memory_stats(DEVICE).get("num_alloc_retries", 0)
+    pinned = pinned_blocks()
     with Launches() as serving:
         serve(runner, traffic(limits), overlap=runner.overlaps, arrivals=8)
-    reserved, outside, free = held_mib()
+    (reserved, outside, free), pinned = held_mib(), pinned_blocks() - pinned
     retries = torch.cuda.memory_stats(DEVICE).get("num_alloc_retries", 0) - retries
     new = sorted({launch[0] for launch in set(serving.seen) - set(starting.seen)})
 
@@ -94,10 +99,11 @@ def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, 
         "free_mib": free,
         "headroom_mib": headroom,
         "allocation_retries": retries,
+        "blocks_pinned_under_traffic": pinned,
         "first_used_under_traffic": " ".join(new) or "nothing",
     }
     record_property(name, values)
-    assert not new
+    assert not new and not pinned
     assert not retries, "torch ran out of memory, and had to stop the card to empty its cache"
     # Graph capture may have used a share of the headroom, and traffic may use as much again.
     assert free >= (1 - 2 * sizing.HEADROOM_TOLERANCE) * headroom

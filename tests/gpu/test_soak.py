@@ -7,12 +7,11 @@ import random
 import time
 
 import pytest
-import torch
 
 from cluster.config.settings import Settings
 from cluster.model.memory import MIB
 from tests.gpu.checkpoint import SHAPE, save_checkpoint
-from tests.gpu.devices import DEVICE, ON_GPU, expect_nccl
+from tests.gpu.devices import ON_GPU, expect_nccl, free_bytes
 from tests.gpu.real_workers import NEAR_TIE, SETTINGS, connected_workers
 
 pytestmark = pytest.mark.gpu
@@ -46,10 +45,6 @@ def keep_busy(router, seconds):
             if chance.random() < CANCELLED_SHARE:
                 router.cancel(chance.choice(list(router.open)))
         router.handle_report()
-
-
-def free_bytes():
-    return torch.cuda.mem_get_info(DEVICE)[0] if ON_GPU else 0
 
 
 def check(router, model, since):

@@ -14,6 +14,7 @@ from cluster.model.memory import CUDA_CONTEXT_BYTES, GIB
 from tests.support.launches import triton_recorded
 from tests.support.runner_driver import options
 from workers.runner import model_runner
+from workers.runner.graphs import StepGraphs
 
 
 class GpuRunner(model_runner.ModelRunner):
@@ -40,6 +41,10 @@ class FakeCard:
     @property
     def free(self):
         return self.total - self.others - self.context - self.reserved
+
+    @property
+    def holds_graphs(self):
+        return any(isinstance(each, StepGraphs) for each in self._held)
 
     def runner(self, spec, group=None, **settings):
         from workers.kernels.cuda import CudaKernels

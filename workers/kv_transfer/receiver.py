@@ -18,7 +18,15 @@ from cluster.errors import InvalidRequest
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from protos import worker_pb2_grpc
 from protos.rank_pb2 import ChunkReceived, Copy, Operation, Send, Store, TransferEvent
-from protos.worker_pb2 import FALLBACK_DISABLED, FALLBACK_SHARED_GPU, Fallback, KvChunk, Offer, PeerMessage, Terms
+from protos.worker_pb2 import (
+    FALLBACK_DISABLED,
+    FALLBACK_SHARED_GPU,
+    Fallback,
+    KvChunk,
+    Offer,
+    PeerMessage,
+    Terms,
+)
 from workers.kv_cache.staging_space import StagingSpace
 from workers.kv_transfer.connection import Connection
 from workers.kv_transfer.order import Answers, LaunchOrder

@@ -167,7 +167,6 @@ class ModelRunner:
         self._sampler, token_bytes = self._build_sampler(), size.cache.bytes_per_token
         if self.on_gpu:
             # The pool gets the memory that is left after a step has run, so the first steps use one page.
-            reserve_pinned_memory()
             self._allocate_cache(size.cache, 1)
             torch.cuda.empty_cache()
             self._warm_up(every_size=False)
@@ -199,6 +198,8 @@ class ModelRunner:
             self._graphs = StepGraphs(
                 self._graph_step, options, self.spec.hidden_size, self.dtype, self.device
             )
+        if self.on_gpu:  # This follows the graphs, because a capture empties torch's cache of pinned memory.
+            reserve_pinned_memory()
         self._warm_up(every_size=self._triton)
 
     def _allocate_cache(self, spec: CacheSpec, pages: int) -> None:

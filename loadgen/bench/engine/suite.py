@@ -30,7 +30,7 @@ NO_GPU = "NO GPU RESULT: this ran at small shapes on a CPU, and says nothing abo
 # The parts' limits are set for a GPU. Without one, kernels run in Triton's interpreter, which is far slower.
 CPU_PATIENCE = 5
 
-Status = Literal["passed", "fell back", "failed", "timed out"]
+Status = Literal["passed", "skipped", "fell back", "failed", "timed out"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +95,8 @@ def run_suite(parts: Sequence[Part], out: Path, machine: Part = MACHINE) -> Repo
     failed = [outcome.name for outcome in report.parts if outcome.status in ("failed", "timed out")]
     report.passed = not failed and not (fell_back and report.gpu_result)
     _save(report, out)
-    verdicts = {"Failed": failed, "Fell back, and so did not pass": fell_back}
+    skipped = [outcome.name for outcome in report.parts if outcome.status == "skipped"]
+    verdicts = {"Failed": failed, "Fell back, and so did not pass": fell_back, "Skipped": skipped}
     lines = [f"{verdict}: {', '.join(names)}." for verdict, names in verdicts.items() if names]
     print("", *lines or ["Every part passed."], f"Wrote {out}.", sep="\n")
     if not report.gpu_result and len(report.parts) > 1:
@@ -138,6 +139,8 @@ def run_part(part: Part, limit_s: float) -> Outcome:
 def _status_of(findings: Sequence[Finding]) -> Status:
     if not findings or not all(finding.passed or finding.fell_back for finding in findings):
         return "failed"
+    if all("skipped" in finding.values for finding in findings):
+        return "skipped"
     return "fell back" if any(finding.fell_back for finding in findings) else "passed"
 
 

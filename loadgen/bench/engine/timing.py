@@ -32,7 +32,7 @@ PREFILL_TARGET = 0.65  # A prefill should reach at least this share of the matmu
 GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.8, top_p=0.9)
 DECODES = [(1, GREEDY), (TARGET_BATCH, GREEDY), (32, GREEDY), (32, NUCLEUS)]
 SPARE_BYTES = 8 * memory.GIB  # The largest batch's KV and the activations need this beside the weights.
-TOO_LARGE = Finding("not timed", {"reason": "the card has too little memory for this shape"})
+TOO_LARGE = Finding("not timed", {"skipped": True, "reason": "the card has too little memory for this shape"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -170,6 +170,8 @@ def test_a_check_that_used_gloo_or_was_skipped_says_so(tmp_path, quick_parts):
         ),
         Finding("test_fp8", {"skipped": "this card has no FP8"}),
     ]
+    only_skipped = Part("link", 0, gpu.RUN_TESTS, (str(tmp_path / "test_link.py"), "-k", "fp8"))
+    assert run_part(only_skipped, 120).status == "skipped"
 
 
 def test_no_process_outlives_a_terminated_check(tmp_path):

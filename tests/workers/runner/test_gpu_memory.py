@@ -9,7 +9,7 @@ from cluster.model.memory import GIB, MIB
 from cluster.model.transfer_budget import CHANNEL_BYTES
 from loadgen.bench.engine.shapes import TINY
 from tests.support.fake_card import FakeCard
-from workers.runner import sizing
+from workers.runner import model_runner, sizing
 
 pytest.importorskip("triton")
 
@@ -45,6 +45,14 @@ def test_a_context_larger_than_its_estimate_comes_out_of_the_pool():
     card = FakeCard(step_peak=PEAK, context=GIB)
     runner = start(card)
     assert card.free - runner.footprint.graphs == pytest.approx(HEADROOM, abs=MIB)
+
+
+def test_pinned_memory_is_reserved_after_the_capture_that_would_free_it():
+    card, graphs_held = FakeCard(step_peak=PEAK), []
+    with card.installed():
+        model_runner.reserve_pinned_memory.side_effect = lambda: graphs_held.append(card.holds_graphs)
+        card.runner(SPEC, **SETTINGS)
+    assert graphs_held == [True]
 
 
 def test_graphs_that_take_more_than_planned_shrink_the_pool(caplog):
