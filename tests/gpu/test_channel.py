@@ -115,7 +115,8 @@ def test_the_receiver_survives_the_death_of_the_sender(ends, record_property):
     sender.kill()
     sender.join()
     receiver.channel.close()  # In a worker, the end of the connection's gRPC stream does this.
-    assert receiver.failure()
+    failed = bool(receiver.failure())
     if ON_GPU:
         torch.cuda.synchronize()  # This hangs if the abandoned receive is still running on the GPU.
-    record_property("a dead sender is survived", expect_nccl(TRANSPORT))
+    record_property("a dead sender is survived", expect_nccl(TRANSPORT) | {"receive_failed": failed})
+    assert failed

@@ -44,7 +44,8 @@ def run(monkeypatch, shape, seed):
     """Serves requests among cancels. In half of the runs a worker dies, and another joins under load."""
     chance, network = random.Random(seed), random.Random(seed)
     delay_messages(monkeypatch, lambda _: network.uniform(0, 0.01) * (network.random() < 0.3))
-    with Rig(monkeypatch, seed, kv_heads=chance.choice([2, 4])) as rig:
+    # There is room for a newcomer's channels even while those of a dead worker are still open.
+    with Rig(monkeypatch, seed, kv_heads=chance.choice([2, 4]), channels=16) as rig:
         for role, tps in zip(("prefill", "decode"), SHAPES[shape], strict=True):
             for tp in tps:
                 rig.add(role, tp)
