@@ -3,14 +3,15 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from cluster.errors import SetupError
 from cluster.model.json_files import MODELOPT_FILE
@@ -18,6 +19,7 @@ from cluster.model.json_files import MODELOPT_FILE
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
+DOWNLOAD_THREADS = 8
 QUIET_DOWNLOAD_S = 1.0
 FINGERPRINT_SAMPLES = 256
 FINGERPRINT_SAMPLE_BYTES = 4096
@@ -49,10 +51,10 @@ def _gguf_refusal(model: str) -> SetupError:
 
 
 def _download(model: str, patterns: list[str]) -> Path:
-    snapshot = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*"])
     try:
-        with _progress_bars() as bar:
-            return Path(snapshot(tqdm_class=bar))
+        model_info(model)  # Without a network this fails at once, whereas the listing would retry for 20 s.
+        names = filter_repo_objects(list_repo_files(model), allow_patterns=patterns, ignore_patterns="*/*")
+        folders = _download_files(model, names)
     except GatedRepoError:
         problem = "is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
     except (HFValidationError, RepositoryNotFoundError):
@@ -60,11 +62,24 @@ def _download(model: str, patterns: list[str]) -> Path:
     except Exception as error:  # The hub passes on whatever its HTTP client or a proxy's reply raises.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         problem = f"is no folder and could not be downloaded; check the name and the network ({reason})"
+    else:
+        if len(folders) > 1:
+            raise SetupError(f"the model {model!r} changed during the download; try again")
+        return folders.pop() if folders else Path(model)  # That is no folder, so the caller finds no config.
     with suppress(OSError, HFValidationError):
-        folder = Path(snapshot(local_files_only=True))
+        folder = Path(
+            snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=True)
+        )
         if all(any(folder.glob(pattern)) for pattern in patterns if pattern in WEIGHT_FILES):
             return folder
     raise SetupError(f"the model {model!r} {problem}")
+
+
+def _download_files(model: str, names: Iterable[str]) -> set[Path]:
+    """Returns their folders. Asks by branch: `snapshot_download` asks by commit, which a mirror may lack."""
+    with _progress_bars() as bar, ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
+        paths = pool.map(partial(hf_hub_download, model, tqdm_class=bar), names)
+        return {Path(str(path)).parent for path in paths}
 
 
 @contextmanager
