@@ -34,6 +34,7 @@ def wide_module(tmp_path_factory):
             *shlex.split(os.environ.get("LDSHARED") or sysconfig.get_config_var("LDSHARED")),
             *("-O0", "-w", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"),
             *("-DLANES=16", "-DTILE_ROWS=12", "-Davx2_build=portable_build", "-Davx512_build=portable_build"),
+            *("-D_GNU_SOURCE", "-include", Path(__file__).with_name("emulated_amx.h")),
             *(f"-I{sysconfig.get_path('include')}", sources / "module.c", sources / "portable.c"),
             *("-lm", "-o", library),
         ],
@@ -50,12 +51,13 @@ def kernels(request, monkeypatch):
     return cpu.CpuKernels("portable")
 
 
-@pytest.fixture
-def paired_kernels(wide_module, monkeypatch):
-    """As on a processor with AVX512-BF16, whose instruction the wide build spells out."""
+@pytest.fixture(params=["AVX512-BF16", "AMX"])
+def paired_kernels(request, wide_module, monkeypatch):
+    """As on a processor with these instructions, which the wide build spells out."""
     monkeypatch.setattr(cpu.library, "native", wide_module)
     monkeypatch.setattr(wide_module, "BUILDS", [("avx512", *wide_module.BUILDS[0][1:])])
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(wide_module, "request_amx", lambda: request.param == "AMX")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": True})
     return cpu.CpuKernels("avx512")
 
 

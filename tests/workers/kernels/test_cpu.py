@@ -22,7 +22,7 @@ ORACLE = ReferenceKernels()
 PAGE = cpu.library.PAGE_SIZE
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 each_linear_shape = pytest.mark.parametrize(
-    ("outputs", "inputs"), [(1, 1), (7, 19), (64, 64), (70, 640), (33, 1300)]
+    ("outputs", "inputs"), [(1, 1), (7, 19), (64, 64), (70, 640), (33, 1300), (5, 672)]
 )
 
 
@@ -82,11 +82,12 @@ def test_linear_matches_float64(kernels, dtype, outputs, inputs):
         assert_close(kernels.linear(weight, bias)(x[:3]), expected[:3])
 
 
-def test_linear_is_the_same_in_any_batch_and_on_any_threads(kernels):
-    linear = kernels.packed_linear(torch.randn(70, 700), torch.randn(70))
-    x = torch.randn(110, 700)
+@pytest.mark.parametrize(("dtype", "inputs"), [(torch.float32, 700), (torch.bfloat16, 704)], ids=str)
+def test_linear_is_the_same_in_any_batch_and_on_any_threads(kernels, dtype, inputs):
+    linear = kernels.packed_linear(torch.randn(70, inputs).to(dtype), torch.randn(70).to(dtype))
+    x = torch.randn(110, inputs).to(dtype)
     whole = linear(x)
-    for rows in range(1, 14):
+    for rows in (*range(1, 14), 16, 17, 33, 49):
         assert torch.equal(linear(x[rows : 2 * rows]), whole[rows : 2 * rows])
     torch.set_num_threads(3)
     assert torch.equal(linear(x), whole)
@@ -108,16 +109,21 @@ def test_bfloat16_pairs_match_float64_in_any_batch(paired_kernels, outputs, inpu
     assert (linear.matrix.fields[2] == cpu.library.PAIRS) == (inputs % 2 == 0)
     whole = linear(x)
     assert_close(whole, F.linear(x.double(), weight.double(), bias.double()).bfloat16())
-    for rows in range(14):
+    for rows in (*range(14), 16, 17, 32, 33, 49):
         assert torch.equal(linear(x[rows : 2 * rows]), whole[rows : 2 * rows])
 
 
-def test_onednn_takes_bfloat16_only_where_there_is_amx(paired_kernels, monkeypatch):
+def test_amx_takes_whole_tiles_of_inputs_once_linux_has_granted_it(paired_kernels, wide_module):
+    matrices = [paired_kernels.linear(torch.ones(4, inputs).bfloat16(), None).matrix for inputs in (32, 48)]
+    assert [matrix.fields[6] for matrix in matrices] == [wide_module.request_amx(), False]
+
+
+def test_onednn_takes_bfloat16_only_from_a_build_without_amx(paired_kernels, wide_module, monkeypatch):
     monkeypatch.setattr(cpu, "onednn_has_bfloat16", lambda: True)
     monkeypatch.setattr(cpu, "onednn_linear", lambda weight, bias: "oneDNN")
     weight = torch.ones(4, 4).bfloat16()
     assert cpu.CpuKernels("avx512").linear(weight, None) != "oneDNN"
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": True})
+    monkeypatch.setattr(wide_module, "BUILDS", [cpu.library.builds()[0]._replace(takes_amx=False)])
     assert cpu.CpuKernels("avx512").linear(weight, None) == "oneDNN"
 
 

@@ -25,6 +25,7 @@ MODELS = {
     "window": {"model_type": "mistral", "sliding_window": 5},
     "deep-mlp": {"intermediate_size": 650, "num_hidden_layers": 1},
     "deep-input": {"hidden_size": 648, "head_dim": 4, "intermediate_size": 5, "num_hidden_layers": 1},
+    "whole-tiles": {"hidden_size": 32, "intermediate_size": 64},
 }
 GROUPED = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 160}
 each_model = pytest.mark.parametrize("model", MODELS)

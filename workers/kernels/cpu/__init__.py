@@ -41,14 +41,16 @@ class CpuKernels:
         self._build = isas.index(isa)
         self._arena = Arena()
         has_threads = library.share_torch_threads()
-        _, _, takes_pairs, self._products = library.builds()[self._build]
+        _, _, takes_pairs, takes_amx, self._products = library.builds()[self._build]
         features = torch.cpu.get_capabilities()
         if not features.get(DOT_FEATURES[isa], False):
             self._products &= ~(1 << Product.DOTS)
         has_bfloat16 = isa == "avx512" and features.get("avx512_bf16", False)
         self._pairs = bool(has_bfloat16 and takes_pairs)
         self._prefers_blas = isa == "portable" or not has_threads
-        onednn_is_faster = features.get("amx_bf16") or not takes_pairs or not has_threads
+        has_amx = self._pairs and features.get("amx_bf16", False)
+        self._amx = bool(has_amx and takes_amx and library.native.request_amx())
+        onednn_is_faster = (has_amx and not takes_amx) or not takes_pairs or not has_threads
         self._prefers_onednn = has_bfloat16 and onednn_is_faster and onednn_has_bfloat16()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -60,9 +62,8 @@ class CpuKernels:
         return self.packed_linear(weight, bias, gated=True)
 
     def packed_linear(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedLinear:
-        return PackedLinear(
-            self._build, pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs)
-        )
+        matrix = pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs, amx=self._amx)
+        return PackedLinear(self._build, matrix)
 
     def quantized_linear(
         self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool

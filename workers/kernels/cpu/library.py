@@ -29,6 +29,7 @@ class Build(NamedTuple):
     name: str
     task_columns: int
     takes_pairs: bool
+    takes_amx: bool
     products: int  # a bit for each `Product` that it has
 
 

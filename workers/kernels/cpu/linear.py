@@ -12,11 +12,12 @@ from workers.kernels.cpu.library import PAIRS, address, type_code
 from workers.kernels.interface import Linear, MixedPrecisionLinear
 from workers.kernels.recording import recordable
 
+AMX_DEPTH = 32  # the inputs in one row of a tile
 _NOT_QUANTIZED = (0,) * 5  # the last fields of the C struct `Matrix`
 
 
 def pack(
-    build: int, arena: Arena, weight: Tensor, bias: Tensor | None, *, gated: bool, pairs: bool
+    build: int, arena: Arena, weight: Tensor, bias: Tensor | None, *, gated: bool, pairs: bool, amx: bool
 ) -> PackedMatrix:
     """Copies a weight into the order that Baton's GEMM reads. See `Kernels.gated_linear` for `gated`.
 
@@ -31,7 +32,7 @@ def pack(
         start = address("a weight or bias", source, source.dtype, (rows, columns))
         task_columns = library.builds()[build].task_columns
         packed = arena.empty((rows + -rows % task_columns) * columns, stored)
-        matrix = packed.data_ptr(), 0, code, outputs, columns, gated, *_NOT_QUANTIZED
+        matrix = packed.data_ptr(), 0, code, outputs, columns, gated, False, *_NOT_QUANTIZED
         library.native.pack(build, get_num_threads(), *matrix, start, type_code(source.dtype))
         return packed
 
@@ -40,7 +41,8 @@ def pack(
     packed = copy(weight, inputs, stored, code)
     if bias is not None:
         bias = copy(bias.detach()[:, None], 1, torch.float32, type_code(torch.float32))
-    fields = packed.data_ptr(), 0 if bias is None else bias.data_ptr(), code, outputs, inputs, int(gated)
+    amx = amx and code == PAIRS and inputs % AMX_DEPTH == 0
+    fields = packed.data_ptr(), 0 if bias is None else bias.data_ptr(), code, outputs, inputs, gated, amx
     tensors = (packed,) if bias is None else (packed, bias)
     return PackedMatrix(tensors, weight.dtype, outputs, inputs, fields + _NOT_QUANTIZED)
 

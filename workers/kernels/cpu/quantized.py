@@ -64,7 +64,7 @@ def pack_quantized(
     bias = None if bias is None else by_task(bias.detach().float())
     outputs = rows // (1 + gated)
     fields = (
-        *(codes.data_ptr(), _address(bias), library.CODES[weight.code], outputs, inputs, int(gated)),
+        *(codes.data_ptr(), _address(bias), library.CODES[weight.code], outputs, inputs, gated, False),
         *(scales.data_ptr(), _address(zeros), library.type_code(scales.dtype), group, int(product)),
     )
     tensors = tuple(tensor for tensor in (codes, bias, scales, zeros) if tensor is not None)

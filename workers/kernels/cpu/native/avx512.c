@@ -32,6 +32,15 @@
 #define DOT_BYTES(w, x, acc)                                                                              \
     ({ ints dot = acc; __asm__("vpdpbusd %2, %1, %0" : "+v"(dot) : "v"(w), "v"(x)); dot; })
 #endif
+#if defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define AMX_CONFIGURE(shapes) __asm__ volatile("ldtilecfg %0" ::"m"(*(shapes)))
+#define AMX_RELEASE() __asm__ volatile("tilerelease")
+#define AMX_LOAD(tile, from, stride)                                                                      \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile ::"r"(from), "r"((long)(stride)) : "memory")
+#define AMX_STORE(tile, to, stride)                                                                       \
+    __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(to), "r"((long)(stride)) : "memory")
+#define AMX_DOT_PAIRS(sums, x, w) __asm__ volatile("tdpbf16ps %tmm" #w ", %tmm" #x ", %tmm" #sums)
+#endif
 #include "build.h"
 
 #ifdef __clang__

@@ -4,5 +4,6 @@
 #include "rowwise.h"
 
 const Build BUILD = {
-    NAME, COLUMNS, TAKES_PAIRS, PRODUCTS, pack, stage, linear, norm, silu, rope, attention, transfer,
+    NAME, COLUMNS, TAKES_PAIRS, TAKES_AMX, PRODUCTS,
+    pack, stage, linear, norm, silu, rope, attention, transfer,
 };

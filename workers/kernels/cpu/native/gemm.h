@@ -7,9 +7,8 @@
  * Each output is one running sum over the inputs in order, whatever the rows and threads beside it.
  */
 #pragma once
+#include "amx.h"
 #include "stage.h"
-
-enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
 
 /* acc + the two products of each lane's bfloat16 pairs. Only some processors have an instruction for it. */
 #ifdef DOT_PAIRS
@@ -57,9 +56,6 @@ INLINE void add_pairs(vec acc[][2], const float *x, vec left, vec right, const i
         acc[r][1] = DOT_PAIRS(pair | (bits){0}, (bits)right, acc[r][1]);
     }
 }
-
-/* The bytes of a panel for each step along its depth. */
-#define LINE(type) (PANEL * ((type) == PAIRS ? 4 : SIZE(type)))
 
 /* A tile of twelve rows is long enough as it is, and gcc spills its sums if it is unrolled. */
 #if TILE_ROWS == 12
@@ -132,6 +128,7 @@ INLINE void multiply_floats(float *sums, const Linear *job, long first, long row
         if (matrix->type == F32) float32_pass(sums, x, weights, depth, rows);
         WHEN(BF16, matrix->type, linear_pass(sums, x, weights, depth, rows, N))
         WHEN(F16, matrix->type, linear_pass(sums, x, weights, depth, rows, N))
-        if (TAKES_PAIRS && matrix->type == PAIRS) linear_pass(sums, x, weights, depth / 2, rows, PAIRS);
+        if (TAKES_AMX && matrix->amx) amx_pass(sums, x, weights, depth / 2, rows);
+        else if (TAKES_PAIRS && matrix->type == PAIRS) linear_pass(sums, x, weights, depth / 2, rows, PAIRS);
     }
 }

@@ -43,6 +43,7 @@ typedef struct {
     char *packed;
     const float *bias; /* packed as a float32 matrix of one input, or null */
     long type, outputs, inputs, gated;
+    long amx;             /* whether PAIRS are multiplied on AMX */
     const char *scales;   /* [tasks][groups][columns], or null if the matrix is not quantised */
     const uint8_t *zeros; /* alike, or null */
     long scale_type, group, product;
@@ -130,7 +131,7 @@ typedef void Task(const void *job, long index);
 
 typedef struct {
     const char *name;
-    long task_columns, takes_pairs, products; /* a bit for each product that it has */
+    long task_columns, takes_pairs, takes_amx, products; /* a bit for each product that it has */
     Task *pack, *stage, *linear, *norm, *silu, *rope, *attention, *transfer;
 } Build;
 

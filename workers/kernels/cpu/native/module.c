@@ -7,6 +7,7 @@
 #include <Python.h>
 #include <stddef.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 
 #include "indices.h"
 #include "jobs.h"
@@ -140,11 +141,22 @@ static PyObject *use_openmp(PyObject *module, PyObject *address) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Linux kills a process that uses AMX without having asked for room to save its tiles. */
+static PyObject *request_amx(PyObject *module, PyObject *unused) {
+#if defined(__linux__) && defined(__x86_64__)
+    enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+    return PyBool_FromLong(!syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA));
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
     METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer),
-    {"use_openmp", use_openmp, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    {"use_openmp", use_openmp, METH_O, NULL}, {"request_amx", request_amx, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
@@ -162,8 +174,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition), *table = PyList_New(build_count);
     for (long i = 0; table && i < build_count; i++) {
         const Build *build = builds[i];
-        PyList_SetItem(table, i, Py_BuildValue("slll", build->name, build->task_columns, build->takes_pairs,
-                                               build->products));
+        PyList_SetItem(table, i, Py_BuildValue("sllll", build->name, build->task_columns, build->takes_pairs,
+                                               build->takes_amx, build->products));
     }
     PyObject *replayed = PyList_New(KERNEL_COUNT);
     for (long i = 0; replayed && i < KERNEL_COUNT; i++)

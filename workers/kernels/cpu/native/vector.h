@@ -8,6 +8,10 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef int8_t quarters __attribute__((vector_size(LANES)));
 
+/* Packed weights lie in panels two vectors wide. A LINE is a panel's bytes for each step along its depth. */
+enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
+#define LINE(type) (PANEL * ((type) == PAIRS ? 4 : SIZE(type)))
+
 /* Fusing is explicit, and the compiler's own is off, so that every tile shape rounds alike. */
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
