@@ -9,7 +9,6 @@ import socket
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
-from functools import partial
 
 import pytest
 
@@ -38,6 +37,17 @@ def a_proxy_that_must_not_be_used(monkeypatch, closed_port):
         monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port}")
 
 
+@pytest.fixture(autouse=True)
+def children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and so would its children.
+
+    `preexec_fn` cannot undo that: it forces a fork, whose child gRPC's fork handler sometimes aborts.
+    """
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.fixture
 async def server():
     async with serving(max_model_len=128) as running:
@@ -61,11 +71,7 @@ def last_prompt(server):
 @asynccontextmanager
 async def running(url, *arguments, stdout=PIPE):
     command = [sys.executable, "-m", "deploy.cli.main", *arguments, "--url", url]
-    # A shell's background job ignores SIGINT, and so would its children.
-    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    child = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=stdout, stderr=PIPE, preexec_fn=hear_ctrl_c
-    )
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=stdout, stderr=PIPE)
     try:
         async with asyncio.timeout(3 * PATIENCE_S):
             yield child
