@@ -53,7 +53,7 @@ def random_weight(form, outputs, inputs, device):
         codes = codes.view(torch.int8)
     typical = {"fp8": 100, "int8": 70, "int4": 5, "fp4": 3}[form.code] * inputs**0.5
     scales = (0.5 + torch.rand(-(-outputs // rows), -(-inputs // group), device=device)) / typical
-    scales = scales.repeat_interleave(rows, 0)[:outputs]
+    scales = scales.repeat_interleave(rows, 0)[:outputs].clone()  # A view would hold the rows cut off.
     return QuantizedWeight(
         code=form.code,
         codes=codes,
