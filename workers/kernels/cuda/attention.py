@@ -218,7 +218,7 @@ def _prefill(
         queries, out, *factors, layer_cache, layer_cache.stride(0),
         *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), tokens,
         window, group, kv_heads, page_size, dim, tiling.dot_side(dim), tile.rows, tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
 
 
@@ -330,7 +330,7 @@ def _decode(
         queries, out, parts, log_totals, *factors, layer_cache, layer_cache.stride(0),
         *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), filling,
         window, group, kv_heads, page_size, dim, block_dim, tile.rows, tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     merge_kernel[heads, most_decodes](
         out, parts, log_totals, *_batch(metadata), filling, part_count,

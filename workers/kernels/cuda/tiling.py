@@ -9,6 +9,8 @@ MAX_SPLITS = 64
 LONG_SPLITS = 4  # what a long context may take even in a batch that fills the card
 PRODUCT_TOKENS = (1, 33, 129)  # a batch for each of the widening product's tiles
 SMALLEST_DOT = 16  # tl.dot takes no shorter side
+# A thread's most. Given no limit, ptxas sets its own, and may spill a few registers to fit another program.
+ALL_REGISTERS = 255
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class Tile:
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,7 @@ class ProductTile:
     inputs: int  # a multiple of 128 in 16 bits, which is the unit of torch's int4 layout
     warps: int
     stages: int
+    registers: int | None = None
 
 
 @cache
@@ -64,23 +68,24 @@ def dot_side(size: int) -> int:
 
 
 def decode_tile(group: int, head_dim: int, itemsize: int) -> Tile:
-    # Looking up the pages takes half of the stages, so five keep two tiles of KV on their way.
-    if itemsize == 4:
-        return Tile(dot_side(group), keys=32, warps=8, stages=3)
+    if itemsize == 4:  # With more stages, widening FP8 KV to float32 would spill registers.
+        return Tile(dot_side(group), keys=32, warps=8, stages=1, registers=ALL_REGISTERS)
     if head_dim > 128:
         return Tile(dot_side(group), keys=32, warps=4, stages=3)
-    return Tile(dot_side(group), keys=64, warps=4, stages=5)
+    # Looking up the pages takes half of the stages, so five keep two tiles of KV on their way.
+    registers = ALL_REGISTERS if head_dim <= 64 else None
+    return Tile(dot_side(group), keys=64, warps=4, stages=5, registers=registers)
 
 
 def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
     if itemsize == 4:  # Exact float32 products do without the matrix units and their registers.
-        return Tile(rows=32, keys=16, warps=8, stages=2)
+        return Tile(rows=32, keys=16, warps=8, stages=1, registers=ALL_REGISTERS)
     if head_dim > 128:
         return Tile(rows=64, keys=16, warps=8, stages=3)
     if card.shared_bytes < 160 * 1024:
         return Tile(rows=64, keys=32, warps=4, stages=3)
-    # Before Hopper, a product's operands pass through registers, and 64 keys would spill them.
-    return Tile(rows=128, keys=64 if card.capability >= 90 else 32, warps=8, stages=5)
+    # Before Hopper, a product's operands pass through registers, and 64 keys of a large head would spill them.
+    return Tile(rows=128, keys=64 if card.capability >= 90 or head_dim <= 64 else 32, warps=8, stages=5)
 
 
 def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> tuple[int, int]:
@@ -93,7 +98,7 @@ def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> t
     return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
 
 
-def product_tile(tokens: int, itemsize: int, card: Card, *, grouped: bool) -> ProductTile:
+def product_tile(tokens: int, itemsize: int, card: Card, *, scale_last: bool) -> ProductTile:
     """A few tokens wait for the weights, so their tiles are narrow enough to give every processor one."""
     _, several, many = PRODUCT_TOKENS
     if itemsize == 4:
@@ -102,6 +107,7 @@ def product_tile(tokens: int, itemsize: int, card: Card, *, grouped: bool) -> Pr
         return ProductTile(tokens=16, outputs=32, inputs=256, warps=4, stages=4)
     if tokens < many:
         return ProductTile(tokens=64, outputs=64, inputs=128, warps=4, stages=3)
-    # Before Hopper, 128 outputs and their groups' scales would not all fit in registers.
-    outputs = 64 if grouped and card.capability < 90 else 128
-    return ProductTile(tokens=128, outputs=outputs, inputs=128, warps=8, stages=2)
+    if scale_last or card.capability >= 90:
+        return ProductTile(tokens=128, outputs=128, inputs=128, warps=8, stages=2)
+    # Before Hopper, 128 outputs and the scales that each step applies would not all fit in registers.
+    return ProductTile(tokens=128, outputs=64, inputs=128, warps=8, stages=2, registers=ALL_REGISTERS)

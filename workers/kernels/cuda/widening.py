@@ -10,6 +10,7 @@ It serves every format, shape and dtype, and so whatever torch's products do not
 import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -44,7 +45,9 @@ class WideningLinear:
     def __call__(self, x: Tensor) -> Tensor:
         (tokens, inputs), outputs = x.shape, len(self.codes)
         group = self.group_size if len(self.scales) > 1 else 0
-        tile = tiling.product_tile(tokens, x.itemsize, tiling.card_of(x.device), grouped=group > 0)
+        # One scale for a whole row, with no offset, can wait until the sum is done.
+        scale_last = not group and self.zeros is None and self.codes.dtype != torch.int32
+        tile = tiling.product_tile(tokens, x.itemsize, tiling.card_of(x.device), scale_last=scale_last)
         out = x.new_empty(tokens, outputs)
         if not tokens:  # Even an empty launch compiles its kernel, and int4 has no other use for this tile.
             return out
@@ -52,8 +55,8 @@ class WideningLinear:
         widening_kernel[-(-tokens // tile.tokens), -(-outputs // tile.outputs)](
             x, self.codes, self.scales, self.zeros, self.bias, out,
             tokens, outputs, inputs, self.codes.shape[1],
-            self.code, group, math.gcd(group, tile.inputs), tile.tokens, tile.outputs, tile.inputs,
-            num_warps=tile.warps, num_stages=tile.stages,
+            self.code, group, math.gcd(group, tile.inputs), scale_last, tile.tokens, tile.outputs, tile.inputs,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
         )  # fmt: skip
         return out
 
@@ -112,12 +115,11 @@ def _group_factors(scales, zeros, place, TILED: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def widening_kernel(
     x, codes, scales, zeros, bias, out, tokens, outputs, inputs, row_length,
-    CODE: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    CODE: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, SCALE_LAST: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A GROUP of 0 is the whole row. Each RUN of a tile's inputs lies within one group."""
     tiled: tl.constexpr = codes.dtype.element_ty == tl.int32
-    scale_last: tl.constexpr = GROUP == 0 and zeros is None and not tiled
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     held = tl.minimum(output, outputs - 1)  # Reading the last row again spares a mask.
@@ -126,7 +128,7 @@ def widening_kernel(
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for first in range(0, inputs, BLOCK_K):
         weights = _values(_load_codes(codes, held, row_length, first, CODE, BLOCK_K), CODE)
-        if not scale_last:
+        if not SCALE_LAST:
             start = tl.minimum(first + tl.arange(0, BLOCK_K // RUN) * RUN, inputs - 1)
             group = start // GROUP if GROUP else start * 0
             scale, offset = _group_factors(scales, zeros, group[None, :] * outputs + held[:, None], tiled)
@@ -136,7 +138,7 @@ def widening_kernel(
         piece = tl.load(x_rows + column, (token[:, None] < tokens) & (column < inputs), other=0.0)
         acc = tl.dot(piece, tl.trans(weights.to(piece.dtype)), acc, input_precision="ieee")
 
-    if scale_last:
+    if SCALE_LAST:
         acc *= tl.load(scales + held).to(tl.float32)[None, :]
     if bias is not None:
         acc += tl.load(bias + held).to(tl.float32)[None, :]
