@@ -84,7 +84,7 @@ def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
         return Tile(rows=64, keys=16, warps=8, stages=3)
     if card.shared_bytes < 160 * 1024:
         return Tile(rows=64, keys=32, warps=4, stages=3)
-    # Before Hopper, a product's operands pass through registers, and 64 keys of a large head would spill them.
+    # Before Hopper, operands pass through registers, and 64 keys of a large head would spill them.
     return Tile(rows=128, keys=64 if card.capability >= 90 or head_dim <= 64 else 32, warps=8, stages=5)
 
 

@@ -55,7 +55,8 @@ class WideningLinear:
         widening_kernel[-(-tokens // tile.tokens), -(-outputs // tile.outputs)](
             x, self.codes, self.scales, self.zeros, self.bias, out,
             tokens, outputs, inputs, self.codes.shape[1],
-            self.code, group, math.gcd(group, tile.inputs), scale_last, tile.tokens, tile.outputs, tile.inputs,
+            self.code, group, math.gcd(group, tile.inputs), scale_last,
+            tile.tokens, tile.outputs, tile.inputs,
             num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
         )  # fmt: skip
         return out
