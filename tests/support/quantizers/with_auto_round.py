@@ -49,10 +49,19 @@ def integer_weight(config, qweight, qzeros, scales):
 
 
 def fp8_weight(config, codes, scales):
-    """The tool always rounds this product to bfloat16, so it is asked for each factor alone."""
-    factors = (codes, torch.ones_like(scales)), (torch.ones_like(codes), scales)
-    values, spread = (_dequant_fp8_linear_weight(*pair, config.get("weight_block_size")) for pair in factors)
-    return values.float() * spread.float()
+    """The tool always rounds this product to bfloat16, so it is asked for each factor alone.
+
+    On a processor without bfloat16 it writes float32 scales, and each is the sum of three bfloat16 values.
+    """
+
+    def product(codes, scales):
+        return _dequant_fp8_linear_weight(codes, scales, config.get("weight_block_size")).float()
+
+    spread, rest = 0, scales
+    for _ in range(3):
+        part = rest.bfloat16()
+        spread, rest = spread + product(torch.ones_like(codes), part), rest - part
+    return product(codes, torch.ones_like(scales)) * spread
 
 
 if __name__ == "__main__":
