@@ -111,8 +111,10 @@ class RayNodes(Network):
             assert status == 0, output.read()
             return output.read()
 
-    def ray_status(self):
-        return self.run(self.head, "ray", "status", f"--address={self.address}")
+    def cpu_usage(self):
+        """The reserved and total CPUs that `ray status` shows, such as "1.0/3.0"."""
+        status = self.run(self.head, "ray", "status", f"--address={self.address}")
+        return next(line for line in status.splitlines() if line.endswith(" CPU")).split()[0]
 
     def serve_deploy(self, config):
         (path := self.folder / "serve.yaml").write_text(yaml.safe_dump(config))

@@ -90,7 +90,9 @@ def test_streams_survive_a_cut_cable_and_the_loss_of_a_node(nodes, tiny_model):
 
     assert baton.interrupt() == 0, baton.output
     assert "Traceback" not in baton.output
-    assert " 0.0/" in next(line for line in nodes.ray_status().splitlines() if line.endswith(" CPU"))
+    # Until Ray gives up on the lost node, it counts the CPU that the node last reported in use.
+    eventually(lambda: nodes.cpu_usage().endswith("/2.0"), PATIENCE_S)
+    assert nodes.cpu_usage() == "0.0/2.0"
 
 
 @pytest.mark.long
