@@ -33,7 +33,7 @@ NOT_IN_A_BARE_IMAGE = [
 
 @pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
-def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
+def test_every_part_runs_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_BARE_IMAGE}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
     names = [part.name for part in (*CHECKS, *timing_parts())]
@@ -62,7 +62,13 @@ def test_every_part_passes_in_a_bare_image_and_claims_no_gpu_result(tmp_path):
 
     with ThreadPoolExecutor() as pool:  # A part keeps only one core busy.
         parts = {part["name"]: part for half in pool.map(check, (names[::2], names[1::2])) for part in half}
-    assert parts["tp2"]["findings"][0]["values"] == {"devices": "cpu cpu cpu cpu", "kernels": "pytorch"}
+    assert parts["tp2"]["status"] == "fell back"
+    assert parts["tp2"]["findings"][0]["values"] == {
+        "devices": "cpu cpu cpu cpu",
+        "kernels": "pytorch",
+        "transport": "host",
+        "fallback": "host ran in place of NCCL",
+    }
 
 
 @pytest.mark.parametrize(
