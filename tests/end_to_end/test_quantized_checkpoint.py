@@ -5,7 +5,7 @@ import pytest
 from cluster.errors import SetupError
 from tests.end_to_end.cases import tiny_cases
 from tests.support.bare import Bare
-from tests.support.live import eventually, greedy
+from tests.support.live import concurrently, eventually, greedy, tokens_of
 from tests.support.quantized_checkpoints import quantized_checkpoint
 
 
@@ -34,3 +34,26 @@ def test_kv_is_handed_off_in_the_dtype_that_quantising_chooses(tiny_model):
         moved = bare.rise("baton_kv_transfer_bytes_total")
         assert len(bare.grpc.Complete(greedy(list(range(100)), 8)).token_ids) == 8
         assert moved(awaiting=1) > 0
+
+
+def test_int8_with_fp8_kv_answers_alike_from_the_cache_after_preemption_and_after_a_death(tiny_model):
+    shape = {"decode_tp": 2, "disaggregate": "always", "kv_tokens": 1024}
+    with Bare(tiny_model, quantization="int8", kv_cache_dtype="fp8", **shape) as bare:
+        prompts = [[number] * 40 for number in (1, 2, 3)]
+        alone = [bare.over_grpc(prompt, 500) for prompt in prompts]
+
+        cached = bare.rise("baton_cached_tokens_total")
+        assert bare.over_grpc(prompts[-1], 50) == alone[-1][:50]
+        assert cached(awaiting=1) > 0
+
+        # A worker expects a stop token to come, so it admits more than fits.
+        never = [min(set(range(259)).difference(*alone))]
+        preempted = bare.rise("baton_preemptions_total")
+        assert concurrently(lambda ids: bare.over_grpc(ids, 500, stop_token_ids=never), prompts) == alone
+        assert preempted(awaiting=1) > 0
+
+        migrated = bare.rise("baton_request_migrations_total")
+        stream, begun, worker = bare.begin_decoding(greedy(prompts[0], 500))
+        bare.ranks_of(worker)[0].kill()
+        assert begun + tokens_of(stream) == alone[0]
+        assert migrated(awaiting=1) > 0
