@@ -1,15 +1,15 @@
 """What a kernel back end provides.
 
-A cache has `CacheSpec.pool_shape`, and KV in transfer has `CacheSpec.chunk_shape`. The order inside one
-(page, head) tile is the back end's own, so only its kernels read or write it. Slots that no sequence has
-written may hold anything, NaN included. Activations are contiguous, and a cache has their dtype or
-float8_e4m3fn. Sums are taken in float32.
+A cache has `CacheGroup.pool_shape`, and KV in transfer has `CacheGroup.chunk_shape`. The order inside one
+(page, head) tile of keys or values is the back end's own, so only its kernels read or write it. Latents and
+recurrent states have one order everywhere. Slots that no sequence has written may hold anything, NaN
+included. Activations are contiguous, and a cache has their dtype or float8_e4m3fn. Sums are taken in float32.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ from torch import Tensor
 from workers.kernels.quantized import QuantizedWeight
 
 Linear = Callable[[Tensor], Tensor]
+# (x [T, hidden], int64 expert ids [T, k], their float weights [T, k]) -> the weighted sum [T, hidden]
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class LinearWeight(NamedTuple):
+    weight: Tensor | QuantizedWeight  # [out, in]
+    bias: Tensor | None
 
 
 class MixedPrecisionLinear:
@@ -57,6 +64,9 @@ class AttentionMetadata:
     page_table: Tensor  # [S, pages], rows possibly strided
     decode_count: int | None  # the leading sequences that bring one token, or None to count on the device
     max_query_len: int  # an upper bound
+    # The same batch in each sparse pool: only `slots` and `page_table` differ. There, page 0 stands for a
+    # page that the sequence does not hold, such as one that has left its window.
+    sparse: tuple["AttentionMetadata", ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +91,36 @@ class KvScales:
 
 UNSCALED = KvScales()
 
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How a query and its keys become weights."""
+
+    scale: float | None = None  # None is `head_dim ** -0.5`.
+    soft_cap: float = 0.0  # If set, a scaled score s becomes `soft_cap * tanh(s / soft_cap)`.
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, whose value is zero
+
+
+PLAIN_SCORING = Scoring()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaRule:
+    """The float32 parameters of a Gated DeltaNet layer. Each key head serves a run of `ratio` value heads.
+
+    A key head's state is its value heads' matrices `[ratio, key_dim, value_dim]`, and then the convolution's
+    latest inputs `[taps - 1, 2 * key_dim + ratio * value_dim]`, oldest first: query, key and values.
+    """
+
+    key_heads: int
+    ratio: int
+    key_dim: int
+    value_dim: int
+    conv_weight: Tensor  # [channels, taps], where the last tap takes the token itself
+    decay_rate: Tensor  # [value heads], negative
+    dt_bias: Tensor  # [value heads]
+
+
 # A model's forward pass over a fixed cache: (token ids, metadata, wanted rows) -> hidden states.
 Forward = Callable[[Tensor, AttentionMetadata, Tensor], Tensor]
 
@@ -102,6 +142,20 @@ class Kernels(Protocol):
 
         In float32 the product is that of the dequantised weight. In 16 bits a back end may quantise the
         activations as well, and return a `FusingLinear`.
+        """
+
+    def experts(
+        self,
+        count: int,
+        up: Iterable[LinearWeight],
+        down: Iterable[LinearWeight],
+        activation: Callable[[Tensor], Tensor] | None,
+        dtype: torch.dtype,
+    ) -> Experts:
+        """Prepares `count` experts of one shape and format, each `down(activation(up(x)))`.
+
+        `activation` works row by row, and None is `silu_mul`. The weights come one at a time, so that only
+        the back end's own copy stays. A call loops over no experts in Python and never waits for the device.
         """
 
     def record(self, forward: Forward) -> Forward:
@@ -131,6 +185,16 @@ class Kernels(Protocol):
         float32 `[positions, head_dim]`, cosines then sines; element i turns with element i + head_dim / 2.
         """
 
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        scales: KvScales = UNSCALED,
+    ) -> None:
+        """Writes `keys` and `values`, each `[T, kv_heads, head_dim]`, to their slots as they are."""
+
     def attention(
         self,
         queries: Tensor,
@@ -138,10 +202,38 @@ class Kernels(Protocol):
         metadata: AttentionMetadata,
         window: int,
         scales: KvScales = UNSCALED,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
-        """Causal attention over the pages, scaled by `head_dim ** -0.5`: `-> [T, heads * head_dim]`.
+        """Causal attention of `queries [T, heads, head_dim]` over the pages: `-> [T, heads * head_dim]`.
 
         `heads` is a multiple of `kv_heads`. A token sees the last `window` tokens, itself included; 0 is all.
+        """
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        value_dim: int,
+        scale: float,
+    ) -> Tensor:
+        """Stores `latents [T, width]` in `layer_cache [pages, page_size, width]`, and attends causally.
+
+        A latent is the key of every head of `queries [T, heads, width]`, and its first `value_dim` elements
+        are the value: `-> [T, heads, value_dim]`. A float8_e4m3fn cache is clamped but not scaled.
+        """
+
+    def gated_delta(
+        self, qkv: Tensor, b: Tensor, a: Tensor, rule: DeltaRule, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """A causal convolution with SiLU, then the gated delta rule: `-> [T, value heads * value_dim]`.
+
+        `qkv [T, channels]` has all queries, then all keys, then all values. `b` and `a [T, value heads]` give
+        the step size and the decay. `states` is float32 `[slots, key_heads, floats]`, and the page table
+        names a slot for each page of `PAGE_SIZE` tokens. A sequence starts from the slot of its last cached
+        token's page, or from zeros if it has none. After its last new token in each page, its state is
+        written to that page's slot, unless that is 0.
         """
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
