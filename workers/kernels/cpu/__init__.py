@@ -4,6 +4,8 @@ Importing this package raises ImportError where the extension was not built.
 """
 
 import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,8 +20,22 @@ from workers.kernels.cpu.library import address, cache_fields
 from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear, pack
 from workers.kernels.cpu.quantized import Product, choose_product, pack_quantized
 from workers.kernels.cpu.replay import replay_of
-from workers.kernels.interface import UNSCALED, AttentionMetadata, Forward, HeadNorm, KvScales, Linear
+from workers.kernels.interface import (
+    PLAIN_SCORING,
+    UNSCALED,
+    AttentionMetadata,
+    DeltaRule,
+    Experts,
+    Forward,
+    HeadNorm,
+    KvScales,
+    Linear,
+    LinearWeight,
+    Scoring,
+)
 from workers.kernels.quantized import QuantizedWeight
+from workers.kernels.recording import recordable
+from workers.kernels.reference import ReferenceKernels
 
 DOT_FEATURES = {"portable": "dot", "avx2": "avx_vnni", "avx512": "avx512_vnni"}  # by torch's names
 
@@ -72,6 +88,16 @@ class CpuKernels:
         matrix = pack_quantized(self._build, self._arena, weight, bias, dtype, product, gated=gated)
         return PackedLinear(self._build, matrix)
 
+    def experts(
+        self,
+        count: int,
+        up: Iterable[LinearWeight],
+        down: Iterable[LinearWeight],
+        activation: Callable[[Tensor], Tensor] | None,
+        dtype: torch.dtype,
+    ) -> Experts:
+        return recordable(ReferenceKernels().experts(count, up, down, activation, dtype))
+
     def record(self, forward: Forward) -> Forward:
         return replay_of(forward, self._build)
 
@@ -96,6 +122,19 @@ class CpuKernels:
         weights = (norm.query_weight, norm.key_weight, norm.eps) if norm else (None, None, 0.0)
         return launch(self._build, jobs.rope_and_store, qkv, cos_sin, *weights, layer_cache, metadata, scales)
 
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        scales: KvScales = UNSCALED,
+    ) -> None:
+        dim, unturned = keys.shape[2], replace(metadata, positions=torch.zeros_like(metadata.slots))
+        cos_sin = (torch.arange(dim) < dim // 2).float()[None]
+        qkv = torch.cat([keys[:, :1], keys, values], dim=1).flatten(1)
+        self.rope_and_store(qkv, cos_sin, None, layer_cache, unturned, scales)
+
     def attention(
         self,
         queries: Tensor,
@@ -103,8 +142,27 @@ class CpuKernels:
         metadata: AttentionMetadata,
         window: int,
         scales: KvScales = UNSCALED,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
-        return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales)
+        if scoring is PLAIN_SCORING:
+            return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales)
+        return _scored_attention(queries, layer_cache, metadata, window, scales, scoring)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        layer_cache: Tensor,
+        metadata: AttentionMetadata,
+        value_dim: int,
+        scale: float,
+    ) -> Tensor:
+        return ReferenceKernels().latent_attention(queries, latents, layer_cache, metadata, value_dim, scale)
+
+    def gated_delta(
+        self, qkv: Tensor, b: Tensor, a: Tensor, rule: DeltaRule, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        return ReferenceKernels().gated_delta(qkv, b, a, rule, states, metadata)
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
         self._transfer(cache, slots, out, 0, cache.shape[3], to_cache=False)
@@ -139,3 +197,19 @@ class CpuKernels:
             heads,
             to_cache,
         )
+
+
+@recordable
+def _scored_attention(
+    queries: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    window: int,
+    scales: KvScales,
+    scoring: Scoring,
+) -> Tensor:
+    pages, table = metadata.page_table.unique(return_inverse=True)
+    held, run = cache.index_select(1, pages), 2 if cache.itemsize == 2 else 1
+    held[0] = held[0].flatten(2).unflatten(2, (-1, 16, run)).transpose(2, 3).flatten(3).clone()
+    metadata = replace(metadata, page_table=table)
+    return ReferenceKernels().attention(queries, held, metadata, window, scales, scoring)
