@@ -11,6 +11,7 @@ from cluster.model.spec import spec_from_config
 from tests.workers.kernels.test_cpu import PAGE, ints, metadata_of
 from workers.kernels import cpu
 from workers.kernels.cpu.replay import Replay
+from workers.kernels.interface import Scoring
 from workers.kv_cache.tensors import KvCache
 from workers.layers.weights import RandomWeights, WeightReader
 from workers.models.loader import load_model
@@ -130,6 +131,31 @@ def test_a_value_with_several_readers_keeps_its_buffer(kernels):
     for rows in (3, 40, 1):  # The workspace grows, and then has room to spare.
         x = torch.randn(rows, 8)
         assert torch.equal(replay(x, None, None), forward(x, None, None))
+
+
+@pytest.mark.parametrize("pools", [[1, 1, 1], [0, None, 1, 0]], ids=str)
+def test_layers_of_any_pools_are_one_segment(kernels, pools):
+    linear, cos_sin = kernels.packed_linear(torch.randn(24, 8), None), torch.rand(20, 8)
+    caches, scoring = torch.empty(len(pools), 2, 4, 1, PAGE, 8), Scoring(0.2, 3.0, torch.randn(1))
+
+    def forward(x, metadata, rows):
+        for cache, pool in zip(caches, pools, strict=True):
+            own = metadata if pool is None else metadata.sparse[pool]
+            queries = kernels.rope_and_store(linear(x), cos_sin, None, cache, own)
+            x = kernels.attention(queries, cache, own, 5, scoring=scoring)
+        return x
+
+    def run(function, *tables):
+        dense, *sparse = (metadata_of([(pages, 0, 20)]) for pages in tables)
+        caches.zero_()
+        return function(x, dataclasses.replace(dense, sparse=tuple(sparse)), None), caches.clone()
+
+    x, replay = torch.randn(20, 8), kernels.record(forward)
+    for tables in ([[0, 1], [2, 3], [3, 1]], [[3, 2], [1, 0], [0, 2]]):
+        assert all(map(torch.equal, run(replay, *tables), run(forward, *tables)))
+    assert len(replay.segments) == 1
+    with pytest.raises(ValueError, match="slot is outside"):
+        run(replay, [0, 1], [2, 3], [3, 4])
 
 
 def test_without_a_packed_gemm_the_kernels_run_one_at_a_time():

@@ -5,7 +5,6 @@ Importing this package raises ImportError where the extension was not built.
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 from cluster.errors import SetupError
 from workers.kernels.cpu import jobs, library
 from workers.kernels.cpu.arena import Arena
-from workers.kernels.cpu.jobs import launch
+from workers.kernels.cpu.experts import Matrices, PackedExperts
+from workers.kernels.cpu.jobs import PackedMatrix, launch, launch_alone
 from workers.kernels.cpu.library import address, cache_fields
 from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear, pack
 from workers.kernels.cpu.quantized import Product, choose_product, pack_quantized
@@ -35,7 +35,6 @@ from workers.kernels.interface import (
 )
 from workers.kernels.quantized import QuantizedWeight
 from workers.kernels.recording import recordable
-from workers.kernels.reference import ReferenceKernels
 
 DOT_FEATURES = {"portable": "dot", "avx2": "avx_vnni", "avx512": "avx512_vnni"}  # by torch's names
 
@@ -78,15 +77,12 @@ class CpuKernels:
         return self.packed_linear(weight, bias, gated=True)
 
     def packed_linear(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedLinear:
-        matrix = pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs, amx=self._amx)
-        return PackedLinear(self._build, matrix)
+        return PackedLinear(self._build, self._pack(weight, bias, weight.dtype, gated=gated))
 
     def quantized_linear(
         self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool
     ) -> Linear:
-        product = choose_product(weight, dtype, self._products)
-        matrix = pack_quantized(self._build, self._arena, weight, bias, dtype, product, gated=gated)
-        return PackedLinear(self._build, matrix)
+        return PackedLinear(self._build, self._pack(weight, bias, dtype, gated=gated))
 
     def experts(
         self,
@@ -96,7 +92,11 @@ class CpuKernels:
         activation: Callable[[Tensor], Tensor] | None,
         dtype: torch.dtype,
     ) -> Experts:
-        return recordable(ReferenceKernels().experts(count, up, down, activation, dtype))
+        def packed(weights: Iterable[LinearWeight], *, gated: bool) -> Matrices:
+            return Matrices(count, (self._pack(weight, bias, dtype, gated=gated) for weight, bias in weights))
+
+        ups, downs = packed(up, gated=activation is None), packed(down, gated=False)
+        return recordable(PackedExperts(self._build, ups, downs, activation).mix)
 
     def record(self, forward: Forward) -> Forward:
         return replay_of(forward, self._build)
@@ -130,10 +130,7 @@ class CpuKernels:
         metadata: AttentionMetadata,
         scales: KvScales = UNSCALED,
     ) -> None:
-        dim, unturned = keys.shape[2], replace(metadata, positions=torch.zeros_like(metadata.slots))
-        cos_sin = (torch.arange(dim) < dim // 2).float()[None]
-        qkv = torch.cat([keys[:, :1], keys, values], dim=1).flatten(1)
-        self.rope_and_store(qkv, cos_sin, None, layer_cache, unturned, scales)
+        launch_alone(self._build, jobs.store, keys, values, layer_cache, metadata, scales)
 
     def attention(
         self,
@@ -144,9 +141,7 @@ class CpuKernels:
         scales: KvScales = UNSCALED,
         scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
-        if scoring is PLAIN_SCORING:
-            return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales)
-        return _scored_attention(queries, layer_cache, metadata, window, scales, scoring)
+        return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales, scoring)
 
     def latent_attention(
         self,
@@ -157,18 +152,29 @@ class CpuKernels:
         value_dim: int,
         scale: float,
     ) -> Tensor:
-        return ReferenceKernels().latent_attention(queries, latents, layer_cache, metadata, value_dim, scale)
+        return launch_alone(
+            self._build, jobs.latent_attention, queries, latents, layer_cache, metadata, value_dim, scale
+        )
 
     def gated_delta(
         self, qkv: Tensor, b: Tensor, a: Tensor, rule: DeltaRule, states: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        return ReferenceKernels().gated_delta(qkv, b, a, rule, states, metadata)
+        return launch_alone(self._build, jobs.gated_delta, qkv, b, a, rule, states, metadata)
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
         self._transfer(cache, slots, out, 0, cache.shape[3], to_cache=False)
 
     def scatter(self, cache: Tensor, slots: Tensor, first_head: int, kv: Tensor) -> None:
         self._transfer(cache, slots, kv.contiguous(), int(first_head), len(kv), to_cache=True)
+
+    def _pack(
+        self, weight: Tensor | QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, *, gated: bool
+    ) -> PackedMatrix:
+        if isinstance(weight, QuantizedWeight):
+            product = choose_product(weight, dtype, self._products)
+            return pack_quantized(self._build, self._arena, weight, bias, dtype, product, gated=gated)
+        weight = weight.to(dtype)
+        return pack(self._build, self._arena, weight, bias, gated=gated, pairs=self._pairs, amx=self._amx)
 
     def _torch_linear(self, weight: Tensor, bias: Tensor | None) -> Linear | None:
         """A linear layer from one of torch's libraries, where that beats the packed GEMM."""
@@ -197,19 +203,3 @@ class CpuKernels:
             heads,
             to_cache,
         )
-
-
-@recordable
-def _scored_attention(
-    queries: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int,
-    scales: KvScales,
-    scoring: Scoring,
-) -> Tensor:
-    pages, table = metadata.page_table.unique(return_inverse=True)
-    held, run = cache.index_select(1, pages), 2 if cache.itemsize == 2 else 1
-    held[0] = held[0].flatten(2).unflatten(2, (-1, 16, run)).transpose(2, 3).flatten(3).clone()
-    metadata = replace(metadata, page_table=table)
-    return ReferenceKernels().attention(queries, held, metadata, window, scales, scoring)

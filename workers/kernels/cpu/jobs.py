@@ -11,9 +11,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
+from cluster.errors import SetupError
 from workers.kernels.cpu import library
-from workers.kernels.cpu.library import address, cache_fields, sequences_fields, type_code
-from workers.kernels.interface import AttentionMetadata, KvScales
+from workers.kernels.cpu.library import (
+    MAX_CONVOLVED,
+    MAX_HEAD_DIM,
+    PAGE_SIZE,
+    address,
+    cache_fields,
+    cache_type_code,
+    sequences_fields,
+    type_code,
+)
+from workers.kernels.interface import AttentionMetadata, DeltaRule, KvScales, Scoring
 from workers.kernels.recording import recordable
 
 Empty = Callable[..., Tensor]  # Takes a shape, as `Tensor.new_empty` does.
@@ -46,8 +56,14 @@ def run(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> T
 launch = recordable(run)
 
 
+@recordable
+def launch_alone(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> Tensor:
+    """`launch` for a kernel that `native/replay.h` lacks, which therefore ends a segment."""
+    return run(build, describe, x, *args)
+
+
 def linear(empty: Empty, x: Tensor, matrix: PackedMatrix) -> Job:
-    dtype, rows = _activation_type(x, matrix.dtype), x.shape[0]
+    dtype, rows = activation_type(x, matrix.dtype), x.shape[0]
     source, out = address("x", x, dtype, (rows, matrix.inputs)), empty(rows, matrix.outputs)
     return Job("linear", (*matrix.fields, source, out.data_ptr(), type_code(dtype), rows), out)
 
@@ -94,7 +110,7 @@ def rope_and_store(
     scales: KvScales,
 ) -> Job:
     cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
-    dtype = _activation_type(qkv, layer_cache.dtype)
+    dtype = activation_type(qkv, layer_cache.dtype)
     (tokens, width), max_positions = qkv.shape, cos_sin.shape[0]
     heads = max(width // dim - 2 * kv_heads, 1)
     queries = empty(tokens, heads, dim)
@@ -116,6 +132,27 @@ def rope_and_store(
     return Job("rope_and_store", fields, queries)
 
 
+def store(
+    empty: Empty,
+    keys: Tensor,
+    values: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    scales: KvScales,
+) -> Job:
+    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
+    dtype, tokens = activation_type(keys, layer_cache.dtype), keys.shape[0]
+    fields = (
+        *cache,
+        address("keys", keys, dtype, (tokens, kv_heads, dim)),
+        address("values", values, dtype, (tokens, kv_heads, dim)),
+        address("slots", metadata.slots, torch.int32, (tokens,)),
+        type_code(dtype),
+        tokens,
+    )
+    return Job("store", fields, layer_cache)
+
+
 def attention(
     empty: Empty,
     queries: Tensor,
@@ -123,9 +160,10 @@ def attention(
     metadata: AttentionMetadata,
     window: int,
     scales: KvScales,
+    scoring: Scoring,
 ) -> Job:
     cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
-    dtype = _activation_type(queries, layer_cache.dtype)
+    dtype = activation_type(queries, layer_cache.dtype)
     tokens, heads, _ = queries.shape
     if heads % kv_heads or window < 0:
         raise ValueError(f"cannot attend with {heads} heads, {kv_heads} KV heads and a window of {window}")
@@ -139,11 +177,78 @@ def attention(
         tokens,
         heads,
         int(window),
+        float(scoring.scale or dim**-0.5),
+        float(scoring.soft_cap),
+        0 if scoring.sinks is None else address("sinks", scoring.sinks, torch.float32, (heads,)),
     )
     return Job("attention", fields, out)
 
 
-def _activation_type(x: Tensor, stored: torch.dtype) -> torch.dtype:
+def latent_attention(
+    empty: Empty,
+    queries: Tensor,
+    latents: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    value_dim: int,
+    scale: float,
+) -> Job:
+    dtype, (tokens, heads, _) = activation_type(queries, layer_cache.dtype), queries.shape
+    pages, _, width = layer_cache.shape
+    if not 0 < value_dim <= width <= MAX_HEAD_DIM:
+        raise SetupError(
+            f"the CPU kernels need latents of up to {MAX_HEAD_DIM} elements that hold their values, "
+            f"not {width} with values of {value_dim}"
+        )
+    tiles = address("the cache", layer_cache, layer_cache.dtype, (pages, PAGE_SIZE, width))
+    out = empty(tokens, heads, value_dim)
+    fields = (
+        address("latents", latents, dtype, (tokens, width)),
+        address("slots", metadata.slots, torch.int32, (tokens,)),
+        value_dim,
+        *(tiles, cache_type_code(layer_cache.dtype), pages, 1, width, 1.0, 1.0),
+        *sequences_fields(metadata),
+        address("queries", queries, dtype, (tokens, heads, width)),
+        *(out.data_ptr(), type_code(dtype), tokens, heads),
+        *(0, float(scale), 0.0, 0),  # no window, soft cap or sinks
+    )
+    return Job("latent_attention", fields, out)
+
+
+def gated_delta(
+    empty: Empty,
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    rule: DeltaRule,
+    states: Tensor,
+    metadata: AttentionMetadata,
+) -> Job:
+    heads, ratio, key_dim, value_dim = sizes = rule.key_heads, rule.ratio, rule.key_dim, rule.value_dim
+    dtype, tokens, slots, taps = qkv.dtype, qkv.shape[0], states.shape[0], rule.conv_weight.shape[1]
+    channels, value_heads = 2 * key_dim + ratio * value_dim, heads * ratio
+    if min(*sizes, taps) < 1 or key_dim > MAX_HEAD_DIM or taps * channels > MAX_CONVOLVED:
+        raise SetupError(
+            f"the CPU kernels cannot run the delta rule with keys of {key_dim}, "
+            f"{ratio} values of {value_dim} and {taps} taps"
+        )
+    floats = ratio * key_dim * value_dim + (taps - 1) * channels
+    out = empty(tokens, value_heads * value_dim)
+    fields = (
+        *sequences_fields(metadata),
+        address("qkv", qkv, dtype, (tokens, heads * channels)),
+        address("b", b, dtype, (tokens, value_heads)),
+        address("a", a, dtype, (tokens, value_heads)),
+        address("conv_weight", rule.conv_weight, torch.float32, (heads * channels, taps)),
+        address("decay_rate", rule.decay_rate, torch.float32, (value_heads,)),
+        address("dt_bias", rule.dt_bias, torch.float32, (value_heads,)),
+        address("states", states, torch.float32, (slots, heads, floats)),
+        *(out.data_ptr(), type_code(dtype), tokens, slots, *sizes, taps),
+    )
+    return Job("gated_delta", fields, out)
+
+
+def activation_type(x: Tensor, stored: torch.dtype) -> torch.dtype:
     """Activations have the type of the weights or cache, or are float32, as they are in a replay.
 
     An FP8 cache takes any.

@@ -18,6 +18,7 @@ native = importlib.import_module("workers.kernels.cpu._native")
 
 PAGE_SIZE = 16
 MAX_HEAD_DIM = 1024  # A task keeps its queries and sums on the stack.
+MAX_CONVOLVED = 32768  # So it does with the taps of all the channels of one key head.
 PAIRS = 3  # The type code of bfloat16 weights that are packed for AVX512-BF16.
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 CODES = {"fp8": 4, "int8": 5, "int4": 6, "fp4": 7}
@@ -52,6 +53,10 @@ def type_code(dtype: torch.dtype) -> int:
     return _TYPES[dtype]
 
 
+def cache_type_code(dtype: torch.dtype) -> int:
+    return CODES["fp8"] if dtype is torch.float8_e4m3fn else type_code(dtype)
+
+
 def address(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     if tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu and tensor.is_contiguous():
         return tensor.data_ptr()
@@ -72,8 +77,7 @@ def cache_fields(
         )
     dtype = cache.dtype
     tiles = address("the cache", cache, dtype, (*layers, 2, pages, kv_heads, PAGE_SIZE, dim))
-    code = CODES["fp8"] if dtype is torch.float8_e4m3fn else type_code(dtype)
-    return tiles, code, pages, kv_heads, dim, float(scales.key), float(scales.value)
+    return tiles, cache_type_code(dtype), pages, kv_heads, dim, float(scales.key), float(scales.value)
 
 
 def sequences_fields(metadata: AttentionMetadata) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ the packed GEMM is a single segment after its embedding.
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
+from operator import getitem
 from typing import cast
 
 from torch import Tensor
@@ -30,14 +31,17 @@ class Replay:
     def __init__(self, forward: Forward, build: int) -> None:
         nodes = list(record(forward, "token_ids", "metadata", "rows").nodes)
         self._arguments, operations, self._result = nodes[:3], nodes[3:-1], cast(Node, nodes[-1].args[0])
+        _, metadata, rows = self._arguments
+        lookups, operations = _split_lookups(operations, metadata)
+        pools = {metadata, *(node for node in lookups if node.target is getitem)}
         self.segments: list[Segment] = []
         workspace = Workspace()
         steps: list[tuple[Callable[[Values], None], list[Node]]] = []
-        for native, group in groupby(operations, lambda node: node.target is jobs.run):
+        for native, group in groupby(lookups + operations, lambda node: node.target is jobs.run):
             run = list(group)
             # A segment copies its inputs and outputs, which only pays if it has a GEMM to feed.
             if native and any(node.args[1] is jobs.linear for node in run):
-                self.segments.append(Segment(run, build, workspace, *self._arguments[1:]))
+                self.segments.append(Segment(run, build, workspace, pools, rows))
                 steps.append((self.segments[-1], run))
             else:
                 steps += [(partial(_run_in_python, node), [node]) for node in run]
@@ -56,6 +60,21 @@ class Replay:
             for node in finished:
                 del values[node]
         return values[self._result]
+
+
+def _split_lookups(operations: list[Node], metadata: Node) -> tuple[list[Node], list[Node]]:
+    """The steps of each distinct `metadata.sparse[i]`, and the rest. Those steps can run first, where they
+    end no segment."""
+    lookups: dict[tuple[object, ...], Node] = {}
+    rest, sparse = [], (metadata, "sparse")
+    for node in operations:
+        is_sparse = node.target is getattr and node.args == sparse
+        is_pool = node.target is getitem and sparse in lookups and node.args[0] is lookups[sparse]
+        if not (is_sparse or is_pool):
+            rest.append(node)
+        elif (first := lookups.setdefault(node.args, node)) is not node:
+            node.replace_all_uses_with(first)
+    return list(lookups.values()), rest
 
 
 def _run_in_python(node: Node, values: Values) -> None:

@@ -6,6 +6,7 @@ built once, and each call adds only the step's row counts and attention metadata
 
 import math
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -53,16 +54,18 @@ class Workspace:
 
 
 class Segment:
-    """`nodes` are recorded calls of `jobs.run`. `metadata` and `rows` are the forward pass's arguments."""
+    """`nodes` are recorded calls of `jobs.run`. `rows` is the forward pass's argument, and `pools` are its
+    metadata and that of its sparse pools."""
 
     def __init__(
-        self, nodes: Sequence[Node], build: int, workspace: Workspace, metadata: Node, rows: Node
+        self, nodes: Sequence[Node], build: int, workspace: Workspace, pools: set[Node], rows: Node
     ) -> None:
         self._nodes, self._build, self._workspace = nodes, build, workspace
-        self._metadata, self._rows = metadata, rows
+        self._rows = rows
         self._index = {node: index for index, node in enumerate(nodes)}
         self._last_use = {source: node for node in nodes for source in node.all_input_nodes}
-        self._inputs = [node for node in self._last_use if node not in {*self._index, metadata, rows}]
+        self._pools = [node for node in self._last_use if node in pools]
+        self._inputs = [node for node in self._last_use if node not in {*self._index, *pools, rows}]
         # The residual is added to in place, so whoever reads it after the segment needs the sum.
         residuals = {node.args[2] for node in nodes if node.args[1] is jobs.add_rms_norm}
         written = [*nodes, *(node for node in self._inputs if node in residuals)]
@@ -88,6 +91,9 @@ class Segment:
             if values[node].shape != (tokens, *self._buffers[node].shape[1:]):
                 raise ValueError(f"an input of shape {tuple(values[node].shape)} does not fit the recording")
             self._buffers[node][:tokens] = values[node]
+        pools = array(
+            "q", [field for node in self._pools for field in _metadata_fields(values[node], tokens)]
+        )
         library.native.replay(
             self._build,
             get_num_threads(),
@@ -96,7 +102,7 @@ class Segment:
             tokens,
             address("rows", wanted, torch.int32, (count,)),
             count,
-            *self._metadata_fields(values, tokens),
+            pools.buffer_info()[0],
         )
         for node in self._outputs:
             result = self._buffers[node][: count if node in self._selected else tokens]
@@ -104,16 +110,6 @@ class Segment:
                 values[node] = result.to(first.dtype, copy=True)
             else:
                 values[node].copy_(result)
-
-    def _metadata_fields(self, values: Values, tokens: int) -> tuple[int, ...]:
-        if self._metadata not in self._last_use:
-            return (0,) * 8
-        metadata: AttentionMetadata = values[self._metadata]
-        return (
-            address("positions", metadata.positions, torch.int32, (tokens,)),
-            address("slots", metadata.slots, torch.int32, (tokens,)),
-            *sequences_fields(metadata),
-        )
 
     def _bind(self, values: Values) -> None:
         """Gives every value a buffer, which a later value reuses once it is dead, and writes the table."""
@@ -124,7 +120,7 @@ class Segment:
         # The C side replaces these stand-ins with each step's own.
         ints = torch.zeros(space.rows, dtype=torch.int32)
         metadata = AttentionMetadata(ints, ints, ints[:1], ints[:0], ints[:0, None], 0, 0)
-        known: Values = {self._metadata: metadata, self._rows: ints, **self._buffers}
+        known: Values = {**dict.fromkeys(self._pools, metadata), self._rows: ints, **self._buffers}
         staged: dict[Node, Tensor] = {}
         table = bytearray()
         for node in self._nodes:
@@ -139,7 +135,8 @@ class Segment:
             if describe is jobs.linear and not is_fed:
                 staged[node] = self._staging_buffer(args[1].inputs)
             own = staged.pop(node, None)
-            header = node in self._selected, self._index[reader] if reader else 0, is_fed
+            pool = next((index for index, each in enumerate(self._pools) if node in each.users), 0)
+            header = node in self._selected, self._index[reader] if reader else 0, is_fed, pool
             table += _pack_op(job, *header, 0 if own is None else own.data_ptr())
             if own is not None:
                 space.release(own)
@@ -172,8 +169,24 @@ class Segment:
 _NO_ROWS = torch.zeros(0, dtype=torch.int32)
 
 
-def _pack_op(job: Job, selected: bool, feeds: int, is_fed: bool, staged: int) -> bytes:
+def _metadata_fields(metadata: AttentionMetadata, tokens: int) -> tuple[int, ...]:
+    return (
+        address("positions", metadata.positions, torch.int32, (tokens,)),
+        address("slots", metadata.slots, torch.int32, (tokens,)),
+        *sequences_fields(metadata),
+    )
+
+
+def _pack_op(job: Job, selected: bool, feeds: int, is_fed: bool, pool: int, staged: int) -> bytes:
     """The C struct `Op`."""
-    fields = (library.native.REPLAY_KERNELS.index(job.kernel), selected, feeds, is_fed, staged, *job.fields)
+    fields = (
+        library.native.REPLAY_KERNELS.index(job.kernel),
+        selected,
+        feeds,
+        is_fed,
+        pool,
+        staged,
+        *job.fields,
+    )
     packed = struct.pack("".join("d" if isinstance(field, float) else "q" for field in fields), *fields)
     return packed.ljust(library.native.OP_BYTES, b"\0")

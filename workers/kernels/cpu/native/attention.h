@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     long start, dim, to_values;       /* to_values: bytes from a key tile to its value tile */
+    float soft_cap;                   /* if set, the queries have been divided by it */
     const char *keys[2 * SPAN_PAGES]; /* this span's tiles, then the next one's */
 } Span;
 
@@ -26,7 +27,9 @@ INLINE vec load_keys(const char *keys, long d, const int odd, const long type) {
 }
 
 /* Turns one row's scores into weights. Returns the factor by which its earlier weights shrink. */
-OUTLINE float softmax_step(Row *row, float *scores, long start) {
+OUTLINE float softmax_step(Row *row, float *scores, long start, float soft_cap) {
+    for (long i = 0; soft_cap && i < SPAN; i += LANES)
+        store(scores, i, F32, soft_cap * tanh_of(load(scores, i, F32)));
     if (row->begin > start || row->end < start + SPAN) { /* also hides whatever unwritten slots gave */
         for (long i = 0; i < MIN(row->begin - start, SPAN); i++) scores[i] = -INFINITY;
         for (long i = MAX(row->end - start, 0); i < SPAN; i++) scores[i] = -INFINITY;
@@ -74,7 +77,8 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) store(scores, r * SPAN + i + v * LANES, F32, acc[r][v]);
     }
-    for (int r = 0; r < rows; r++) shrink[r] = softmax_step(state + r, scores + r * SPAN, span->start);
+    for (int r = 0; r < rows; r++)
+        shrink[r] = softmax_step(state + r, scores + r * SPAN, span->start, span->soft_cap);
 
     long d = 0;
     for (; d + 2 * LANES <= dim; d += 2 * LANES) {
@@ -122,7 +126,7 @@ static void attention(const void *arg, long task) {
     const long tokens = all->query_starts[block.sequence + 1] - first_token;
     const long rows = MIN(QUERY_BLOCK, tokens * group - block.first_row);
     const int32_t *pages = all->page_table + block.sequence * all->table_stride;
-    const float scale = (float)cache->key_scale * SHORTFALL(cache->type) / sqrtf(dim);
+    const float scale = cache->key_scale * SHORTFALL(cache->type) * job->scale / (job->soft_cap ?: 1);
     const float value_scale = (float)cache->value_scale * SHORTFALL(cache->type);
 
     Row state[QUERY_BLOCK];
@@ -131,14 +135,16 @@ static void attention(const void *arg, long task) {
     for (long r = 0; r < rows; r++) {
         long token = (block.first_row + r) / group, end = MAX(context - tokens + token + 1, 0);
         state[r] = (Row){job->window ? MAX(end - job->window, 0) : 0, end, -1e30f, splat(0)};
-        offsets[r] = (first_token + token) * job->heads + head * group + (block.first_row + r) % group;
-        offsets[r] *= dim * SIZE(job->type);
+        const long query_head = head * group + (block.first_row + r) % group;
+        if (job->sinks) /* A sink is a first key that has no value. */
+            state[r].peak = MAX(job->sinks[query_head], state[r].peak), state[r].total[0] = 1;
+        offsets[r] = ((first_token + token) * job->heads + query_head) * dim * SIZE(job->type);
         read_row(queries + r * dim, (const char *)job->queries + offsets[r], dim, job->type);
     }
     for (long i = 0; i < rows * dim; i++) queries[i] *= scale, sums[i] = 0;
 
     const long begin = state[0].begin, end = state[rows - 1].end;
-    Span span = {begin - begin % SPAN, dim, tile_at(cache, 1, 0, 0) - cache->tiles, {0}};
+    Span span = {begin - begin % SPAN, dim, tile_at(cache, 1, 0, 0) - cache->tiles, job->soft_cap, {0}};
     for (; span.start < end; span.start += SPAN) {
         for (long p = 0; p < 2 * SPAN_PAGES; p++)
             span.keys[p] = tile_at(cache, 0, pages[MIN(span.start / PAGE + p, (end - 1) / PAGE)], head);

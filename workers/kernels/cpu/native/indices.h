@@ -15,23 +15,32 @@ static const char *select_fault(const Select *job) {
     return within(job->rows, job->count, 0, job->source_rows) ? NULL : "a row is outside the batch";
 }
 
-static const char *token_fault(const Rope *job) {
-    if (!within(job->positions, job->tokens, 0, job->max_positions)) return "a position is outside cos_sin";
-    return within(job->slots, job->tokens, -1, job->cache.pages * PAGE) ? NULL : "a slot is outside the cache";
+static const char *slot_fault(const int32_t *slots, long tokens, const Cache *cache) {
+    return within(slots, tokens, -1, cache->pages * PAGE) ? NULL : "a slot is outside the cache";
 }
 
-static const char *sequence_fault(const Attention *job) {
-    const Sequences *all = &job->sequences;
+static const char *token_fault(const Rope *job) {
+    if (!within(job->positions, job->tokens, 0, job->max_positions)) return "a position is outside cos_sin";
+    return slot_fault(job->slots, job->tokens, &job->cache);
+}
+
+static const char *sequence_fault(const Sequences *all, long all_tokens, long pages) {
     const int32_t *starts = all->query_starts;
-    if (starts[0] != 0 || starts[all->count] != job->tokens) return "query_starts does not span the tokens";
+    if (starts[0] != 0 || starts[all->count] != all_tokens) return "query_starts does not span the tokens";
     for (long s = 0; s < all->count; s++) {
         long tokens = (long)starts[s + 1] - starts[s], context = all->context_lens[s];
         if (tokens < 0) return "query_starts decreases";
         if (context != 0 && context < tokens) return "a context is shorter than its new tokens";
         if (CEIL_DIV(context, PAGE) > all->table_width) return "a context is longer than its page table";
-        if (!within(all->page_table + s * all->table_stride, CEIL_DIV(context, PAGE), 0, job->cache.pages))
+        if (!within(all->page_table + s * all->table_stride, CEIL_DIV(context, PAGE), 0, pages))
             return "a page is outside the cache";
     }
+    return NULL;
+}
+
+static const char *expert_fault(const Experts *job) {
+    for (long i = 0; i < job->tokens * job->choices; i++)
+        if (job->ids[i] < 0 || job->ids[i] >= job->count) return "an id is outside the experts";
     return NULL;
 }
 

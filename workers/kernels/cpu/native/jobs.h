@@ -29,6 +29,7 @@ enum { F32, BF16, F16, PAIRS, FP8, INT8, INT4, FP4 };
 enum { FLOATS, WORDS, BYTES, DOTS };
 enum {
     PAGE = 16,
+    MAX_HEAD_DIM = 1024,
     QUERY_BLOCK = 48, /* (token, head) rows in one attention task */
     ROW_BLOCK = 96,   /* input rows in one linear task */
     DEPTH = 640,      /* input columns a pass, so that a panel's share stays in L1 */
@@ -63,6 +64,18 @@ typedef struct Linear {
     float *staged;              /* x as the product reads it; see stage.h */
     const struct Linear *feeds; /* if set, the result is staged for that job instead of going to `out` */
 } Linear;
+
+/* A pair is a token and one of its choices. With only one of `up` and `down`, the call is half of the layer,
+ * and what lies between the halves has a row for each pair, in the order of their experts. */
+typedef struct {
+    long count;
+    const int64_t *ids;
+    const float *weights;
+    long type, tokens, choices;
+    const Matrix *up, *down; /* one for each expert, or null */
+    const char *x;
+    char *out; /* After `down` it is float32, and is added to. */
+} Experts;
 
 typedef struct {
     void *residual;
@@ -103,6 +116,13 @@ typedef struct {
 } Rope;
 
 typedef struct {
+    Cache cache;
+    const char *keys, *values;
+    const int32_t *slots;
+    long type, tokens;
+} Store;
+
+typedef struct {
     long sequence, first_row;
 } QueryBlock;
 
@@ -117,8 +137,28 @@ typedef struct {
     const void *queries;
     void *out;
     long type, tokens, heads, window;
+    double scale, soft_cap;
+    const float *sinks; /* or null */
     const QueryBlock *blocks;
 } Attention;
+
+/* Its cache is one plane of one head, whose tiles are laid out as values are. */
+typedef struct {
+    const char *latents;
+    const int32_t *slots;
+    long value_dim;
+    Attention attention;
+} Latent;
+
+typedef struct {
+    Sequences sequences;
+    const char *qkv, *b, *a;
+    const float *conv_weight, *decay_rate, *dt_bias;
+    float *states;
+    char *out;
+    long type, tokens, slots, key_heads, ratio, key_dim, value_dim, taps;
+    float *prepared; /* [key_heads][tokens][prepared_floats] */
+} Delta;
 
 typedef struct {
     Cache cache;
@@ -132,7 +172,9 @@ typedef void Task(const void *job, long index);
 typedef struct {
     const char *name;
     long task_columns, takes_pairs, takes_amx, products; /* a bit for each product that it has */
-    Task *pack, *stage, *linear, *norm, *silu, *rope, *attention, *transfer;
+    Task *pack, *stage, *linear, *norm, *silu, *rope, *store, *attention, *transfer;
+    Task *store_latent, *latent_attention, *convolve, *delta_rule;
+    void (*stage_row)(const Linear *job, long row, const char *from, long type);
 } Build;
 
 /* A plain copy is the same in every build. */
@@ -148,6 +190,12 @@ INLINE long column_tasks(const Matrix *matrix, long task_columns) {
 INLINE long linear_tasks(const Build *build, const Linear *job) {
     return CEIL_DIV(job->rows, ROW_BLOCK) * column_tasks(&job->matrix, build->task_columns);
 }
+
+/* A key head's share of a token: its query, its key and its values. */
+INLINE long head_channels(const Delta *job) { return 2 * job->key_dim + job->ratio * job->value_dim; }
+
+/* Those channels after the convolution, and then each value head's step size and decay. */
+INLINE long prepared_floats(const Delta *job) { return head_channels(job) + 2 * job->ratio; }
 
 /* `plane` is twice the layer, plus one for values. */
 INLINE char *tile_at(const Cache *cache, long plane, long page, long head) {

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <sys/syscall.h>
 
+#include "experts.h"
 #include "indices.h"
 #include "jobs.h"
 #include "replay.h"
@@ -74,6 +75,16 @@ KERNEL(linear) {
     Py_RETURN_NONE;
 }
 
+KERNEL(experts) {
+    PARSE(Experts, sizeof job);
+    REFUSE(expert_fault(&job))
+    const Matrix *matrix = job.up ? job.up : job.down;
+    const long threads = threads_for(call, job.tokens * job.choices * matrix->outputs * matrix->inputs);
+    int ran;
+    WITHOUT_GIL(ran = run_experts(call.build, &job, threads))
+    return ran ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 KERNEL(add_rms_norm) {
     PARSE(Norm, offsetof(Norm, feeds));
     WITHOUT_GIL(run(call, call.build->norm, &job, job.rows, job.rows * job.width))
@@ -93,17 +104,53 @@ KERNEL(rope_and_store) {
     Py_RETURN_NONE;
 }
 
+KERNEL(store) {
+    PARSE(Store, sizeof job);
+    REFUSE(slot_fault(job.slots, job.tokens, &job.cache))
+    const long elements = 2 * job.tokens * job.cache.kv_heads * job.cache.dim;
+    WITHOUT_GIL(run(call, call.build->store, &job, job.tokens, elements))
+    Py_RETURN_NONE;
+}
+
+/* `job` holds `attention`. `first` is a phase that goes before it, if it has any tasks. */
+static PyObject *attend(Call call, Phase first, Task *task, const void *job, Attention *attention) {
+    const Sequences *all = &attention->sequences;
+    REFUSE(sequence_fault(all, attention->tokens, attention->cache.pages))
+    long block_count, scores = 0;
+    for (long s = 0; s < all->count; s++)
+        scores += attention->heads * (all->query_starts[s + 1] - all->query_starts[s]) * all->context_lens[s];
+    QueryBlock *blocks = query_blocks(attention, &block_count);
+    if (!(attention->blocks = blocks)) return PyErr_NoMemory();
+    const Phase phases[] = {first, {task, job, block_count * attention->cache.kv_heads}};
+    const long threads = phases[1].count > 1 ? threads_for(call, scores * attention->cache.dim) : 1;
+    WITHOUT_GIL(run_phases(phases, 2, threads))
+    free(blocks);
+    Py_RETURN_NONE;
+}
+
 KERNEL(attention) {
     PARSE(Attention, offsetof(Attention, blocks));
-    REFUSE(sequence_fault(&job))
-    const int32_t *starts = job.sequences.query_starts;
-    long block_count, elements = 0;
-    for (long s = 0; s < job.sequences.count; s++)
-        elements += job.heads * job.cache.dim * (starts[s + 1] - starts[s]) * job.sequences.context_lens[s];
-    QueryBlock *blocks = query_blocks(&job, &block_count);
-    if (!(job.blocks = blocks)) return PyErr_NoMemory();
-    WITHOUT_GIL(run(call, call.build->attention, &job, block_count * job.cache.kv_heads, elements))
-    free(blocks);
+    return attend(call, (Phase){0}, call.build->attention, &job, &job);
+}
+
+KERNEL(latent_attention) {
+    PARSE(Latent, offsetof(Latent, attention.blocks));
+    REFUSE(slot_fault(job.slots, job.attention.tokens, &job.attention.cache))
+    const Phase storing = {call.build->store_latent, &job, job.attention.tokens};
+    return attend(call, storing, call.build->latent_attention, &job, &job.attention);
+}
+
+KERNEL(gated_delta) {
+    PARSE(Delta, offsetof(Delta, prepared));
+    REFUSE(sequence_fault(&job.sequences, job.tokens, job.slots))
+    job.prepared = malloc((job.key_heads * job.tokens * prepared_floats(&job) + 1) * sizeof(float));
+    if (!job.prepared) return PyErr_NoMemory();
+    const long tasks = job.sequences.count * job.key_heads;
+    const long elements = job.tokens * job.key_heads * job.ratio * job.key_dim * job.value_dim;
+    const Phase phases[] = {{call.build->convolve, &job, tasks},
+                            {call.build->delta_rule, &job, tasks * job.ratio}};
+    WITHOUT_GIL(run_phases(phases, 2, threads_for(call, elements)))
+    free(job.prepared);
     Py_RETURN_NONE;
 }
 
@@ -154,7 +201,8 @@ static PyObject *request_amx(PyObject *module, PyObject *unused) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
-    METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer),
+    METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer), METHOD(store),
+    METHOD(experts), METHOD(latent_attention), METHOD(gated_delta),
     {"use_openmp", use_openmp, METH_O, NULL}, {"request_amx", request_amx, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

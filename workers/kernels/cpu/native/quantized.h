@@ -28,9 +28,6 @@ typedef int8_t half_bytes __attribute__((vector_size(2 * LANES)));
 #define DOT_PRODUCTS 0
 #define DOT_BYTES(weights, x, acc) (acc)
 #endif
-#ifndef REGISTERS
-#define REGISTERS 16
-#endif
 #ifndef IN_REGISTER
 #define IN_REGISTER(v)
 #endif

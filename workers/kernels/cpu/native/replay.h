@@ -15,6 +15,7 @@ typedef struct {
     long selected; /* whether it has a row for each wanted row, rather than for each token */
     long feeds;    /* if not 0, the index of the linear op whose staged input it writes */
     long is_fed;
+    long pool; /* which of the step's metadata it reads */
     float *staged;
     union {
         Linear linear;
@@ -26,13 +27,18 @@ typedef struct {
     };
 } Op;
 
+/* Where the step's tokens sit in one pool of pages. */
+typedef struct {
+    const int32_t *positions, *slots;
+    Sequences sequences;
+} Metadata;
+
 typedef struct {
     Op *ops;
     long op_count, tokens;
     const int32_t *wanted;
     long wanted_count;
-    const int32_t *positions, *slots;
-    Sequences sequences;
+    const Metadata *pools;
 } Replay;
 
 typedef struct {
@@ -45,9 +51,8 @@ typedef struct {
 /* Returns what is wrong with the step, or null. */
 static const char *plan_replay(const Build *build, const Replay *step, ReplayPlan *plan) {
     const char *fault = NULL;
-    /* Layers of one shape need the step's indices checked, and its queries cut into blocks, only once. */
-    const Rope *checked = NULL;
-    const Attention *blocked = NULL;
+    /* A run of like layers needs the step's indices checked, and its queries cut into blocks, only once. */
+    const Op *checked = NULL, *blocked = NULL;
     long block_count = 0;
 #define PHASE(task, job, tasks) plan->phases[plan->phase_count++] = (Phase){task, &(job), tasks}
     for (Op *op = step->ops; !fault && op < step->ops + step->op_count; op++) {
@@ -77,18 +82,21 @@ static const char *plan_replay(const Build *build, const Replay *step, ReplayPla
             break;
         case ROPE: {
             Rope *job = &op->rope;
-            job->positions = step->positions, job->slots = step->slots, job->tokens = rows;
-            if (!checked || checked->cache.pages != job->cache.pages ||
-                checked->max_positions != job->max_positions)
-                fault = token_fault(checked = job);
+            const Metadata *metadata = step->pools + op->pool;
+            job->positions = metadata->positions, job->slots = metadata->slots, job->tokens = rows;
+            if (!checked || checked->pool != op->pool || checked->rope.cache.pages != job->cache.pages ||
+                checked->rope.max_positions != job->max_positions)
+                fault = token_fault(job), checked = op;
             PHASE(build->rope, *job, rows);
             break;
         }
         case ATTENTION: {
             Attention *job = &op->attention;
-            job->sequences = step->sequences, job->tokens = rows;
-            if (!blocked || blocked->cache.pages != job->cache.pages || group_of(blocked) != group_of(job)) {
-                if ((fault = sequence_fault(blocked = job))) break;
+            job->sequences = step->pools[op->pool].sequences, job->tokens = rows;
+            if (!blocked || blocked->pool != op->pool || blocked->attention.cache.pages != job->cache.pages ||
+                group_of(&blocked->attention) != group_of(job)) {
+                if ((fault = sequence_fault(&job->sequences, rows, job->cache.pages))) break;
+                blocked = op;
                 plan->blocks[plan->block_lists] = query_blocks(job, &block_count);
                 if (!plan->blocks[plan->block_lists++]) fault = "out of memory";
             }

@@ -97,6 +97,20 @@ static void rope(const void *arg, long token) {
     }
 }
 
+static void store_token(const void *arg, long token) {
+    const Store *job = arg;
+    const Cache *cache = &job->cache;
+    const long slot = job->slots[token];
+    float x[cache->dim];
+    for (long head = 0; slot >= 0 && head < cache->kv_heads; head++) {
+        const long at = (token * cache->kv_heads + head) * cache->dim * SIZE(job->type);
+        read_row(x, job->keys + at, cache->dim, job->type);
+        store_slot(cache, 0, slot, head, x, cache->key_scale);
+        read_row(x, job->values + at, cache->dim, job->type);
+        store_slot(cache, 1, slot, head, x, cache->value_scale);
+    }
+}
+
 /* A task is one (head, layer, keys or values) of the chunk. */
 static void transfer(const void *arg, long task) {
     const Transfer *job = arg;

@@ -16,6 +16,9 @@ enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
+#ifndef REGISTERS
+#define REGISTERS 16
+#endif
 #ifndef ZERO_EXTEND
 #define ZERO_EXTEND(h) __builtin_convertvector(h, bits)
 #endif
@@ -63,6 +66,11 @@ INLINE vec exp_negative(vec x) {
 INLINE vec silu_of(vec x) {
     vec decay = exp_negative((vec)((bits)x | 0x80000000));
     return x * choose(x < 0.f, decay, splat(1)) / (1.f + decay);
+}
+
+INLINE vec tanh_of(vec x) {
+    vec decay = exp_negative(2.f * (vec)((bits)x | 0x80000000));
+    return (vec)((bits)((1.f - decay) / (1.f + decay)) | ((bits)x & 0x80000000));
 }
 
 /* The 16-bit numbers in the low half of each lane, whose high half is zero. */
