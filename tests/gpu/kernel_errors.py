@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from workers.kernels.cuda import CudaKernels
-from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
+from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales, Scoring
 from workers.kernels.reference import ReferenceKernels
 
 # The relative error allowed in any one row: a few roundings to the dtype.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 FP8 = torch.float8_e4m3fn
+STORED_TOKENS = 12  # `store` treats every token alike, and the interpreter is slow.
 PADDING = (0, 1)  # A CUDA graph pads its batch with this sequence.
 
 
@@ -30,6 +31,9 @@ class Case:
     page_size: int = 16
     window: int = 0
     head_norm: bool = False
+    scale: float | None = None
+    soft_cap: float = 0.0
+    sinks: bool = False
     fp8_scales: tuple[float, float] | None = None  # for the keys and values of an FP8 cache
     layers: int = 2
     bucket: tuple[int, int] | None = None  # the tokens and sequences of a graph that serves any mix
@@ -60,8 +64,17 @@ def code_error(actual: Tensor, expected: Tensor) -> float:
     return math.inf if steps.max() > 1 else steps.float().mean().item()
 
 
+def _write_error(actual: Tensor, expected: Tensor) -> float:
+    if actual.dtype == FP8:
+        return code_error(actual, expected)
+    return math.inf if row_error(actual, expected) else 0.0
+
+
 def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, list[int]]:
-    """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens."""
+    """Deals out shuffled pages, leaving page 0 unwritten. Also returns the slots of the cached tokens.
+
+    Page 0 takes the place of each page that has left the window.
+    """
     size, sequences = case.page_size, list(case.sequences)
     if case.bucket:
         sequences.append((0, case.bucket[0] - sum(new for _, new in sequences)))
@@ -74,7 +87,8 @@ def make_metadata(case: Case, device: torch.device) -> tuple[AttentionMetadata, 
     for (context, new), count in zip(sequences, counts, strict=True):
         pages = [free.pop() for _ in range(count)]
         own = [pages[position // size] * size + position % size for position in range(context)]
-        table.append(pages + [0] * (max(counts) + 1 - count))
+        left = max(context - new + 1 - case.window, 0) // size if case.window else 0
+        table.append([0] * left + pages[left:] + [0] * (max(counts) + 1 - count))
         positions += range(context - new, context) if context else [0] * new
         slots += own[context - new :] if context else [-1] * new
         cached += own[: context - new]
@@ -101,6 +115,37 @@ def kernel_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     return _rowwise_errors(case, dtype, device) | _paged_errors(case, dtype, device)
 
 
+def latent_errors(case: Case, value_dim: int, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """The latents are `case.head_dim` wide."""
+    torch.manual_seed(0)
+    metadata, cached = make_metadata(case, device)
+    width, tokens, skipped = case.head_dim, len(metadata.slots), case.skipped_pages
+    stored, exact = (FP8, FP8) if case.fp8_scales else (dtype, torch.float32)
+    expected = torch.full(
+        (int(metadata.page_table.max()) + 1, case.page_size, width), math.nan, device=device
+    )
+    expected.flatten(0, 1)[cached] = torch.randn(len(cached), width, device=device).to(stored).float()
+    expected = expected.to(exact)
+    pool = torch.empty(skipped + len(expected), case.page_size, width, dtype=stored, device=device)
+    used = pool[skipped:].copy_(expected)
+    queries = torch.randn(tokens, case.heads, width, device=device).to(dtype)
+    latents = torch.randn(tokens, width, device=device).to(dtype)
+    if case.fp8_scales:
+        latents[0, 0] = 1000  # beyond FP8's range
+    how = value_dim, case.scale or width**-0.5
+    out = CudaKernels().latent_attention(queries, latents, pool, _moved(metadata, case), *how)
+    attended = ReferenceKernels().latent_attention(queries.float(), latents.float(), expected, metadata, *how)
+    return {"latent_attention": row_error(out, attended), "latent_write": _write_error(used, expected)}
+
+
+def _moved(metadata: AttentionMetadata, case: Case) -> AttentionMetadata:
+    """The same step, past the skipped pages."""
+    if not case.skipped_pages:
+        return metadata  # The original page table also tests strided rows.
+    slots = torch.where(metadata.slots < 0, -1, metadata.slots + case.skipped_pages * case.page_size)
+    return replace(metadata, slots=slots, page_table=metadata.page_table + case.skipped_pages)
+
+
 def _rowwise_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     kernels, reference = CudaKernels(), ReferenceKernels()
     residual, update, weights = torch.randn(3, 3, case.hidden, device=device).to(dtype)
@@ -118,7 +163,7 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
     kernels, reference = CudaKernels(), ReferenceKernels()
     dim, skipped = case.head_dim, case.skipped_pages
     metadata, cached = make_metadata(case, device)
-    pages = int(metadata.page_table.max()) + 1
+    pages = 1 + sum(-(-context // case.page_size) for context, _ in case.sequences)
     tile = (case.kv_heads, case.page_size, dim)
 
     stored, scales = (FP8, KvScales(*case.fp8_scales)) if case.fp8_scales else (dtype, UNSCALED)
@@ -131,16 +176,12 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
         chunk = random(case.kv_heads, case.layers, 2, tokens, dim)
         return (chunk / chunk.new_tensor([[[scales.key]], [[scales.value]]])).clamp(-448, 448).to(stored)
 
-    def shifted(slots: Tensor) -> Tensor:
-        return torch.where(slots < 0, slots, slots + skipped * case.page_size)
-
     expected = torch.full((case.layers, 2, pages, *tile), math.nan, device=device).to(exact)
     history = random_chunk(len(cached)).to(exact)
     reference.scatter(expected, torch.tensor(cached, dtype=torch.int32, device=device), 0, history)
     pool = torch.empty(case.layers, 2, skipped + pages, *tile, dtype=stored, device=device)
     used = pool[:, :, skipped:].copy_(expected)
-    far = replace(metadata, slots=shifted(metadata.slots), page_table=metadata.page_table + skipped)
-    far = far if skipped else metadata  # The original page table also tests strided rows.
+    far = _moved(metadata, case)
 
     qkv = 2 * random(len(metadata.slots), (case.heads + 2 * case.kv_heads) * dim)
     angles = torch.rand(int(metadata.context_lens.max()), dim // 2, device=device) * math.tau
@@ -153,17 +194,29 @@ def _paged_errors(case: Case, dtype: torch.dtype, device: torch.device) -> dict[
         errors["kv_write"] = code_error(used, expected)
 
     expected.copy_(used)
-    attended = reference.attention(queries.float(), expected[-1], metadata, case.window, scales)
-    errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, case.window, scales), attended)
+    # The sinks range from one that takes most of a softmax to one that takes none.
+    sinks = torch.linspace(7, -2, case.heads, device=device)
+    sinks[-1] = -math.inf
+    how = case.window, scales, Scoring(case.scale, case.soft_cap, sinks if case.sinks else None)
+    attended = reference.attention(queries.float(), expected[-1], metadata, *how)
+    errors["attention"] = row_error(kernels.attention(queries, pool[-1], far, *how), attended)
 
-    slots = metadata.slots[metadata.slots >= 0]
+    some = slice(STORED_TOKENS)
+    keys, values = 2 * random(2, len(metadata.slots[some]), case.kv_heads, dim)
+    kernels.store(keys, values, pool[-1], replace(far, slots=far.slots[some]), scales)
+    near = replace(metadata, slots=metadata.slots[some])
+    reference.store(keys.float(), values.float(), expected[-1], near, scales)
+    errors["store"] = _write_error(used, expected)
+    expected.copy_(used)
+
+    slots, far_slots = metadata.slots[metadata.slots >= 0], far.slots[far.slots >= 0]
     chunk = random_chunk(len(slots))
     first_head = case.kv_heads // 2
-    kernels.scatter(pool, shifted(slots), first_head, chunk[: case.kv_heads - first_head])
+    kernels.scatter(pool, far_slots, first_head, chunk[: case.kv_heads - first_head])
     reference.scatter(expected, slots, first_head, chunk[: case.kv_heads - first_head].to(exact))
     errors["scatter"] = math.inf if row_error(used, expected) else 0.0
     gathered = chunk.to(exact, copy=True)
-    kernels.gather(pool, shifted(slots), chunk)
+    kernels.gather(pool, far_slots, chunk)
     reference.gather(expected, slots, gathered)
     errors["gather"] = math.inf if row_error(chunk, gathered) else 0.0
     return errors

@@ -35,7 +35,35 @@ GRAPH_AND_FP8_CASES = {
     "an FP8 cache": {"sequences": [(200, 1), (0, 1), (50, 20)], "fp8_scales": (0.3, 70.0), "kv_heads": 1},
     "values past FP8's range": {"sequences": [(70, 1), (9, 9)], "fp8_scales": (3e-3, 1e-3), "head_dim": 24},
 }
+SCORING = {"scale": 0.4, "soft_cap": 5.0, "sinks": True}
+SCORING_CASES = {
+    "a scale, on heads of 512": {"sequences": [(70, 1), (20, 5)], "head_dim": 512, "scale": 0.03},
+    "sinks across splits": {"sequences": [(300, 1), (0, 1), (20, 9)], "kv_heads": 1, "sinks": True},
+    "scoring in a bucket": {"sequences": [(90, 1), (60, 9)], "bucket": (12, 4), "window": 20, **SCORING},
+    "a soft cap on an FP8 cache": {"sequences": [(9, 1), (9, 3)], "fp8_scales": (0.3, 7.0), "soft_cap": 2.0},
+}
+LATENT_CASES = {  # Each has the width of its values too.
+    "a mixed batch": ({"sequences": [(300, 1), (0, 1), (40, 9)], "heads": 3, "head_dim": 29}, 21),
+    "an FP8 cache in a bucket": (
+        {"sequences": [(40, 1), (20, 7)], "head_dim": 24, "bucket": (12, 4), "fp8_scales": (1, 1)},
+        16,
+    ),
+    "no tail": ({"sequences": [(20, 1), (5, 3)], "head_dim": 12, "scale": 0.5}, 12),
+    "a real width, and heads in two tiles": (
+        {"sequences": [(70, 1), (20, 2)], "heads": 36, "head_dim": 576},
+        512,
+    ),
+}
 BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.long)
+on_each_card = pytest.mark.parametrize(
+    ("dtype", "capability"),
+    [
+        (torch.float16, 80),
+        pytest.param(torch.float32, 80, marks=pytest.mark.long),
+        pytest.param(torch.bfloat16, 90, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
 
 
 def faults(settings, dtype, beyond=None, capability=80):
@@ -55,18 +83,16 @@ def test_kernels_match_the_oracle(run, name, dtype):
     assert run(faults, CASES[name], dtype, None, capability) == {}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "capability"),
-    [
-        (torch.float16, 80),
-        pytest.param(torch.float32, 80, marks=pytest.mark.long),
-        pytest.param(torch.bfloat16, 90, marks=pytest.mark.long),
-    ],
-    ids=str,
-)
+@on_each_card
 @pytest.mark.parametrize("name", GRAPH_AND_FP8_CASES)
 def test_padded_batches_and_fp8_caches_match_the_oracle(run, name, dtype, capability):
     assert run(faults, GRAPH_AND_FP8_CASES[name], dtype, None, capability) == {}
+
+
+@on_each_card
+@pytest.mark.parametrize("name", SCORING_CASES)
+def test_scales_soft_caps_and_sinks_match_the_oracle(run, name, dtype, capability):
+    assert run(faults, SCORING_CASES[name], dtype, None, capability) == {}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +100,25 @@ def test_padded_batches_and_fp8_caches_match_the_oracle(run, name, dtype, capabi
 )
 def test_offsets_pass_32_bits(run, elements, layers):
     assert run(faults, {"sequences": [(70, 1), (50, 20)]}, torch.float16, (elements, layers)) == {}
+
+
+def latent_faults(settings, value_dim, dtype, capability, beyond=0):
+    from tests.gpu.emulation import emulated_card
+    from tests.gpu.kernel_errors import TOLERANCE, Case, latent_errors
+
+    with emulated_card(capability):
+        errors = latent_errors(Case(kv_heads=1, **settings).beyond(beyond, 1), value_dim, dtype, DEVICE)
+    return {kernel: error for kernel, error in errors.items() if not error <= TOLERANCE[dtype]}
+
+
+@on_each_card
+@pytest.mark.parametrize("name", LATENT_CASES)
+def test_latent_attention_matches_the_oracle(run, name, dtype, capability):
+    assert run(latent_faults, *LATENT_CASES[name], dtype, capability) == {}
+
+
+def test_latents_offsets_pass_32_bits(run):
+    assert run(latent_faults, *LATENT_CASES["no tail"], torch.float16, 90, 2**31) == {}
 
 
 def scatter(first_head, shape):

@@ -24,6 +24,8 @@ class CudaKernels:
     add_rms_norm = staticmethod(rowwise.add_rms_norm)
     silu_mul = staticmethod(rowwise.silu_mul)
     rope_and_store = staticmethod(paging.rope_and_store)
+    store = staticmethod(paging.store)
+    latent_attention = staticmethod(attention.latent_attention)
     attention = staticmethod(attention.attention)
     gather = staticmethod(paging.gather)
     scatter = staticmethod(paging.scatter)

@@ -4,6 +4,9 @@ A program takes one KV head, and its rows are (token, query head) pairs that sha
 of keys is read once for the whole group. Prefill cuts a chunk's rows into tiles. Decode has one token's rows
 only, so it fills the card by cutting the context into splits, which a second kernel merges.
 
+Latents are one KV head whose keys begin with their values. The rest of such a key is its tail, which takes a
+product of its own, because a tile's sides are powers of two.
+
 A grid's size follows from the batch's padded sizes, and each program finds its work from `query_starts`.
 """
 
@@ -12,6 +15,7 @@ A grid's size follows from the batch's padded sizes, and each program finds its 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,16 +24,26 @@ from torch import Tensor
 
 from workers.kernels.cuda import tiling
 from workers.kernels.cuda.codes import for_kernel, widen
-from workers.kernels.cuda.paging import slot_offset
-from workers.kernels.interface import UNSCALED, AttentionMetadata, KvScales
+from workers.kernels.cuda.paging import slot_offset, store_latents
+from workers.kernels.interface import PLAIN_SCORING, UNSCALED, AttentionMetadata, KvScales, Scoring
 
+LOG2_E = tl.constexpr(math.log2(math.e))  # The softmax is taken in base 2, which the hardware has.
 LONG_SPLIT = tl.constexpr(2048)  # tokens, past which a context takes more than the usual splits
 LONG_SPLITS = tl.constexpr(tiling.LONG_SPLITS)
 MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)
 SCAN = tl.constexpr(256)  # sequences whose starts a program reads at once
 BATCH_ARGUMENTS = ["query_starts", "sequences", "decodes", "context_lens", "page_table", "table_stride"]
 
-Factors = tuple[float, float]  # for the scores and for the values
+
+class _Source(NamedTuple):
+    """The kernels' arguments that say what to attend to, and how."""
+
+    cap_scale: float | None  # If set, a product p of a query and a key first becomes `tanh(p * cap_scale)`.
+    scale: float
+    value_scale: float
+    sinks: Tensor | None
+    cache: Tensor  # the keys, `[pages, kv_heads, page_size, width]`
+    values_offset: int | None  # from a key to its value, or None for latents
 
 
 def attention(
@@ -38,16 +52,45 @@ def attention(
     metadata: AttentionMetadata,
     window: int,
     scales: KvScales = UNSCALED,
+    scoring: Scoring = PLAIN_SCORING,
 ) -> Tensor:
-    tokens, heads, dim = queries.shape
-    out, layer_cache = queries.new_empty(tokens, heads * dim), for_kernel(layer_cache)
-    # The softmax is taken in base 2, which the hardware has.
-    factors = scales.key * math.log2(math.e) / math.sqrt(dim), float(scales.value)
+    cap, scale = scoring.soft_cap, scales.key * (scoring.scale or queries.shape[2] ** -0.5)
+    source = _Source(
+        scale / cap if cap else None, (cap or scale) * LOG2_E.value, float(scales.value), scoring.sinks,
+        for_kernel(layer_cache)[0], layer_cache.stride(0),
+    )  # fmt: skip
+    return _attend_batch(queries, source, metadata, window, queries.shape[2]).flatten(1)
+
+
+def latent_attention(
+    queries: Tensor,
+    latents: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    value_dim: int,
+    scale: float,
+) -> Tensor:
+    store_latents(latents, layer_cache, metadata)
+    source = _Source(None, scale * LOG2_E.value, 1.0, None, for_kernel(layer_cache)[:, None], None)
+    return _attend_batch(queries, source, metadata, 0, value_dim)
+
+
+def _attend_batch(
+    queries: Tensor, source: _Source, metadata: AttentionMetadata, window: int, value_dim: int
+) -> Tensor:
+    queries, out = queries.contiguous(), queries.new_empty(*queries.shape[:2], value_dim)
     if metadata.decode_count != 0:
-        _decode(queries, layer_cache, metadata, window, factors, out)
-    if metadata.decode_count != tokens:
-        _prefill(queries, layer_cache, metadata, window, factors, out)
+        _decode(queries, source, metadata, window, out)
+    if metadata.decode_count != len(queries):
+        _prefill(queries, source, metadata, window, out)
     return out
+
+
+def _shape(source: _Source, out: Tensor) -> tuple[int, ...]:
+    """The kernels' constants from GROUP to BLOCK_TAIL."""
+    (_, kv_heads, page_size, width), (_, heads, dim) = source.cache.shape, out.shape
+    block_tail = tiling.dot_side(width - dim) if width > dim else 0
+    return heads // kv_heads, kv_heads, page_size, width, dim, tiling.dot_side(dim), block_tail
 
 
 def _batch(metadata: AttentionMetadata) -> tuple[Tensor, int, int, Tensor]:
@@ -69,36 +112,55 @@ def _count_decodes(query_starts, sequences, decodes):
 
 
 @triton.jit
-def _empty_softmax(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr):
-    """Each row's weighted values, largest score and sum of weights. A finite start spares `inf - inf`."""
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    return tl.zeros([ROWS, BLOCK_DIM], tl.float32), peak, tl.zeros([ROWS], tl.float32)
+def _start_softmax(sinks, head, sunk, ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Each row's weighted values, largest score and sum of weights. A finite start spares `inf - inf`.
+
+    A row that is `sunk` has seen its head's sink, if the layer has any.
+    """
+    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        peak = tl.maximum(peak, tl.load(sinks + head, sunk, other=float("-inf")) * LOG2_E)
+        total += sunk.to(tl.float32)
+    return tl.zeros([ROWS, BLOCK_DIM], tl.float32), peak, total
+
+
+@triton.jit
+def _load_columns(rows, FIRST: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr):
+    """Columns `FIRST..STOP` of each row, padded with zeros."""
+    column = FIRST + tl.arange(0, BLOCK)[None, :]
+    if FIRST + BLOCK == STOP:
+        loaded = tl.load(rows[:, None] + column)
+    else:
+        loaded = tl.load(rows[:, None] + column, column < STOP, other=0.0)
+    return loaded
 
 
 @triton.jit
 def _attend(
-    acc, peak, total, q, position, scale, cache, values_offset, pages, kv_head, start, stop,
-    MASKED: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, KEYS: tl.constexpr,
+    acc, peak, total, q, q_tail, position, cap_scale, scale, cache, values_offset, pages, kv_head,
+    start, stop, MASKED: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Folds keys `start..stop` into a running softmax for the rows `q`, which are at `position`.
 
     Unless MASKED, the range must be whole tiles that every row sees.
     """
-    column = tl.arange(0, BLOCK_DIM)[None, :]
     for first in range(start, stop, KEYS):
         key = first + tl.arange(0, KEYS)
         # Past the end, repeat the last key: a weight of zero would not cancel an unwritten slot's NaN.
         read = tl.minimum(key, stop - 1) if MASKED else key
-        offset = slot_offset(tl.load(pages + read // PAGE), read % PAGE, kv_head, KV_HEADS, PAGE, DIM)
-        source = cache + offset[:, None] + column
-        if DIM == BLOCK_DIM:
-            k, v = tl.load(source), tl.load(source + values_offset)
+        rows = cache + slot_offset(tl.load(pages + read // PAGE), read % PAGE, kv_head, KV_HEADS, PAGE, WIDTH)
+        k = widen(_load_columns(rows, 0, DIM, q.shape[1]), q.dtype)
+        if values_offset is None:
+            v = k
         else:
-            k = tl.load(source, column < DIM, other=0.0)
-            v = tl.load(source + values_offset, column < DIM, other=0.0)
-        k, v = widen(k, q.dtype), widen(v, q.dtype)
+            v = widen(_load_columns(rows + values_offset, 0, DIM, q.shape[1]), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if WIDTH > DIM:
+            k_tail = widen(_load_columns(rows, DIM, WIDTH, q_tail.shape[1]), q.dtype)
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+        if cap_scale is not None:
+            scores = 2 * tl.sigmoid(scores * (2 * cap_scale)) - 1  # tanh, which the interpreter lacks
         if MASKED:
             seen = key[None, :] <= tl.minimum(position, stop - 1)[:, None]
             if WINDOW:
@@ -133,10 +195,11 @@ def _find_sequence(query_starts, sequences, decodes, tokens, tile, GROUP: tl.con
 
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "all_tokens"])
 def prefill_kernel(
-    queries, out, scale, value_scale, cache, values_offset, query_starts, sequences, decodes, context_lens,
-    page_table, table_stride, all_tokens,
+    queries, out, cap_scale, scale, value_scale, sinks, cache, values_offset,
+    query_starts, sequences, decodes, context_lens, page_table, table_stride, all_tokens,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes one tile, or several if the batch has more short chunks than the grid allows for."""
     decodes = _count_decodes(query_starts, sequences, decodes)
@@ -151,73 +214,66 @@ def prefill_kernel(
         first_row = (tile - _first_tile(first_token, sequence, decodes, GROUP, ROWS)) * ROWS
         if first_row < tokens * GROUP:
             _prefill_tile(
-                queries, out, scale, value_scale, cache, values_offset,
+                queries, out, cap_scale, scale, value_scale, sinks, cache, values_offset,
                 page_table + sequence.to(tl.int64) * table_stride, tl.program_id(0),
                 tl.load(context_lens + sequence) - tokens, first_token, tokens, first_row,
-                WINDOW, GROUP, KV_HEADS, PAGE, DIM, BLOCK_DIM, ROWS, KEYS,
+                WINDOW, GROUP, KV_HEADS, PAGE, WIDTH, DIM, BLOCK_DIM, BLOCK_TAIL, ROWS, KEYS,
             )  # fmt: skip
 
 
 @triton.jit
 def _prefill_tile(
-    queries, out, scale, value_scale, cache, values_offset, pages, kv_head,
+    queries, out, cap_scale, scale, value_scale, sinks, cache, values_offset, pages, kv_head,
     cached, first_token, tokens, first_row,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     row = first_row + tl.arange(0, ROWS)
     token = tl.minimum(row // GROUP, tokens - 1)
     position = cached + token
-    column = tl.arange(0, BLOCK_DIM)[None, :]
     head = ((first_token + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    place = head[:, None] * DIM + column
-    inside = (row < tokens * GROUP)[:, None] & (column < DIM)
-    q = tl.load(queries + place, inside, other=0.0)
+    q = _load_columns(queries + head * WIDTH, 0, DIM, BLOCK_DIM)
+    q_tail = _load_columns(queries + head * WIDTH, DIM, WIDTH, BLOCK_TAIL) if BLOCK_TAIL else q
+    inside = row < tokens * GROUP
 
     # Only the window's edge and the diagonal need masks; every row sees the keys between them.
     earliest = cached + first_row // GROUP
     stop = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, tokens)
-    acc, peak, total = _empty_softmax(ROWS, BLOCK_DIM)
+    acc, peak, total = _start_softmax(sinks, kv_head * GROUP + row % GROUP, inside, ROWS, BLOCK_DIM)
     clear = 0
     if WINDOW:
         start = tl.maximum(earliest + 1 - WINDOW, 0)
         clear = tl.minimum(start + tl.cdiv(tl.maximum(stop - WINDOW, 0) - start, KEYS) * KEYS, stop)
         acc, peak, total = _attend(
-            acc, peak, total, q, position, scale, cache, values_offset, pages, kv_head, start, clear,
-            True, WINDOW, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
+            acc, peak, total, q, q_tail, position, cap_scale, scale, cache, values_offset, pages, kv_head,
+            start, clear, True, WINDOW, KV_HEADS, PAGE, WIDTH, DIM, KEYS,
         )  # fmt: skip
     diagonal = clear + tl.maximum(earliest + 1 - clear, 0) // KEYS * KEYS
     acc, peak, total = _attend(
-        acc, peak, total, q, position, scale, cache, values_offset, pages, kv_head, clear, diagonal,
-        False, WINDOW, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
+        acc, peak, total, q, q_tail, position, cap_scale, scale, cache, values_offset, pages, kv_head,
+        clear, diagonal, False, WINDOW, KV_HEADS, PAGE, WIDTH, DIM, KEYS,
     )  # fmt: skip
     acc, peak, total = _attend(
-        acc, peak, total, q, position, scale, cache, values_offset, pages, kv_head, diagonal, stop,
-        True, WINDOW, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
+        acc, peak, total, q, q_tail, position, cap_scale, scale, cache, values_offset, pages, kv_head,
+        diagonal, stop, True, WINDOW, KV_HEADS, PAGE, WIDTH, DIM, KEYS,
     )  # fmt: skip
     total = tl.where(stop > 0, total, 1.0)  # A graph's padding has no keys, and gets zeros.
-    tl.store(out + place, acc * (value_scale / total)[:, None], inside)
+    acc *= (value_scale / total)[:, None]
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(out + head[:, None] * DIM + column, acc, inside[:, None] & (column < DIM))
 
 
-def _prefill(
-    queries: Tensor,
-    layer_cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int,
-    factors: Factors,
-    out: Tensor,
-) -> None:
-    tokens, heads, dim = queries.shape
-    _, _, kv_heads, page_size, _ = layer_cache.shape
+def _prefill(queries: Tensor, source: _Source, metadata: AttentionMetadata, window: int, out: Tensor) -> None:
+    (tokens, heads, dim), kv_heads = out.shape, source.cache.shape[1]
     group, decodes, card = heads // kv_heads, metadata.decode_count or 0, tiling.card_of(queries.device)
     tile = tiling.prefill_tile(dim, queries.itemsize, card)
     chunks = len(metadata.context_lens) - decodes
     if metadata.decode_count is None:  # Most of these are decodes or padding, so allow for one wave only.
         chunks = min(chunks, -(-card.processors // kv_heads))
     prefill_kernel[kv_heads, (tokens - decodes) * group // tile.rows + chunks](
-        queries, out, *factors, layer_cache, layer_cache.stride(0),
-        *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), tokens,
-        window, group, kv_heads, page_size, dim, tiling.dot_side(dim), tile.rows, tile.keys,
+        queries, out, *source, *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), tokens,
+        window, *_shape(source, out), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
 
@@ -244,13 +300,15 @@ def _cut_context(context, usual_splits, most_splits, WINDOW: tl.constexpr, KEYS:
 
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, "filling"])
 def decode_kernel(
-    queries, out, parts, log_totals, scale, value_scale, cache, values_offset,
+    queries, out, parts, log_totals, cap_scale, scale, value_scale, sinks, cache, values_offset,
     query_starts, sequences, decodes, context_lens, page_table, table_stride, filling,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One split of one sequence. An only split goes straight to `out`, and others to `parts`."""
-    kv_head, part = tl.program_id(0), tl.program_id(1)
+    """One split of a sequence, for a tile of a group's heads. An only split goes straight to `out`."""
+    tiles: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+    kv_head, part = tl.program_id(0) // tiles, tl.program_id(1)
     decodes = _count_decodes(query_starts, sequences, decodes)
     usual_splits, most_splits = _share_parts(tl.num_programs(1), filling, decodes)
     sequence, split = (part // most_splits).to(tl.int64), part % most_splits
@@ -261,20 +319,22 @@ def decode_kernel(
     if split >= splits:
         return
 
-    row = tl.arange(0, ROWS)
-    column = tl.arange(0, BLOCK_DIM)[None, :]
-    head = (sequence * KV_HEADS + kv_head) * GROUP + row
-    inside = (row < GROUP)[:, None] & (column < DIM)
-    q = tl.load(queries + head[:, None] * DIM + column, inside, other=0.0)
+    row = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    head = (sequence * KV_HEADS + kv_head) * GROUP + tl.minimum(row, GROUP - 1)
+    q = _load_columns(queries + head * WIDTH, 0, DIM, BLOCK_DIM)
+    q_tail = _load_columns(queries + head * WIDTH, DIM, WIDTH, BLOCK_TAIL) if BLOCK_TAIL else q
     start += split * span
-    acc, peak, total = _empty_softmax(ROWS, BLOCK_DIM)
+    sunk = (row < GROUP) & (split == 0)  # The merged softmax must count a sink once.
+    acc, peak, total = _start_softmax(sinks, kv_head * GROUP + row, sunk, ROWS, BLOCK_DIM)
     acc, peak, total = _attend(
-        acc, peak, total, q, tl.zeros([ROWS], tl.int32) + context - 1, scale, cache, values_offset,
-        page_table + sequence * table_stride, kv_head, start, tl.minimum(start + span, context),
-        True, 0, KV_HEADS, PAGE, DIM, BLOCK_DIM, KEYS,
+        acc, peak, total, q, q_tail, tl.zeros([ROWS], tl.int32) + context - 1, cap_scale, scale,
+        cache, values_offset, page_table + sequence * table_stride, kv_head,
+        start, tl.minimum(start + span, context), True, 0, KV_HEADS, PAGE, WIDTH, DIM, KEYS,
     )  # fmt: skip
     total = tl.where(context > 0, total, 1.0)  # A graph's padding has no keys, and gets zeros.
     acc *= (value_scale / total)[:, None]
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (row < GROUP)[:, None] & (column < DIM)
     if splits == 1:
         tl.store(out + head[:, None] * DIM + column, acc, inside)
     else:
@@ -308,31 +368,24 @@ def merge_kernel(
     tl.store(out + (sequence * heads + head) * DIM + column, merged, column < DIM)
 
 
-def _decode(
-    queries: Tensor,
-    layer_cache: Tensor,
-    metadata: AttentionMetadata,
-    window: int,
-    factors: Factors,
-    out: Tensor,
-) -> None:
-    tokens, heads, dim = queries.shape
-    _, _, kv_heads, page_size, _ = layer_cache.shape
-    group, block_dim = heads // kv_heads, tiling.dot_side(dim)
+def _decode(queries: Tensor, source: _Source, metadata: AttentionMetadata, window: int, out: Tensor) -> None:
+    (tokens, heads, dim), kv_heads = out.shape, source.cache.shape[1]
+    group, card = heads // kv_heads, tiling.card_of(queries.device)
     tile = tiling.decode_tile(group, dim, queries.itemsize)
+    head_tiles = kv_heads * -(-group // tile.rows)
     most_decodes = metadata.decode_count or min(tokens, len(metadata.context_lens))
     filling, part_count = tiling.decode_parts(
-        most_decodes, kv_heads, tiling.card_of(queries.device), exact=metadata.decode_count is not None
+        most_decodes, head_tiles, card, exact=metadata.decode_count is not None
     )
     parts = queries.new_empty(part_count, heads, dim, dtype=torch.float32)
     log_totals = parts.new_empty(part_count, heads)
-    decode_kernel[kv_heads, part_count](
-        queries, out, parts, log_totals, *factors, layer_cache, layer_cache.stride(0),
+    decode_kernel[head_tiles, part_count](
+        queries, out, parts, log_totals, *source,
         *_batch(metadata), metadata.page_table, metadata.page_table.stride(0), filling,
-        window, group, kv_heads, page_size, dim, block_dim, tile.rows, tile.keys,
+        window, *_shape(source, out), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     merge_kernel[heads, most_decodes](
         out, parts, log_totals, *_batch(metadata), filling, part_count,
-        window, dim, block_dim, tile.keys, num_warps=4,
+        window, dim, tiling.dot_side(dim), tile.keys, num_warps=4 if dim <= 256 else 8,
     )  # fmt: skip

@@ -13,6 +13,7 @@ from workers.kernels.cuda.tiling import power_of_two
 from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
 
 ROPE_HEADS = 16  # a program
+STORE_BLOCK = 1024  # elements a program
 COPY_TOKENS = 32  # a program
 
 
@@ -96,6 +97,54 @@ def rope_and_store(
         heads, kv_heads, page_size, dim, ROPE_HEADS, power_of_two(dim // 2), num_warps=4,
     )  # fmt: skip
     return queries
+
+
+@triton.jit(do_not_specialize=["slots"])
+def store_kernel(
+    keys, values, slots, cache, values_offset, key_scale, value_scale,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A block of one token's keys, and of its values if it has any."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + token)
+    kept = (column < KV_HEADS * DIM) & (slot >= 0)
+    source = token * (KV_HEADS * DIM) + column
+    target = cache + slot_offset(slot // PAGE, slot % PAGE, column // DIM, KV_HEADS, PAGE, DIM) + column % DIM
+    _store_scaled(keys + source, target, key_scale, kept)
+    if values is not None:
+        _store_scaled(values + source, target + values_offset, value_scale, kept)
+
+
+@triton.jit
+def _store_scaled(source, target, scale, mask):
+    x = tl.load(source, mask, other=0.0).to(tl.float32)
+    if target.dtype.element_ty.primitive_bitwidth == 8:
+        x /= scale
+    tl.store(target, narrow(x, target.dtype.element_ty), mask)
+
+
+def store(
+    keys: Tensor,
+    values: Tensor,
+    layer_cache: Tensor,
+    metadata: AttentionMetadata,
+    scales: KvScales = UNSCALED,
+) -> None:
+    _, _, kv_heads, page_size, dim = layer_cache.shape
+    store_kernel[len(keys), -(-kv_heads * dim // STORE_BLOCK)](
+        keys.contiguous(), values.contiguous(), metadata.slots, for_kernel(layer_cache),
+        layer_cache.stride(0), float(scales.key), float(scales.value),
+        kv_heads, page_size, dim, STORE_BLOCK, num_warps=4,
+    )  # fmt: skip
+
+
+def store_latents(latents: Tensor, layer_cache: Tensor, metadata: AttentionMetadata) -> None:
+    _, page_size, width = layer_cache.shape
+    store_kernel[len(latents), -(-width // STORE_BLOCK)](
+        latents.contiguous(), None, metadata.slots, for_kernel(layer_cache), 0, 1.0, 1.0,
+        1, page_size, width, STORE_BLOCK, num_warps=4,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["slots", "count", "first_head"])

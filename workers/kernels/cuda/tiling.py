@@ -68,18 +68,24 @@ def dot_side(size: int) -> int:
 
 
 def decode_tile(group: int, head_dim: int, itemsize: int) -> Tile:
+    """A group with more heads than a tile has rows takes several tiles, each of which reads all the keys."""
     if itemsize == 4:  # With more stages, widening FP8 KV to float32 would spill registers.
-        return Tile(dot_side(group), keys=32, warps=8, stages=1, registers=ALL_REGISTERS)
+        return Tile(rows=16, keys=32 if head_dim <= 256 else 16, warps=8, stages=1, registers=ALL_REGISTERS)
+    rows = min(dot_side(group), 32)
+    if head_dim > 256:
+        return Tile(rows, keys=32, warps=8, stages=3, registers=ALL_REGISTERS)
     if head_dim > 128:
-        return Tile(dot_side(group), keys=32, warps=4, stages=3)
+        return Tile(rows, keys=32, warps=4, stages=3)
     # Looking up the pages takes half of the stages, so five keep two tiles of KV on their way.
     registers = ALL_REGISTERS if head_dim <= 64 else None
-    return Tile(dot_side(group), keys=64, warps=4, stages=5, registers=registers)
+    return Tile(rows, keys=64, warps=4, stages=5, registers=registers)
 
 
 def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
     if itemsize == 4:  # Exact float32 products do without the matrix units and their registers.
-        return Tile(rows=32, keys=16, warps=8, stages=1, registers=ALL_REGISTERS)
+        return Tile(rows=32 if head_dim <= 256 else 16, keys=16, warps=8, stages=1, registers=ALL_REGISTERS)
+    if head_dim > 256:  # The sums of 64 rows would spill registers.
+        return Tile(rows=32, keys=16, warps=8, stages=3, registers=ALL_REGISTERS)
     if head_dim > 128:
         return Tile(rows=64, keys=16, warps=8, stages=3)
     if card.shared_bytes < 160 * 1024:
@@ -88,14 +94,26 @@ def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
     return Tile(rows=128, keys=64 if card.capability >= 90 or head_dim <= 64 else 32, warps=8, stages=5)
 
 
-def decode_parts(sequences: int, kv_heads: int, card: Card, *, exact: bool) -> tuple[int, int]:
-    """How many splits of contexts fill the card, and how many to launch for each KV head.
+def decode_parts(sequences: int, head_tiles: int, card: Card, *, exact: bool) -> tuple[int, int]:
+    """How many splits of contexts fill the card, and how many to launch for each tile of heads.
 
     Unless `exact`, `sequences` is only a bound and many programs find no work, so fewer are kept spare.
     """
-    filling = 2 * card.processors // kv_heads
+    filling = 2 * card.processors // head_tiles
     spare = LONG_SPLITS if exact else LONG_SPLITS // 2
     return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
+
+
+def plain_product_tile(tokens: int, itemsize: int) -> ProductTile:
+    """For weights that are not quantised. They go from shared memory to the matrix units as they are."""
+    _, several, many = PRODUCT_TOKENS
+    if itemsize == 4:
+        return ProductTile(tokens=16, outputs=32, inputs=32, warps=4, stages=2)
+    if tokens < several:
+        return ProductTile(tokens=16, outputs=64, inputs=128, warps=4, stages=4)
+    if tokens < many:
+        return ProductTile(tokens=64, outputs=128, inputs=64, warps=4, stages=4)
+    return ProductTile(tokens=128, outputs=128, inputs=64, warps=8, stages=3)
 
 
 def product_tile(tokens: int, itemsize: int, card: Card, *, scale_last: bool) -> ProductTile:
