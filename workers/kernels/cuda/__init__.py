@@ -12,7 +12,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.cuda import attention, paging, rowwise
+from workers.kernels.cuda import attention, experts, paging, rowwise
 from workers.kernels.cuda.linear import quantized_linear
 from workers.kernels.interface import Forward, Linear
 
@@ -21,6 +21,7 @@ class CudaKernels:
     name = "cuda-triton"
 
     quantized_linear = staticmethod(quantized_linear)
+    experts = staticmethod(experts.experts)
     add_rms_norm = staticmethod(rowwise.add_rms_norm)
     silu_mul = staticmethod(rowwise.silu_mul)
     rope_and_store = staticmethod(paging.rope_and_store)

@@ -42,11 +42,19 @@ class WideningLinear:
         codes, scales = for_kernel(weight.codes.contiguous()), weight.scales.t().contiguous()
         return cls(weight.code, codes, scales, zeros, weight.group_size, bias)
 
+    @property
+    def group(self) -> int:
+        """The inputs that share a scale, or 0 for the whole row."""
+        return self.group_size if len(self.scales) > 1 else 0
+
+    @property
+    def scale_last(self) -> bool:
+        """One scale for a whole row, with no offset, can wait until the sum is done."""
+        return not self.group and self.zeros is None and self.codes.dtype != torch.int32
+
     def __call__(self, x: Tensor) -> Tensor:
         (tokens, inputs), outputs = x.shape, len(self.codes)
-        group = self.group_size if len(self.scales) > 1 else 0
-        # One scale for a whole row, with no offset, can wait until the sum is done.
-        scale_last = not group and self.zeros is None and self.codes.dtype != torch.int32
+        group, scale_last = self.group, self.scale_last
         tile = tiling.product_tile(tokens, x.itemsize, tiling.card_of(x.device), scale_last=scale_last)
         out = x.new_empty(tokens, outputs)
         if not tokens:  # Even an empty launch compiles its kernel, and int4 has no other use for this tile.
@@ -119,29 +127,47 @@ def widening_kernel(
     CODE: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, SCALE_LAST: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """A GROUP of 0 is the whole row. Each RUN of a tile's inputs lies within one group."""
-    tiled: tl.constexpr = codes.dtype.element_ty == tl.int32
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    multiply_tile(
+        x, token, out, token, token < tokens, codes, scales, zeros, bias, outputs, inputs, row_length,
+        CODE, GROUP, RUN, SCALE_LAST, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+
+
+@triton.jit
+def multiply_tile(
+    x, x_row, out, out_row, wanted, codes, scales, zeros, bias, outputs, inputs, row_length,
+    CODE: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, SCALE_LAST: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Multiplies the `wanted` rows of `x` by the block of outputs that the grid's second axis names.
+
+    A GROUP of 0 is the whole row. Each RUN of a tile's inputs lies within one group. Without `scales`, the
+    codes are the weights themselves.
+    """
+    tiled: tl.constexpr = codes.dtype.element_ty == tl.int32
     output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     held = tl.minimum(output, outputs - 1)  # Reading the last row again spares a mask.
-    x_rows = x + token[:, None].to(tl.int64) * inputs
+    x_rows = x + x_row[:, None].to(tl.int64) * inputs
 
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = tl.zeros([x_row.shape[0], BLOCK_N], tl.float32)
     for first in range(0, inputs, BLOCK_K):
-        weights = _values(_load_codes(codes, held, row_length, first, CODE, BLOCK_K), CODE)
-        if not SCALE_LAST:
+        weights = _load_codes(codes, held, row_length, first, CODE, BLOCK_K)
+        if scales is not None:
+            weights = _values(weights, CODE)
+        if scales is not None and not SCALE_LAST:
             start = tl.minimum(first + tl.arange(0, BLOCK_K // RUN) * RUN, inputs - 1)
             group = start // GROUP if GROUP else start * 0
             scale, offset = _group_factors(scales, zeros, group[None, :] * outputs + held[:, None], tiled)
             weights = weights.reshape(BLOCK_N, BLOCK_K // RUN, RUN) * scale[:, :, None] + offset[:, :, None]
             weights = weights.reshape(BLOCK_N, BLOCK_K)
         column = first + tl.arange(0, BLOCK_K)[None, :]
-        piece = tl.load(x_rows + column, (token[:, None] < tokens) & (column < inputs), other=0.0)
+        piece = tl.load(x_rows + column, wanted[:, None] & (column < inputs), other=0.0)
         acc = tl.dot(piece, tl.trans(weights.to(piece.dtype)), acc, input_precision="ieee")
 
     if SCALE_LAST:
         acc *= tl.load(scales + held).to(tl.float32)[None, :]
     if bias is not None:
         acc += tl.load(bias + held).to(tl.float32)[None, :]
-    inside = (token[:, None] < tokens) & (output[None, :] < outputs)
-    tl.store(out + token[:, None].to(tl.int64) * outputs + output[None, :], acc, inside)
+    inside = wanted[:, None] & (output[None, :] < outputs)
+    tl.store(out + out_row[:, None].to(tl.int64) * outputs + output[None, :], acc, inside)
