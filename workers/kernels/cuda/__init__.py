@@ -12,7 +12,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.cuda import attention, experts, paging, rowwise
+from workers.kernels.cuda import attention, delta, experts, paging, rowwise
 from workers.kernels.cuda.linear import quantized_linear
 from workers.kernels.interface import Forward, Linear
 
@@ -28,6 +28,7 @@ class CudaKernels:
     store = staticmethod(paging.store)
     latent_attention = staticmethod(attention.latent_attention)
     attention = staticmethod(attention.attention)
+    gated_delta = staticmethod(delta.gated_delta)
     gather = staticmethod(paging.gather)
     scatter = staticmethod(paging.scatter)
 
