@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from cluster.errors import SetupError
 from tests.workers.kernels.test_cpu import (
@@ -151,6 +152,25 @@ def test_the_delta_rule_continues_from_its_states_and_saves_them(kernels, dtype,
     expected = ORACLE.gated_delta(*inputs, rule, expected_states, metadata)
     assert_close(kernels.gated_delta(*inputs, rule, states, metadata), expected)
     torch.testing.assert_close(states, expected_states, rtol=1e-5, atol=2e-5, equal_nan=True)
+
+
+def test_the_delta_rule_and_its_oracle_match_transformers():
+    modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    (qkv, b, a), rule, states = delta_layer(2, 3, 8, 16, 4, 40)
+    convolved = modeling.causal_conv1d_fn(qkv.T[None], rule.conv_weight, activation="silu").mT
+    query, key, value = convolved.split([16, 16, 96], dim=2)
+    expected, matrices = modeling.torch_chunk_gated_delta_rule(
+        *(x.unflatten(2, (2, 8)).repeat_interleave(3, dim=2) for x in (query, key)),
+        value.unflatten(2, (6, 16)),
+        g=rule.decay_rate * F.softplus(a + rule.dt_bias)[None],
+        beta=b.sigmoid()[None],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    for each in (ORACLE, cpu.CpuKernels()):
+        actual = each.gated_delta(qkv, b, a, rule, states.fill_(torch.nan), metadata_of([([3, 1, 2], 0, 40)]))
+        assert_close(actual, expected[0].flatten(1))
+        assert_close(states[2, :, : 3 * 8 * 16], matrices.reshape(2, -1))
 
 
 def test_the_delta_rule_is_the_same_in_any_chunks_and_on_any_threads(kernels):

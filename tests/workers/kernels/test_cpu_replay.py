@@ -158,6 +158,18 @@ def test_layers_of_any_pools_are_one_segment(kernels, pools):
         run(replay, [0, 1], [2, 3], [3, 4])
 
 
+def test_a_kernel_that_a_segment_lacks_runs_between_two():
+    kernels, cache = cpu.CpuKernels(), torch.zeros(4, PAGE, 8)
+    linear = kernels.packed_linear(torch.randn(8, 8), None)
+
+    def forward(x, metadata, rows):
+        queries = x.unsqueeze(1)
+        return linear(kernels.latent_attention(queries, linear(x), cache, metadata, 8, 0.3).flatten(1))
+
+    x, replay = torch.randn(21, 8), kernels.record(forward)
+    assert torch.equal(replay(x, PROMPTS, None), forward(x, PROMPTS, None)) and len(replay.segments) == 2
+
+
 def test_without_a_packed_gemm_the_kernels_run_one_at_a_time():
     kernels = cpu.CpuKernels()
     kernels._prefers_blas = True

@@ -15,7 +15,7 @@ from cluster.errors import SetupError
 from workers.kernels.cpu import jobs, library
 from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.experts import Matrices, PackedExperts
-from workers.kernels.cpu.jobs import PackedMatrix, launch, launch_alone
+from workers.kernels.cpu.jobs import PackedMatrix, launch
 from workers.kernels.cpu.library import address, cache_fields
 from workers.kernels.cpu.linear import PackedLinear, onednn_has_bfloat16, onednn_linear, pack
 from workers.kernels.cpu.quantized import Product, choose_product, pack_quantized
@@ -130,7 +130,7 @@ class CpuKernels:
         metadata: AttentionMetadata,
         scales: KvScales = UNSCALED,
     ) -> None:
-        launch_alone(self._build, jobs.store, keys, values, layer_cache, metadata, scales)
+        launch(self._build, jobs.store, keys, values, layer_cache, metadata, scales)
 
     def attention(
         self,
@@ -152,14 +152,14 @@ class CpuKernels:
         value_dim: int,
         scale: float,
     ) -> Tensor:
-        return launch_alone(
+        return launch(
             self._build, jobs.latent_attention, queries, latents, layer_cache, metadata, value_dim, scale
         )
 
     def gated_delta(
         self, qkv: Tensor, b: Tensor, a: Tensor, rule: DeltaRule, states: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        return launch_alone(self._build, jobs.gated_delta, qkv, b, a, rule, states, metadata)
+        return launch(self._build, jobs.gated_delta, qkv, b, a, rule, states, metadata)
 
     def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
         self._transfer(cache, slots, out, 0, cache.shape[3], to_cache=False)

@@ -6,10 +6,11 @@ struct in `native/jobs.h`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, get_num_threads
+from torch.fx import Proxy
 
 from cluster.errors import SetupError
 from workers.kernels.cpu import library
@@ -24,7 +25,6 @@ from workers.kernels.cpu.library import (
     type_code,
 )
 from workers.kernels.interface import AttentionMetadata, DeltaRule, KvScales, Scoring
-from workers.kernels.recording import recordable
 
 Empty = Callable[..., Tensor]  # Takes a shape, as `Tensor.new_empty` does.
 
@@ -47,19 +47,13 @@ class PackedMatrix:
     takes_integers: bool = False  # Its input is rounded a whole row at a time, so no GEMM can stage it.
 
 
-def run(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> Tensor:
-    job = describe(x.new_empty, x, *args)
-    getattr(library.native, job.kernel)(build, get_num_threads(), *job.fields)
-    return job.out
-
-
-launch = recordable(run)
-
-
-@recordable
-def launch_alone(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> Tensor:
-    """`launch` for a kernel that `native/replay.h` lacks, which therefore ends a segment."""
-    return run(build, describe, x, *args)
+def launch(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -> Tensor:
+    """Runs a job, or records this call. While recording, `x` is a proxy, so only it is looked at."""
+    if isinstance(x, Proxy):
+        return cast(Tensor, x.tracer.create_proxy("call_function", launch, (build, describe, x, *args), {}))
+    kernel, fields, out = describe(x.new_empty, x, *args)
+    getattr(library.native, kernel)(build, get_num_threads(), *fields)
+    return out
 
 
 def linear(empty: Empty, x: Tensor, matrix: PackedMatrix) -> Job:
@@ -109,7 +103,7 @@ def rope_and_store(
     metadata: AttentionMetadata,
     scales: KvScales,
 ) -> Job:
-    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
+    _, _, _, kv_heads, dim, _, _ = cache = cache_fields(layer_cache, (), scales)
     dtype = activation_type(qkv, layer_cache.dtype)
     (tokens, width), max_positions = qkv.shape, cos_sin.shape[0]
     heads = max(width // dim - 2 * kv_heads, 1)
@@ -140,7 +134,7 @@ def store(
     metadata: AttentionMetadata,
     scales: KvScales,
 ) -> Job:
-    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
+    _, _, _, kv_heads, dim, _, _ = cache = cache_fields(layer_cache, (), scales)
     dtype, tokens = activation_type(keys, layer_cache.dtype), keys.shape[0]
     fields = (
         *cache,
@@ -162,7 +156,7 @@ def attention(
     scales: KvScales,
     scoring: Scoring,
 ) -> Job:
-    cache, (kv_heads, _, dim) = cache_fields(layer_cache, (), scales), layer_cache.shape[-3:]
+    _, _, _, kv_heads, dim, _, _ = cache = cache_fields(layer_cache, (), scales)
     dtype = activation_type(queries, layer_cache.dtype)
     tokens, heads, _ = queries.shape
     if heads % kv_heads or window < 0:
@@ -253,4 +247,5 @@ def activation_type(x: Tensor, stored: torch.dtype) -> torch.dtype:
 
     An FP8 cache takes any.
     """
-    return x.dtype if x.dtype is torch.float32 or stored is torch.float8_e4m3fn else stored
+    dtype = x.dtype
+    return dtype if dtype is stored or dtype is torch.float32 or stored is torch.float8_e4m3fn else stored

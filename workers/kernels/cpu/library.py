@@ -68,7 +68,7 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...
 
 def cache_fields(
     cache: Tensor, layers: tuple[int, ...], scales: KvScales = UNSCALED
-) -> tuple[int | float, ...]:
+) -> tuple[int, int, int, int, int, float, float]:
     *_, pages, kv_heads, page_size, dim = cache.shape
     if page_size != PAGE_SIZE or dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
         raise SetupError(

@@ -14,7 +14,7 @@ from typing import cast
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from workers.kernels.cpu import jobs
+from workers.kernels.cpu import jobs, library
 from workers.kernels.cpu.segment import Segment, Values, Workspace
 from workers.kernels.interface import AttentionMetadata, Forward
 from workers.kernels.recording import record
@@ -37,7 +37,7 @@ class Replay:
         self.segments: list[Segment] = []
         workspace = Workspace()
         steps: list[tuple[Callable[[Values], None], list[Node]]] = []
-        for native, group in groupby(lookups + operations, lambda node: node.target is jobs.run):
+        for native, group in groupby(lookups + operations, _is_native):
             run = list(group)
             # A segment copies its inputs and outputs, which only pays if it has a GEMM to feed.
             if native and any(node.args[1] is jobs.linear for node in run):
@@ -60,6 +60,12 @@ class Replay:
             for node in finished:
                 del values[node]
         return values[self._result]
+
+
+def _is_native(node: Node) -> bool:
+    """Whether `native/replay.h` knows its kernel, after which the function that describes it is named."""
+    describe = cast(Callable, node.args[1]) if node.target is jobs.launch else None
+    return describe is not None and describe.__name__ in library.native.REPLAY_KERNELS
 
 
 def _split_lookups(operations: list[Node], metadata: Node) -> tuple[list[Node], list[Node]]:

@@ -54,7 +54,7 @@ class Workspace:
 
 
 class Segment:
-    """`nodes` are recorded calls of `jobs.run`. `rows` is the forward pass's argument, and `pools` are its
+    """`nodes` are recorded calls of `jobs.launch`. `rows` is the forward pass's argument, and `pools` are its
     metadata and that of its sparse pools."""
 
     def __init__(
