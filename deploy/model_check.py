@@ -7,7 +7,6 @@ process, so that `baton serve` does not keep a few hundred megabytes of them for
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
@@ -32,11 +31,9 @@ def check_model(settings: Settings, *, in_host_memory: bool) -> None:
 
 
 def _check(settings: Settings, in_host_memory: bool) -> None:
-    from workers.models.loader import read_supported_spec, size_worker
+    from workers.models.loader import size_worker, spec_for
 
-    spec = read_supported_spec(
-        Path(settings.model), settings.quantization, settings.kv_cache_dtype, on_gpu=not in_host_memory
-    )
+    spec = spec_for(settings, on_gpu=not in_host_memory)
     settings.context_limit(spec.max_positions)
     workers = [size_worker(spec, tp, settings.dtype) for tp in settings.worker_tps]
     if in_host_memory:

@@ -64,12 +64,14 @@ class Operation(_message.Message):
     def __init__(self, id: _Optional[int] = ..., gather: _Optional[_Union[Copy, _Mapping]] = ..., scatter: _Optional[_Union[Copy, _Mapping]] = ..., connect: _Optional[_Union[Connect, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., close: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("offset", "slots")
+    __slots__ = ("offset", "slots", "group")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     offset: int
     slots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, offset: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
+    group: int
+    def __init__(self, offset: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Connect(_message.Message):
     __slots__ = ("connection_id", "peer_tp", "store_address", "nccl")
@@ -84,16 +86,18 @@ class Connect(_message.Message):
     def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., store_address: _Optional[str] = ..., nccl: bool = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("connection_id", "peer_tp", "offset", "token_count")
+    __slots__ = ("connection_id", "peer_tp", "offset", "token_count", "group")
     CONNECTION_ID_FIELD_NUMBER: _ClassVar[int]
     PEER_TP_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     connection_id: int
     peer_tp: int
     offset: int
     token_count: int
-    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., offset: _Optional[int] = ..., token_count: _Optional[int] = ...) -> None: ...
+    group: int
+    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., offset: _Optional[int] = ..., token_count: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
 class OperationEnded(_message.Message):
     __slots__ = ("id", "failure")
@@ -104,15 +108,17 @@ class OperationEnded(_message.Message):
     def __init__(self, id: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Store(_message.Message):
-    __slots__ = ("buffer_id", "slots")
+    __slots__ = ("buffer_id", "slots", "group")
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     buffer_id: int
     slots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, buffer_id: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
+    group: int
+    def __init__(self, buffer_id: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Send(_message.Message):
-    __slots__ = ("send_id", "attempt_id", "start", "slots", "destination", "next_token", "offset")
+    __slots__ = ("send_id", "attempt_id", "start", "slots", "destination", "next_token", "offset", "group")
     SEND_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +126,7 @@ class Send(_message.Message):
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     send_id: int
     attempt_id: int
     start: int
@@ -127,7 +134,8 @@ class Send(_message.Message):
     destination: _worker_pb2.Destination
     next_token: int
     offset: int
-    def __init__(self, send_id: _Optional[int] = ..., attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., destination: _Optional[_Union[_worker_pb2.Destination, _Mapping]] = ..., next_token: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    group: int
+    def __init__(self, send_id: _Optional[int] = ..., attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., destination: _Optional[_Union[_worker_pb2.Destination, _Mapping]] = ..., next_token: _Optional[int] = ..., offset: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
 class TransferEvent(_message.Message):
     __slots__ = ("received", "sent")

@@ -309,13 +309,15 @@ class Terms(_message.Message):
     def __init__(self, tp: _Optional[int] = ..., store_address: _Optional[str] = ..., fallback: _Optional[_Union[Fallback, str]] = ..., refused: bool = ...) -> None: ...
 
 class KvChunk(_message.Message):
-    __slots__ = ("attempt_id", "start", "token_count", "next_token")
+    __slots__ = ("attempt_id", "start", "token_count", "next_token", "group")
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     attempt_id: int
     start: int
     token_count: int
     next_token: int
-    def __init__(self, attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., next_token: _Optional[int] = ...) -> None: ...
+    group: int
+    def __init__(self, attempt_id: _Optional[int] = ..., start: _Optional[int] = ..., token_count: _Optional[int] = ..., next_token: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...

@@ -108,6 +108,9 @@ class Settings:
     kv_cache_dtype: Literal["auto", "fp8"] = setting(
         "auto", Range("TYPE"), "Engine", "auto (the same as --dtype) or fp8, which halves the KV cache."
     )
+    model_impl: Literal["auto", "native", "transformers"] = setting(
+        "auto", Range("NAME"), "Engine", "Whose code runs the model: auto, native or transformers."
+    )
     gpu_memory_utilization: float = setting(
         0.98, SHARE, "Engine", "The share of a GPU's memory that its ranks may fill."
     )

@@ -17,6 +17,7 @@ from cluster.errors import SetupError
 from cluster.model.json_files import MODELOPT_FILE
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+TEMPLATES_FOLDER = "additional_chat_templates"
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
 DOWNLOAD_THREADS = 8

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from typing import Literal
 
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import host_memory
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec
+from cluster.model.pools import PoolPlan
 from cluster.model.sharding import Shard
 from cluster.model.spec import ModelSpec
 from cluster.model.transfer_budget import CHANNEL_BYTES, channel_budget, staging_budget
@@ -42,6 +44,9 @@ class Limits:
     channel_count: int
     graph_tokens: int = 0  # A step with a prompt chunk runs as a CUDA graph up to this size.
 
+    def pool_plan(self, cache: CacheSpec, page_size: int = PAGE_SIZE) -> PoolPlan:
+        return PoolPlan(cache, page_size, self.max_batch_size, self.max_step_tokens)
+
 
 def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> Limits:
     sequences, tokens = settings.step_size(on_gpu=gpu)
@@ -74,6 +79,17 @@ class Footprint:
 
 
 @dataclass(frozen=True, slots=True)
+class Matrices:
+    """Weights of one kind that a rank multiplies by."""
+
+    role: Literal["dense", "experts", "head"]
+    product: str  # the type that the device multiplies in
+    count: int
+    bytes: int
+    share: float = 1.0  # of them that one token uses
+
+
+@dataclass(frozen=True, slots=True)
 class ShardSize:
     """What one rank's part of a model takes. `workers.models.loader.size_shard` measures it."""
 
@@ -82,6 +98,8 @@ class ShardSize:
     item_bytes: int  # of an activation
     weight_bytes: int
     cache: CacheSpec
+    matrices: tuple[Matrices, ...] = ()
+    expert_width: int = 0  # the activations that a token needs while it is in its experts
 
 
 def graph_buckets(max_batch_size: int) -> list[int]:
@@ -101,7 +119,8 @@ def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     spec, shard, item_bytes, batch = size.spec, size.shard, size.item_bytes, limits.max_batch_size
     attention_width = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_dim
     activation_bytes = item_bytes if gpu else ITEM_BYTES["float32"]  # A CPU replay keeps float32.
-    per_token = (4 * spec.hidden_size + attention_width + 3 * len(shard.mlp)) * activation_bytes
+    mlp_width = max(3 * len(shard.mlp), size.expert_width)
+    per_token = (4 * spec.hidden_size + attention_width + mlp_width) * activation_bytes
     logit_bytes = item_bytes * (1 if shard.size == 1 else 3)
     # Prompt rows need logits of their own.
     logprobs = SAMPLER_ROWS * (logit_bytes + LOGPROB_BYTES_PER_LOGIT)
@@ -112,6 +131,7 @@ def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
         per_logit = batch * logit_bytes + max(sampling, logprobs)
     rope_table = limits.max_model_len * spec.head_dim * 4
     page_tables = 2 * batch * math.ceil(limits.max_model_len / PAGE_SIZE) * 4  # as uploaded, and as read
+    page_tables *= 1 + len(size.cache.retentions)
     graph_count = len(graph_buckets(batch)) + len(token_buckets(limits.graph_tokens))
     graphs = max(batch, limits.graph_tokens) * per_token + page_tables
     graphs += graph_count * spec.layers * GRAPH_BYTES_PER_LAYER
@@ -120,7 +140,7 @@ def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
         activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,
         graphs=graphs + CAPTURE_WORKSPACE_BYTES if gpu else 0,
         channels=limits.channel_count * CHANNEL_BYTES if gpu else 0,
-        staging=limits.staging_tokens * size.cache.bytes_per_token,
+        staging=size.cache.staging_tokens(limits.staging_tokens) * size.cache.staged_token_bytes,
         runtime=CUDA_CONTEXT_BYTES + (shard.size > 1) * TP_GROUP_BYTES if gpu else HOST_PROCESS_BYTES,
     )
 
@@ -142,7 +162,8 @@ def check_host_memory(workers: Sequence[Sequence[ShardSize]], kv_tokens: int | N
     shards = [shard for worker in workers for shard in worker]
     tokens = kv_tokens or min(LEAST_KV_TOKENS, shards[0].spec.max_positions)
     weights = sum(shard.weight_bytes for shard in shards)
-    kv = tokens * sum(shard.cache.bytes_per_token for shard in shards)
+    pages = math.ceil(tokens / PAGE_SIZE)
+    kv = sum(PoolPlan(shard.cache, PAGE_SIZE, 1, 1).bytes_of(pages) for shard in shards)
     processes = len(shards) * HOST_PROCESS_BYTES
     available = host_memory.available_host_bytes()
     if weights + kv + processes <= available:

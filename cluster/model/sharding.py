@@ -1,6 +1,7 @@
 """Which slice of a model each tensor-parallel rank holds, and how KV crosses between two such splits."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.errors import SetupError
@@ -23,11 +24,11 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Rank `source` of one worker sends these global KV heads to rank `target` of another."""
+    """Rank `source` of one worker sends these global heads to rank `target` of another."""
 
     source: int
     target: int
-    heads: range
+    heads: tuple[range, ...]  # for each group of the cache; some may be empty
 
 
 def shard_of(spec: ModelSpec, rank: int, size: int) -> Shard:
@@ -41,20 +42,37 @@ def shard_of(spec: ModelSpec, rank: int, size: int) -> Shard:
     if not 0 <= rank < size:
         raise ValueError(f"no rank {rank} among {size}")
 
-    group = spec.heads // spec.kv_heads
-    if size <= spec.kv_heads:
-        kv_heads = _part(range(spec.kv_heads), rank, size)
-        heads = range(kv_heads.start * group, kv_heads.stop * group)
-    else:
-        replica_sets = [_part(range(size), head, spec.kv_heads) for head in range(spec.kv_heads)]
-        head, replicas = next((head, ranks) for head, ranks in enumerate(replica_sets) if rank in ranks)
-        kv_heads = range(head, head + 1)
-        heads = _part(range(head * group, (head + 1) * group), replicas.index(rank), len(replicas))
-
-    unit = _mlp_unit(spec, size)
-    units = _part(range(spec.mlp_size // unit), rank, size)
-    mlp = range(units.start * unit, units.stop * unit)
+    kv_heads, heads = kv_heads_of(spec.kv_heads, rank, size), heads_of(spec.heads, spec.kv_heads, rank, size)
+    mlp = inner_part(spec, spec.mlp_size, rank, size)
     return Shard(rank, size, kv_heads, heads, mlp, range(spec.vocab_size)[rank * width : (rank + 1) * width])
+
+
+def kv_heads_of(kv_heads: int, rank: int, size: int) -> range:
+    """With more ranks than heads, several ranks hold the same one."""
+    if size <= kv_heads:
+        return _part(range(kv_heads), rank, size)
+    head = next(head for head in range(kv_heads) if rank in _part(range(size), head, kv_heads))
+    return range(head, head + 1)
+
+
+def heads_of(heads: int, kv_heads: int, rank: int, size: int) -> range:
+    """The query heads of a rank's KV heads. Ranks that hold the same KV head divide its queries."""
+    group, own = heads // kv_heads, kv_heads_of(kv_heads, rank, size)
+    queries = range(own.start * group, own.stop * group)
+    if size <= kv_heads:
+        return queries
+    replicas = _part(range(size), own.start, kv_heads)
+    return _part(queries, replicas.index(rank), len(replicas))
+
+
+def inner_part(spec: ModelSpec, width: int, rank: int, size: int) -> range:
+    """Ranks get whole units of an MLP's width, which are whole groups of a quantised weight if possible."""
+    groups = math.lcm(MLP_ALIGNMENT, spec.quantization.alignment if spec.quantization else 1)
+    if width < size:
+        raise SetupError(f"one of the model's layers is too narrow for {size} ranks: lower --tp")
+    unit = math.gcd(width, next(unit for unit in (groups, MLP_ALIGNMENT, 1) if width >= size * unit))
+    units = _part(range(width // unit), rank, size)
+    return range(units.start * unit, units.stop * unit)
 
 
 def shards_of(spec: ModelSpec, size: int) -> list[Shard]:
@@ -66,26 +84,23 @@ def vocab_width(spec: ModelSpec, size: int) -> int:
     return -(-spec.vocab_size // size)
 
 
-def kv_routes(spec: ModelSpec, source_tp: int, target_tp: int) -> list[Route]:
-    """Routes that bring each target rank its heads once. Ranks that hold the same head share the sending."""
-    sources = shards_of(spec, source_tp)
-    times_sent = [0] * spec.kv_heads
-    routes = []
-    for target in shards_of(spec, target_tp):
-        heads_from: dict[int, list[int]] = {}
-        for head in target.kv_heads:
-            holders = [source.rank for source in sources if head in source.kv_heads]
-            heads_from.setdefault(holders[times_sent[head] % len(holders)], []).append(head)
-            times_sent[head] += 1
-        routes += [Route(rank, target.rank, range(h[0], h[-1] + 1)) for rank, h in heads_from.items()]
-    return routes
+def kv_routes(groups: Sequence[int], source_tp: int, target_tp: int) -> list[Route]:
+    """Routes that bring each target rank its heads once. Ranks that hold the same head share the sending.
 
-
-def _mlp_unit(spec: ModelSpec, size: int) -> int:
-    """Ranks get whole units of the MLP's width, which are whole groups of a quantised weight if possible."""
-    groups = math.lcm(MLP_ALIGNMENT, spec.quantization.alignment if spec.quantization else 1)
-    unit = next(unit for unit in (groups, MLP_ALIGNMENT, 1) if spec.mlp_size >= size * unit)
-    return math.gcd(spec.mlp_size, unit)
+    `groups` has the number of heads in each group of the cache.
+    """
+    carried: dict[tuple[int, int], list[range]] = {}
+    for group, count in enumerate(groups):
+        sources = [kv_heads_of(count, rank, source_tp) for rank in range(source_tp)]
+        times_sent = [0] * count
+        for target in range(target_tp):
+            for head in kv_heads_of(count, target, target_tp):
+                holders = [rank for rank, heads in enumerate(sources) if head in heads]
+                source = holders[times_sent[head] % len(holders)]
+                times_sent[head] += 1
+                heads = carried.setdefault((source, target), [range(0)] * len(groups))
+                heads[group] = range(heads[group].start if heads[group] else head, head + 1)
+    return [Route(source, target, tuple(heads)) for (source, target), heads in carried.items()]
 
 
 def _part(whole: range, index: int, count: int) -> range:

@@ -1,7 +1,7 @@
 """The sizes that every decoder has, read from its config.json by transformers.
 
 What only some families have, such as biases or sliding windows, is read by the family's file in
-`workers/models/`. Reading a spec imports transformers, and with it torch, so the router never does it.
+`workers/models/`, or by transformers' own model. Reading a spec imports transformers, and with it torch, so the router never does it.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from cluster.errors import SetupError
 from cluster.model.json_files import AUTOGPTQ_FILE, MODELOPT_FILE, read_json_object
@@ -20,6 +20,10 @@ from cluster.model.quantization_config import read_quantization
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+
+class Unsupported(SetupError):
+    """A valid setting that one implementation of a model lacks, and another may have."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,9 +37,13 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     digest: str  # Two specs with the same digest describe the same model.
-    config: "PreTrainedConfig" = field(compare=False, repr=False)
+    config: "PreTrainedConfig" = field(compare=False, repr=False)  # of the text model
+    whole_config: "PreTrainedConfig" = field(
+        compare=False, repr=False
+    )  # It differs if there is a vision model.
     quantization: QuantizationSpec | None = None
     kv_cache_dtype: str = "auto"  # or "fp8"
+    model_impl: str = "native"  # or "transformers"
 
     @property
     def quantization_name(self) -> str:
@@ -73,12 +81,17 @@ def spec_from_config(
 
     `quantization` is the flag. The schemes that it stands for depend on `on_gpu`.
     """
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
-    dtype = "float32" if "float32" in (given.get("dtype"), given.get("torch_dtype")) else "bfloat16"
-    quantized = read_quantization(given.get("quantization_config"), dtype, on_gpu=on_gpu)
+    text = given["text_config"] if isinstance(given.get("text_config"), dict) else given
+    declared = [
+        {**cast(dict, text), **given}.get(key) for key in ("dtype", "torch_dtype", "quantization_config")
+    ]
+    dtype = "float32" if "float32" in declared[:2] else "bfloat16"
+    quantized = read_quantization(declared[2], dtype, on_gpu=on_gpu)
     try:
-        config = AutoConfig.for_model(**deepcopy(given))  # type: ignore[arg-type]
+        whole = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(deepcopy(given)))
+        config = whole.get_text_config(decoder=True) if text is not given else whole
     except Exception as error:  # Each of transformers' validators raises a type of its own.
         raise SetupError(
             f"transformers cannot read config.json: {' '.join(str(error).split())[:400]}"
@@ -88,7 +101,8 @@ def spec_from_config(
     kv_heads = _count(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise SetupError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
-    head_dim, mlp_size = _count(config, "head_dim", hidden_size // heads), _count(config, "intermediate_size")
+    head_dim = _count(config, "head_dim", hidden_size // heads)
+    mlp_size = _count(config, "intermediate_size", 4 * hidden_size)
     if quantization and not quantized:
         widths = math.gcd(hidden_size, heads * head_dim, mlp_size)
         quantized = quantize_on_load(cast(Code, quantization), widths, on_gpu=on_gpu)
@@ -96,7 +110,7 @@ def spec_from_config(
         raise SetupError(
             f"the checkpoint is already in {quantized.name}, so drop --quantization {quantization}"
         )
-    settings = config.to_dict() | {"transformers_version": None}
+    settings = whole.to_dict() | {"transformers_version": None}
     return ModelSpec(
         layers=_count(config, "num_hidden_layers"),
         hidden_size=hidden_size,
@@ -105,21 +119,39 @@ def spec_from_config(
         head_dim=head_dim,
         mlp_size=mlp_size,
         vocab_size=_count(config, "vocab_size"),
-        max_positions=_count(config, "max_position_embeddings"),
-        digest=hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16],
+        max_positions=_max_positions(config),
+        digest=hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16],
         config=config,
+        whole_config=whole,
         quantization=quantized,
         kv_cache_dtype=kv_cache_dtype,
     )
 
 
-def unsupported(key: str, value: object, supported: str) -> SetupError:
-    return SetupError(f"{key} {value!r} in config.json is not supported; Baton implements {supported}")
+def unsupported(key: str, value: object, supported: str) -> Unsupported:
+    return Unsupported(f"{key} {value!r} in config.json is not supported; Baton implements {supported}")
+
+
+def _max_positions(config: "PreTrainedConfig") -> int:
+    """LongRoPE changes its frequencies beyond its original length, which would make cached keys wrong."""
+    positions, rope = (
+        _count(config, "max_position_embeddings"),
+        getattr(config, "rope_parameters", None) or {},
+    )
+    for each in (rope, *rope.values()):
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            positions = min(positions, each.get("original_max_position_embeddings") or positions)
+    return positions
 
 
 def _count(config: "PreTrainedConfig", key: str, if_unset: int | None = None) -> int:
-    value = getattr(config, key, None)
+    """A size that differs from layer to layer is given as the first layer's."""
+    per_layer = key in (getattr(config, "per_layer_attributes", None) or ())
+    value: Any = getattr(config.per_layer_config[0] if per_layer else config, key, None)
+    value = value[0] if isinstance(value, list) and value else value
     value = if_unset if value is None else value
+    if value is None and not hasattr(config, key):
+        raise SetupError(f"it has no {key}, as a decoder with attention and a context limit would")
     if type(value) is not int or value < 1:
         raise SetupError(f"{key} in config.json must be an integer of at least 1, not {value!r}")
     return value

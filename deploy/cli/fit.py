@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -11,11 +11,19 @@ from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.memory import GIB, Footprint, Limits, ShardSize, size_text
+from cluster.model.pools import PoolPlan
 from cluster.model.spec import ModelSpec, spec_from_config
 from loadgen.simulation.cost.cards import CARDS
 
 FORMAT_VERSION = 1
 SUGGESTED_TPS = (2, 4, 8)
+
+
+class RankFit(NamedTuple):
+    pages: int  # of the full pool
+    room: int  # the bytes left for all pools; negative if it is short
+    used: Footprint
+    pools: PoolPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,19 +48,18 @@ class WorkerFit:
 
         return size_worker(self.spec, self.tp, self.dtype)
 
-    def tightest_rank(self) -> tuple[Footprint, int, int]:
-        """The footprint, KV bytes a token and spare bytes of the rank with room for the fewest tokens."""
+    def tightest_rank(self) -> RankFit:
+        """The rank with room for the fewest tokens."""
         ranks = []
         for size in self.ranks():
-            used = memory.footprint(size, self.limits, gpu=True)
-            token_bytes = size.cache.bytes_per_token
-            ranks.append((used, token_bytes, memory.gpu_pool_bytes(used, self.card_bytes, self.utilization)))
-        return min(ranks, key=lambda rank: rank[2] / rank[1] if rank[2] > 0 else rank[2])
+            used, pools = memory.footprint(size, self.limits, gpu=True), self.limits.pool_plan(size.cache)
+            room = memory.gpu_pool_bytes(used, self.card_bytes, self.utilization)
+            ranks.append(RankFit(pools.pages_within(room, self.limits.max_model_len), room, used, pools))
+        return min(ranks, key=lambda rank: rank[:2])
 
     @property
     def kv_tokens(self) -> int:
-        _, token_bytes, room = self.tightest_rank()
-        return 0 if self.spans_nodes else max(0, room) // (token_bytes * PAGE_SIZE) * PAGE_SIZE
+        return 0 if self.spans_nodes else self.tightest_rank().pages * PAGE_SIZE
 
     @property
     def fits(self) -> bool:
@@ -67,6 +74,7 @@ def fit(
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     quantization: Annotated[str | None, typer.Option(help="fp8, int8 or int4, for a 16-bit model.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
+    model_impl: Annotated[str, typer.Option(help="auto, native or transformers.")] = "auto",
     gpu_memory_utilization: Annotated[
         float, typer.Option(help="The share of a GPU's memory that may be filled.")
     ] = Settings.gpu_memory_utilization,
@@ -78,11 +86,12 @@ def fit(
     """Say whether a model fits on a kind of GPU, and how many KV tokens remain."""
     from cluster.config.parsing import parse_settings
     from cluster.model.hub import fetch_model
-    from workers.models.loader import read_supported_spec
+    from workers.models.loader import spec_for
 
     flags = {
         "quantization": quantization,
         "kv_cache_dtype": kv_cache_dtype,
+        "model_impl": model_impl,
         "gpu_memory_utilization": gpu_memory_utilization,
         "max_model_len": max_model_len,
         "max_batch_size": max_batch_size,
@@ -92,7 +101,7 @@ def fit(
     card_bytes = _card_bytes(gpu)
     if gpus_per_node < 1:
         raise SetupError(f"--gpus-per-node must be at least 1, not {gpus_per_node}")
-    spec = read_supported_spec(fetch_model(model, weights=False), quantization, kv_cache_dtype, on_gpu=True)
+    spec = spec_for(replace(settings, model=str(fetch_model(model, weights=False))), on_gpu=True)
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
     worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node, gpu_memory_utilization)
     print(json.dumps(_summary(worker), indent=2) if as_json else _report(worker, model))
@@ -139,8 +148,8 @@ def _suggestions(worker: WorkerFit) -> list[str]:
 
 
 def _quantized(worker: WorkerFit, code: str) -> WorkerFit:
-    spec = spec_from_config(worker.spec.config.to_dict(), code, worker.spec.kv_cache_dtype, on_gpu=True)
-    return replace(worker, spec=spec)
+    quantization = spec_from_config(worker.spec.whole_config.to_dict(), code, on_gpu=True).quantization
+    return replace(worker, spec=replace(worker.spec, quantization=quantization))
 
 
 def _rows(used: Footprint) -> dict[str, int]:
@@ -149,17 +158,20 @@ def _rows(used: Footprint) -> dict[str, int]:
 
 
 def _summary(worker: WorkerFit) -> dict[str, object]:
-    used, token_bytes, _ = worker.tightest_rank()
+    pages, _, used, pools = worker.tightest_rank()
     return {
         "format_version": FORMAT_VERSION,
         "fits": worker.fits,
         "weight_bytes_per_gpu": used.weights,
-        "kv_bytes_per_token": worker.spec.kv_heads * worker.ranks()[0].cache.bytes_per_head_token,
-        "kv_bytes_per_token_per_gpu": token_bytes,
+        "kv_bytes_per_token": pools.cache.model_bytes_per_token,
+        "kv_bytes_per_token_per_gpu": pools.cache.bytes_per_token,
         "kv_tokens": worker.kv_tokens,
+        "max_sequences": pools.sequences(pages),
+        "kv_cache": pools.cache.describe(),
+        "model_impl": worker.spec.model_impl,
         "max_model_len": worker.limits.max_model_len,
         "quantization": worker.spec.quantization_name,
-        "kv_cache_dtype": worker.ranks()[0].cache.dtype,
+        "kv_cache_dtype": pools.cache.dtype,
         "gpu_memory_utilization": worker.utilization,
         "tp": worker.tp,
         "gpus_per_node": worker.gpus_per_node,
@@ -170,7 +182,7 @@ def _summary(worker: WorkerFit) -> dict[str, object]:
 
 
 def _report(worker: WorkerFit, model: str) -> str:
-    used, token_bytes, room = worker.tightest_rank()
+    pages, room, used, pools = worker.tightest_rank()
     cards = f"{worker.tp} GPU{'s' if worker.tp > 1 else ''} of {size_text(worker.card_bytes)}"
     if worker.spans_nodes:
         verdict = f"{model} does not fit on {cards} a worker: a worker never spans nodes"
@@ -183,7 +195,14 @@ def _report(worker: WorkerFit, model: str) -> str:
     rows = _rows(used) | {"headroom": worker.card_bytes - used.total - room}
     rows["KV pool" if room > 0 else "short by"] = abs(room)
     lines += ["", "On each GPU:", *(f"  {name:<12}{size_text(size):>10}" for name, size in rows.items())]
-    lines[-1] += f"  at {token_bytes / 1024:,g} KiB a token" if room > 0 else ""
+    if room > 0 and pools.sequences(pages):
+        lines += [
+            "",
+            f"The cache is {pools.cache.describe()}.",
+            f"It holds {pools.sequences(pages):,} long sequences at once.",
+        ]
+    elif room > 0:
+        lines[-1] += f"  at {pools.cache.bytes_per_token / 1024:,g} KiB a token"
     if suggestions := _suggestions(worker):
         lack = (
             f"That is less than one context of {worker.limits.max_model_len:,} tokens. "

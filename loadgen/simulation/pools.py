@@ -91,9 +91,9 @@ class Pools:
             settings,
             role,
             limits_of(settings, role, cost.shape.spec, gpu=self._on_gpu),
+            worker.cache,
             on_gpu=self._on_gpu,
             page_count=tokens // PAGE_SIZE,
-            token_bytes=worker.kv_bytes_per_token,
         )
 
     def _add(self, role: Role) -> Member:

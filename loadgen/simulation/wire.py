@@ -6,7 +6,7 @@ from collections.abc import Callable
 from loadgen.simulation.clock import VirtualClock
 from loadgen.simulation.cost.model import WorkerCost
 from protos.rank_pb2 import ChunkReceived, ChunkSent, Send, TransferEvent
-from protos.worker_pb2 import KvChunk
+from workers.kv_cache.staging_space import header_of
 
 
 class Port:
@@ -43,11 +43,15 @@ class Port:
         self._closed = True
         self._accept()
 
+    def _staged_tokens(self, send: Send) -> int:
+        cache = self._cost.cache
+        return len(send.slots) * cache.staged_tokens(cache.groups[send.group])
+
     def _accept(self) -> None:
         """Each source has its own channel, so a chunk that does not fit holds up only that source's."""
         offered, self._offered = self._offered, []
         for source, send in offered:
-            tokens = len(send.slots)
+            tokens = self._staged_tokens(send)
             if self._closed:
                 self._clock.after(0, self._arrive, source, send)
             elif tokens > self._free_tokens or any(source is earlier for earlier, _ in self._offered):
@@ -56,7 +60,8 @@ class Port:
                 self._free_tokens -= tokens
                 # The worker with fewer ranks has fewer links, and sets the pace.
                 seconds = max(
-                    end._cost.transfer_seconds(tokens, source._node == self._node) for end in (source, self)
+                    end._cost.transfer_seconds(len(send.slots), source._node == self._node, send.group)
+                    for end in (source, self)
                 )
                 ends_at = max(self._clock.now, source._link_free_at, self._link_free_at) + seconds
                 source._link_free_at = self._link_free_at = ends_at
@@ -67,12 +72,7 @@ class Port:
         if self._closed:
             sent.failure = f"the KV channel to {send.destination.worker_id} failed: it has left"
         else:
-            chunk = KvChunk(
-                attempt_id=send.attempt_id,
-                start=send.start,
-                token_count=len(send.slots),
-                next_token=send.next_token if send.HasField("next_token") else None,
-            )
-            self._buffers[buffer_id := next(self._buffer_ids)] = chunk.token_count
+            chunk = header_of(send)
+            self._buffers[buffer_id := next(self._buffer_ids)] = self._staged_tokens(send)
             self._notify(TransferEvent(received=ChunkReceived(buffer_id=buffer_id, chunk=chunk)))
         source._notify(TransferEvent(sent=sent))

@@ -47,9 +47,7 @@ class SimulatedWorker:
         self.left_at: float | None = None
         self.device_seconds = 0.0
         self.port = Port(member.node, cost, scheduler.limits.staging_tokens, self.deliver, clock)
-        self.engine = Engine(
-            scheduler, self, Inbox(), VOCAB_SIZE, cost.kv_bytes_per_token, _no_processor, lambda: self.now
-        )
+        self.engine = Engine(scheduler, self, Inbox(), VOCAB_SIZE, _no_processor, lambda: self.now)
         self._cost = cost
         self._clock = clock
         self._send = send

@@ -95,11 +95,11 @@ def test_a_tools_kv_scales_are_used(written, prompt):
     checkpoint, dequantized = written
     tensors = load_file(checkpoint / "model.safetensors")
     runner = poisoned_runner(checkpoint, kv_cache_dtype="fp8")
-    runner.cache.tensor.fill_(0)
+    runner.cache.tensors[0].fill_(0)
     runner.logits(make_batch([(0, 0, prompt)]))
     assert all(tensors[f"model.layers.{layer}.self_attn.k_scale"] < 0.2 for layer in range(30))
     # Calibration puts a layer's largest key near the largest code. Unscaled, they would stay below 90.
-    assert (runner.cache.tensor.float().abs().flatten(1).amax(1) > 224).all()
+    assert (runner.cache.tensors[0].float().abs().flatten(1).amax(1) > 224).all()
     assert divergence(checkpoint, dequantized, prompt, kv_cache_dtype="fp8") < 0.02
 
 

@@ -15,6 +15,7 @@ from cluster.model.memory import MIB
 from cluster.model.transfer_budget import CHANNEL_BYTES, MIN_NCCL_CHANNELS
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from loadgen.bench.engine.shapes import SHAPES, TINY
+from protos.rank_pb2 import Transfer
 from tests.gpu.devices import DEVICE, ON_GPU, devices_for, expect_nccl, free_bytes, nccl_environment
 from workers.kv_transfer.channel import HostChannel, NcclChannel
 from workers.kv_transfer.endpoint import Endpoint
@@ -51,8 +52,8 @@ class End:
             assert self.failure() == ""
             self.channels.append(self.channel)
             self.connect_mib.append((free - free_bytes()) / MIB / DEVICES.count(DEVICES[0]))
-        for chunk in CHUNKS:
-            self.channel.transfer(*chunk, self.ended.put)
+        for offset, tokens in CHUNKS:
+            self.channel.transfer(Transfer(offset=offset, token_count=tokens), self.ended.put)
         assert [self.failure() for _ in CHUNKS] == [""] * len(CHUNKS)
 
     def failure(self):
@@ -111,7 +112,7 @@ def test_a_channel_fits_the_memory_that_is_set_aside_for_it(ends, record_propert
 
 def test_the_receiver_survives_the_death_of_the_sender(ends, record_property):
     sender, receiver = ends
-    receiver.channel.transfer(*CHUNKS[0], receiver.ended.put)
+    receiver.channel.transfer(Transfer(token_count=CHUNKS[0][1]), receiver.ended.put)
     sender.kill()
     sender.join()
     receiver.channel.close()  # In a worker, the end of the connection's gRPC stream does this.

@@ -34,7 +34,7 @@ def transformers_logits(model, sequences):
 def baton_logits(folder, dtype, sequences):
     options = runner_options(DEVICE, dtype, sequences=2, length=LENGTH, step_tokens=3 * CHUNK, folder=folder)
     runner = ModelRunner(options, kernels=CudaKernels())
-    runner.cache.tensor.fill_(torch.nan)  # A read of an unwritten slot then spoils the logits.
+    runner.cache.tensors[0].fill_(torch.nan)  # A read of an unwritten slot then spoils the logits.
     logits = []
     for counts, ends in zip(STEPS, ENDS.tolist(), strict=True):
         spans = zip(sequences, counts, ends, strict=True)

@@ -92,7 +92,7 @@ def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, 
     values = {
         "layers": SHAPE.layers,
         "kv_tokens": runner.page_count * PAGE_SIZE,
-        "peak_beside_pool_mib": reserved + outside - runner.cache.tensor.nbytes / MIB,
+        "peak_beside_pool_mib": reserved + outside - runner.cache.tensors[0].nbytes / MIB,
         "fit_estimate_mib": planned.total / MIB,
         "torch_growth_mib": reserved - before[0],
         "driver_growth_mib": outside - before[1],

@@ -70,9 +70,14 @@ def tiny_checkpoint(
     for name, parameter in model.named_parameters():
         parameter.data = _lively(name, torch.randn(parameter.shape, generator=generator))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    _byte_tokenizer().save_pretrained(folder)
-    _reference_model.cache_clear()
+    byte_tokenizer().save_pretrained(folder)
+    forget_references()
     return folder
+
+
+def forget_references() -> None:
+    """A folder may have been written anew."""
+    _reference_model.cache_clear()
 
 
 def config_folder(folder, config) -> Path:
@@ -98,15 +103,26 @@ def is_reference_answer(folder, prompt_ids, answer) -> bool:
     return logits.argmax(1).tolist() == list(answer)
 
 
+def assert_equals_reference(folder, prompt_ids, answer, logprobs, tolerance=5e-4) -> None:
+    """The answer is transformers' greedy one, with its logprobs."""
+    expected = reference_logits(folder, [*prompt_ids, *answer[:-1]])[-len(answer) :].log_softmax(1)
+    assert answer == expected.argmax(1).tolist()
+    torch.testing.assert_close(logprobs, expected.amax(1), atol=tolerance, rtol=0)
+
+
 def reference_logits(folder, token_ids) -> torch.Tensor:
     """`[len(token_ids), vocabulary]`, in float32."""
     with torch.no_grad():
-        return _reference_model(Path(folder))(torch.tensor([list(token_ids)])).logits[0]
+        return _reference_model(Path(folder))(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
 
 
 @lru_cache(maxsize=4)
 def _reference_model(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = json.loads((folder / "config.json").read_text())
+    kind = getattr(transformers, config.get("architectures", ["AutoModelForCausalLM"])[0])
+    # Not every attention implementation has soft caps and sinks.
+    attention = None if config["model_type"] in ARCHITECTURES else "eager"
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
     model.generation_config = transformers.GenerationConfig()
     return model.eval()
 
@@ -123,7 +139,7 @@ def _lively(name, noise):
     return gain * noise / noise.shape[1] ** 0.5
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     """One token a byte, whose id is the byte's value."""
     # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

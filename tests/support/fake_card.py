@@ -72,7 +72,7 @@ class FakeCard:
             (torch.cuda, "mem_get_info", lambda device: (self.free, self.total)),
             (torch.cuda, "memory_reserved", lambda device: self.reserved),
             (model_runner, "reserve_pinned_memory", Mock()),
-            (model_runner, "KvCache", charged(model_runner.KvCache, lambda cache: cache.tensor.nbytes)),
+            (model_runner, "KvCache", charged(model_runner.KvCache, lambda cache: cache.tensors[0].nbytes)),
             (model_runner, "StepGraphs", charged(model_runner.StepGraphs, next_capture)),
         ]
         with ExitStack() as stack, triton_recorded(run=False):

@@ -11,9 +11,10 @@ from itertools import pairwise
 import numpy as np
 
 from protos.rank_pb2 import ChunkReceived, ChunkSent, TransferEvent
-from protos.worker_pb2 import Commands, KvChunk, Logprobs, Submit
+from protos.worker_pb2 import Commands, Logprobs, Submit
 from workers.engine.loop import Engine, Inbox, SessionMessage
 from workers.engine.reports import RouterSession
+from workers.kv_cache.staging_space import header_of
 from workers.runner.batch import StepOutput
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.padded import PaddedScheduler
@@ -86,7 +87,7 @@ class FakeWorker:
         else:
             self.scheduler = PaddedScheduler(self.limits, batching, batch_wait)
         self.counters = self.scheduler.counters
-        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, 1, processor, self.clock)
+        self.engine = Engine(self.scheduler, self, Inbox(), VOCAB, processor, self.clock)
         self.session = RouterSession()
         self.outbox, self.batches, self.kv_received, self.logprobs = [], [], [], {}
         self.returned, self.capacity = [], None
@@ -165,13 +166,7 @@ class FakeWorker:
         for _ in range(copies if receiver else 0):
             receiver._buffer_count += 1
             receiver._buffers[receiver._buffer_count] = kv
-            token = send.next_token if send.HasField("next_token") else None
-            chunk = KvChunk(
-                attempt_id=send.attempt_id,
-                start=send.start,
-                token_count=len(kv),
-                next_token=token,
-            )
+            chunk = header_of(send)
             receiver.engine.inbox.put(
                 TransferEvent(received=ChunkReceived(buffer_id=receiver._buffer_count, chunk=chunk))
             )

@@ -36,9 +36,17 @@ def options(folder, **overrides):
     return RunnerOptions(**settings | overrides)
 
 
+class _OneTableRunner(ModelRunner):
+    """Its sparse pools are as large as the full pool, so that one page table serves them all."""
+
+    def _sparse_pages(self, pages):
+        return [pages] * len(self._pools.cache.retentions)
+
+
 def poisoned_runner(folder, group=None, **overrides):
-    runner = ModelRunner(options(folder, **overrides), group)
-    runner.cache.tensor.fill_(float("nan"))
+    runner = _OneTableRunner(options(folder, **overrides), group)
+    for tensor in runner.cache.tensors:
+        tensor.fill_(float("nan"))
     return runner
 
 
@@ -66,10 +74,13 @@ def make_batch(chunks, sample_rows=None):
     table = np.zeros((len(chunks), page_counts.max()), np.int32)
     for row, (chunk, count) in enumerate(zip(chunks, page_counts, strict=True)):
         table[row, :count] = pages_of(chunk[0])[:count]
+    slots = np.concatenate([slots_of(chunk[0], run) for chunk, run in zip(chunks, positions, strict=True)])
     return ForwardBatch(
         token_ids=np.array([token for _, _, ids in chunks for token in ids], np.int32),
         positions=np.concatenate(positions),
-        slots=np.concatenate([slots_of(chunk[0], run) for chunk, run in zip(chunks, positions, strict=True)]),
+        slots=slots,
+        sparse_slots=slots[None],
+        sparse_tables=table[None],
         query_starts=starts,
         context_lens=context_lens,
         page_table=table,

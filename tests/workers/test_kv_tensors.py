@@ -13,13 +13,13 @@ SHAPE = (2, 3, 2, len(SLOTS), 8)
 
 
 def cache_of(dtype):
-    return KvCache(CacheSpec((LayerCache(8, dtype),) * 3, range(2)), 4, 4, ReferenceKernels(), "cpu")
+    return KvCache(CacheSpec((LayerCache("kv", 2, range(2), 8, dtype),) * 3), 4, 4, ReferenceKernels(), "cpu")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
 def test_gather_writes_only_its_part_of_a_callers_buffer(dtype):
     cache = cache_of(dtype)
-    chunk = torch.randn(SHAPE).to(cache.tensor.dtype)
+    chunk = torch.randn(SHAPE).to(cache.tensors[0].dtype)
     cache.scatter(SLOTS, 0, chunk)
     ring = torch.zeros(3, *SHAPE, dtype=chunk.dtype)
     assert cache.gather(SLOTS, ring[1]).data_ptr() == ring[1].data_ptr()

@@ -13,7 +13,7 @@ from cluster.errors import SetupError
 from cluster.model.generation import read_eos_ids
 from cluster.model.hub import weights_fingerprint
 from cluster.model.memory import limits_of
-from cluster.model.sharding import shard_of, shards_of
+from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
@@ -29,7 +29,7 @@ from workers.kv_transfer.peers import NcclPolicy, Peers
 from workers.kv_transfer.receiver import KvReceiver
 from workers.kv_transfer.sender import KvSender
 from workers.kv_transfer.staging import StagingBuffer
-from workers.models.loader import read_supported_spec, size_shard
+from workers.models.loader import size_shard, spec_for
 from workers.process.groups import Group, host_store, join_group, join_store
 from workers.runner.model_runner import ModelRunner
 from workers.runner.options import RunnerOptions
@@ -51,9 +51,7 @@ class AssembledRank:
         self._order_sockets = [Connection(fd) for fd in launch.order_fds]
         transfer_sockets = [Connection(fd) for fd in launch.transfer_fds]
 
-        spec = read_supported_spec(
-            Path(settings.model), settings.quantization, settings.kv_cache_dtype, on_gpu=device.type == "cuda"
-        )
+        spec = spec_for(settings, on_gpu=device.type == "cuda")
         options, tp = _runner_options(launch, settings, spec), settings.tp_of(launch.role)
         # The staging buffer comes first, so that the KV pool gets only the memory that is really left.
         dtype = resolve_dtype(settings.dtype, device, quantized=spec.quantization is not None)
@@ -62,15 +60,13 @@ class AssembledRank:
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
         self._runner = runner = ModelRunner(options, group)
 
-        stored_heads = sum(len(shard.kv_heads) for shard in shards_of(spec, tp))
-        self._token_bytes = stored_heads * size.cache.bytes_per_head_token
         self._limits = scheduler_limits(
             settings,
             launch.role,
             options.limits,
+            size.cache,
             on_gpu=runner.on_gpu,
             page_count=runner.page_count,
-            token_bytes=self._token_bytes,
         )
 
         sends = launch.role == "prefill"
@@ -126,7 +122,7 @@ class AssembledRank:
         scheduler = build_scheduler(self._settings, self._limits)
         eos_ids = read_eos_ids(folder, spec.config.eos_token_id)
         processors = LogitsProcessorFactory(folder, spec.vocab_size, eos_ids)
-        return Engine(scheduler, self._executor, inbox, spec.vocab_size, self._token_bytes, processors.build)
+        return Engine(scheduler, self._executor, inbox, spec.vocab_size, processors.build)
 
 
 def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> RunnerOptions:
@@ -138,6 +134,7 @@ def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> 
         dtype=settings.dtype,
         quantization=settings.quantization,
         kv_cache_dtype=settings.kv_cache_dtype,
+        model_impl=settings.model_impl,
         gpu_memory_utilization=settings.gpu_memory_utilization,
         page_size=PAGE_SIZE,
         kv_tokens=settings.kv_tokens,

@@ -72,4 +72,6 @@ def _decode(buffers: Sequence[bytes]) -> ForwardBatch | None:
         for field, buffer in zip(fields(ForwardBatch), buffers, strict=True)
     }
     arrays["page_table"] = arrays["page_table"].reshape(len(arrays["context_lens"]), -1)
+    arrays["sparse_tables"] = arrays["sparse_tables"].reshape(-1, *arrays["page_table"].shape)
+    arrays["sparse_slots"] = arrays["sparse_slots"].reshape(-1, len(arrays["slots"]))
     return ForwardBatch(**arrays)

@@ -69,7 +69,6 @@ class Engine:
         executor: Executor,
         inbox: Inbox,
         vocab_size: int,
-        token_bytes: int,
         build_processor: Callable[[Submit], LogitsProcessor],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -77,7 +76,6 @@ class Engine:
         self._scheduler = scheduler
         self._executor = executor
         self._vocab_size = vocab_size
-        self._token_bytes = token_bytes
         self._build_processor = build_processor
         self._clock = clock
         self._reports = Reports()
@@ -224,8 +222,9 @@ class Engine:
     def _chunk_received(self, received: ChunkReceived) -> None:
         chunk = received.chunk
         slots, complete = self._scheduler.receive(received)
-        self._stores.append(Store(buffer_id=received.buffer_id, slots=slots))
-        self._scheduler.counters.kv_transfer_bytes += chunk.token_count * self._token_bytes
+        self._stores.append(Store(buffer_id=received.buffer_id, slots=slots, group=chunk.group))
+        entry_bytes = self._scheduler.limits.groups[chunk.group].entry_bytes
+        self._scheduler.counters.kv_transfer_bytes += chunk.token_count * entry_bytes
         if complete:
             self._reports.about(chunk.attempt_id).kv_received.append(chunk.attempt_id)
 

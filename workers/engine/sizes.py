@@ -1,9 +1,11 @@
 """What a worker's settings and page count allow. It needs no torch, so the simulator uses it too."""
 
 from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.model.cache_spec import CacheSpec
 from cluster.model.memory import Limits
 from protos.control_pb2 import Compatibility, Profile
-from workers.scheduling.limits import SchedulerLimits
+from workers.kv_cache.sparse_pool import SparseLimits
+from workers.scheduling.limits import SchedulerLimits, TransferGroup
 from workers.scheduling.padded import PaddedScheduler
 from workers.scheduling.scheduler import Scheduler
 
@@ -12,21 +14,47 @@ def scheduler_limits(
     settings: Settings,
     role: str,
     limits: Limits,
+    cache: CacheSpec,
     *,
     on_gpu: bool,
     page_count: int,
-    token_bytes: int,
 ) -> SchedulerLimits:
-    """`token_bytes` is one token's KV, summed over the worker's ranks."""
+    """`cache` is that of any of the worker's ranks."""
+    tp, pools = settings.tp_of(role), limits.pool_plan(cache)
+    groups = tuple(
+        TransferGroup(
+            pool=cache.retentions.index(group.layer.retention) if group.layer.retention else None,
+            staged_tokens=cache.staged_tokens(group),
+            entry_bytes=max(group.layer.heads, tp) * group.head_bytes,  # Spare ranks hold copies of heads.
+        )
+        for group in cache.groups
+    )
+
+    def cache_pages(pool: int | None, pages: int) -> int:
+        page_bytes = sum(
+            group.entry_bytes * spec.entries_in_page(PAGE_SIZE)
+            for group, spec in zip(groups, cache.groups, strict=True)
+            if group.pool == pool
+        )
+        return settings.cache_pages(pages, max(page_bytes, 1), on_gpu)
+
+    sizes = zip(
+        cache.retentions, pools.sparse_pages(page_count), pools.sparse_capacities(page_count), strict=True
+    )
     return SchedulerLimits(
         page_count=page_count,
         page_size=PAGE_SIZE,
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
         max_step_tokens=limits.max_step_tokens,
-        staging_tokens=limits.staging_tokens,
+        staging_tokens=cache.staging_tokens(limits.staging_tokens),
         local_prefill_tokens=settings.local_prefill_budget(on_gpu) if role == "decode" else 0,
-        cache_pages=settings.cache_pages(page_count, PAGE_SIZE * token_bytes, on_gpu),
+        cache_pages=cache_pages(None, page_count),
+        sparse=tuple(
+            SparseLimits(retention, pages, capacity, cache_pages(pool, pages))
+            for pool, (retention, pages, capacity) in enumerate(sizes)
+        ),
+        groups=groups,
     )
 
 

@@ -96,7 +96,7 @@ class ReferenceKernels:
         metadata: AttentionMetadata,
         scales: KvScales = UNSCALED,
     ) -> Tensor:
-        _, _, kv_heads, page_size, head_dim = layer_cache.shape
+        kv_heads, _, head_dim = layer_cache.shape[2:]
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         queries, keys, values = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
         if norm is not None:

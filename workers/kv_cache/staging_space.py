@@ -1,5 +1,19 @@
 """Which parts of a worker's staging buffer are in use. Rank 0 decides for every rank."""
 
+from protos.rank_pb2 import Send
+from protos.worker_pb2 import KvChunk
+
+
+def header_of(send: Send) -> KvChunk:
+    """What the decode worker is told of a chunk."""
+    return KvChunk(
+        attempt_id=send.attempt_id,
+        start=send.start,
+        token_count=len(send.slots),
+        next_token=send.next_token if send.HasField("next_token") else None,
+        group=send.group,
+    )
+
 
 class StagingSpace:
     """Counts in tokens. Chunks leave in any order, so a stalled transfer holds no space but its own."""

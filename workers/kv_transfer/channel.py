@@ -21,6 +21,7 @@ from torch import Tensor
 from cluster import rpc
 from cluster.model.sharding import Route
 from cluster.timeouts import TRANSFER_TIMEOUT_S
+from protos.rank_pb2 import Transfer
 from workers.kv_transfer.endpoint import Endpoint
 from workers.process.groups import Group, Work, join_group, join_store
 
@@ -33,6 +34,7 @@ NO_TIMEOUT = timedelta(days=1)
 NCCL_SEND_PATIENCE, NCCL_GROUP_PATIENCE = 5, 10
 
 Ended = Callable[[str], None]  # It takes the failure, or the empty string.
+Heads = Callable[..., Tensor]  # `StagingBuffer.heads` for one chunk
 
 
 class ChannelError(RuntimeError):
@@ -53,9 +55,16 @@ class Channel(ABC):
     @abstractmethod
     def connect(self, store_address: str, ended: Ended) -> None: ...
 
-    @abstractmethod
-    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+    def transfer(self, chunk: Transfer, ended: Ended) -> None:
         """Sends or receives this channel's heads of a chunk in the staging buffer. It does not wait."""
+        if heads := self._route.heads[chunk.group]:
+            staging = self._endpoint.staging
+            self._start(partial(staging.heads, chunk.offset, chunk.token_count, heads, chunk.group), ended)
+        else:  # The channel is there for other layers, whose heads are split in another way.
+            self._thread.submit(self._run, lambda: None, ended)
+
+    @abstractmethod
+    def _start(self, heads: Heads, ended: Ended) -> None: ...
 
     def close(self, cause: str = "it was closed") -> None:
         self._failure = self._failure or cause
@@ -115,10 +124,10 @@ class NcclChannel(Channel):
             self.close(f"the peer did not connect in {TRANSFER_TIMEOUT_S:g} s")
         ended(self._failure)
 
-    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+    def _start(self, heads: Heads, ended: Ended) -> None:
         """NCCL's own stream first waits for the work queued so far, so a send follows its gather."""
         try:
-            work = self._launch(self._endpoint.staging.heads(offset, tokens, self._route.heads))
+            work = self._launch(heads())
         except RuntimeError as error:
             self.close(_first_line(error))
             self._thread.submit(ended, self._failure)
@@ -163,10 +172,10 @@ class HostChannel(Channel):
         join = partial(self._join, store_address, torch.device("cpu"), TRANSFER_TIMEOUT_S)
         self._thread.submit(self._run, join, ended)
 
-    def transfer(self, offset: int, tokens: int, ended: Ended) -> None:
+    def _start(self, heads: Heads, ended: Ended) -> None:
         # The engine's stream may still hold this chunk's gather, or the scatter of the one before it.
         queued = torch.cuda.default_stream(self._stream.device).record_event() if self._stream else None
-        self._thread.submit(self._run, partial(self._transfer, offset, tokens, queued), ended)
+        self._thread.submit(self._run, partial(self._transfer, heads, queued), ended)
 
     def close(self, cause: str = "it was closed") -> None:
         """gloo has no abort, but any timeout closes its sockets and fails the operation that waits."""
@@ -177,8 +186,7 @@ class HostChannel(Channel):
                 group.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))
         super().close(cause)
 
-    def _transfer(self, offset: int, tokens: int, queued: torch.cuda.Event | None) -> None:
-        heads = partial(self._endpoint.staging.heads, offset, tokens, self._route.heads)
+    def _transfer(self, heads: Heads, queued: torch.cuda.Event | None) -> None:
         on_host = heads(on_host=True)
         if self._endpoint.sends:
             if queued:

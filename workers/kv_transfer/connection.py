@@ -21,6 +21,7 @@ from protos.worker_pb2 import (
     FALLBACK_NONE,
     FALLBACK_SHARED_GPU,
     Fallback,
+    KvChunk,
     PeerMessage,
 )
 from workers.kv_transfer.order import Answers, LaunchOrder
@@ -108,14 +109,20 @@ class Connection:
         launch = self._order.between_steps if self.nccl else self._order.at_once
         launch(Operation(connect=connect), self._from_each_channel(self._connected))
 
-    def transfer(self, offset: int, tokens: int, settle: Callable[[str], None]) -> None:
+    def transfer(self, offset: int, header: KvChunk, settle: Callable[[str], None]) -> None:
         """Has the ranks send or receive a chunk. `settle` is called once, when they have let go of it."""
         # A send follows its gather, which is in the orders. A receive through host memory need not wait.
         ordered = self.nccl or self._order.endpoint.sends
         # An NCCL receive proves nothing until the sender confirms it, since an aborted send can end it too.
         self._chunks.append(chunk := _Chunk(settle, confirmed=not ordered))
         self._used_at = time.monotonic()
-        transfer = Transfer(connection_id=self._id, peer_tp=self.peer_tp, offset=offset, token_count=tokens)
+        transfer = Transfer(
+            connection_id=self._id,
+            peer_tp=self.peer_tp,
+            offset=offset,
+            token_count=header.token_count,
+            group=header.group,
+        )
         launch = self._order.between_steps if ordered else self._order.at_once
         launch(Operation(transfer=transfer), self._from_each_channel(partial(self._transferred, chunk)))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cluster.model.sharding import Route, kv_routes
+from cluster.model.sharding import Route, kv_routes, shard_of
 from cluster.model.spec import ModelSpec
 from workers.kv_transfer.staging import StagingBuffer
 
@@ -24,8 +24,9 @@ class Endpoint:
     def routes(self, peer_tp: int) -> list[Route]:
         """One for each channel to a worker with `peer_tp` ranks. Both workers list them in the same order."""
         if peer_tp not in self._routes:
+            shard_of(self.spec, 0, peer_tp)  # The number comes from another process, and this checks it.
             tps = (self.tp, peer_tp) if self.sends else (peer_tp, self.tp)
-            self._routes[peer_tp] = kv_routes(self.spec, *tps)
+            self._routes[peer_tp] = kv_routes([g.layer.heads for g in self.staging.spec.groups], *tps)
         return self._routes[peer_tp]
 
     def ends(self, route: Route) -> tuple[int, int]:

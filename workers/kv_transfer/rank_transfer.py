@@ -41,12 +41,12 @@ class RankTransfer:
                 self._close(operation.close)
 
     def _gather(self, copy: Copy) -> None:
-        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots))
-        self._cache.gather(np.array(copy.slots, np.int32), out=chunk)
+        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots), copy.group)
+        self._cache.gather(np.array(copy.slots, np.int32), chunk, copy.group)
 
     def _scatter(self, copy: Copy) -> None:
-        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots))
-        self._cache.scatter(np.array(copy.slots, np.int32), 0, chunk)
+        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots), copy.group)
+        self._cache.scatter(np.array(copy.slots, np.int32), 0, chunk, copy.group)
 
     def _connect(self, connect: Connect, ended: Ended) -> None:
         kind = NcclChannel if connect.nccl else HostChannel
@@ -58,7 +58,7 @@ class RankTransfer:
 
     def _transfer(self, transfer: Transfer, ended: Ended) -> None:
         for channel in self._open_channels(transfer, ended):
-            channel.transfer(transfer.offset, transfer.token_count, ended)
+            channel.transfer(transfer, ended)
 
     def _open_channels(self, order: Connect | Transfer, ended: Ended) -> list[Channel]:
         """If the connection has been closed, it answers for each channel and returns none."""

@@ -46,7 +46,9 @@ class KvReceiver(Peers, worker_pb2_grpc.KvTransferServicer):
             for store in stores:
                 release = partial(self._release, store.buffer_id)
                 if store.slots:
-                    scatter = Operation(scatter=Copy(offset=store.buffer_id, slots=store.slots))
+                    scatter = Operation(
+                        scatter=Copy(offset=store.buffer_id, slots=store.slots, group=store.group)
+                    )
                     self._order.between_steps(scatter, Answers(self._order.endpoint.tp, release))
                 else:
                     release()
@@ -107,18 +109,24 @@ class KvReceiver(Peers, worker_pb2_grpc.KvTransferServicer):
             raise InvalidRequest(f"the prefill worker sent {kind} out of turn")
 
     def _check(self, chunk: KvChunk) -> None:
-        if not 0 < chunk.token_count <= self._space.capacity:
+        if chunk.group >= len(self._order.endpoint.staging.spec.groups):
+            raise InvalidRequest(f"the cache has no group {chunk.group}")
+        if not 0 < self._staged_tokens(chunk) <= self._space.capacity:
             raise InvalidRequest(f"a chunk of {chunk.token_count} tokens does not fit the staging buffer")
         if chunk.next_token >= self._order.endpoint.spec.vocab_size:
             raise InvalidRequest("the chunk's token is outside the vocabulary")
 
+    def _staged_tokens(self, chunk: KvChunk) -> int:
+        cache = self._order.endpoint.staging.spec
+        return chunk.token_count * cache.staged_tokens(cache.groups[chunk.group])
+
     def _receive_what_fits(self) -> None:
         while self._announced:
             connection, chunk = self._announced[0]
-            if (offset := self._space.allocate(chunk.token_count)) is None:
+            if (offset := self._space.allocate(self._staged_tokens(chunk))) is None:
                 return
             self._announced.popleft()
-            connection.transfer(offset, chunk.token_count, partial(self._settle, offset, chunk))
+            connection.transfer(offset, chunk, partial(self._settle, offset, chunk))
             if connection.nccl:
                 self._wake_engine()
 

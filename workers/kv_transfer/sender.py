@@ -13,8 +13,9 @@ from cluster import rpc
 from cluster.errors import InvalidRequest
 from cluster.timeouts import REDIAL_S
 from protos.rank_pb2 import ChunkSent, Copy, Operation, Send, Store, TransferEvent
-from protos.worker_pb2 import FALLBACK_NCCL_FAILED, FALLBACK_NO_ROOM, KvChunk, Offer, PeerMessage
+from protos.worker_pb2 import FALLBACK_NCCL_FAILED, FALLBACK_NO_ROOM, Offer, PeerMessage
 from protos.worker_pb2_grpc import KvTransferStub
+from workers.kv_cache.staging_space import header_of
 from workers.kv_transfer.connection import Connection
 from workers.kv_transfer.order import LaunchOrder
 from workers.kv_transfer.peers import NcclPolicy, Peers
@@ -30,7 +31,9 @@ class KvSender(Peers):
     def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
         with self._order.lock:
             for send in sends:
-                self._order.between_steps(Operation(gather=Copy(offset=send.offset, slots=send.slots)))
+                self._order.between_steps(
+                    Operation(gather=Copy(offset=send.offset, slots=send.slots, group=send.group))
+                )
                 self._waiting.append(send)
                 if not self._connections_to(send.destination.worker_id):  # It broke, or was never made.
                     self._dial(send.destination.worker_id, send.destination.address, busy=True)
@@ -46,8 +49,8 @@ class KvSender(Peers):
         waiting, self._waiting = self._waiting, []
         for send in sorted(waiting, key=lambda send: send.destination.worker_id):
             if connection := self._open_to(send.destination.worker_id):
-                connection.outbox.put(PeerMessage(chunk=_header(send)))
-                connection.transfer(send.offset, len(send.slots), partial(self._settle, send))
+                connection.outbox.put(PeerMessage(chunk=(header := header_of(send))))
+                connection.transfer(send.offset, header, partial(self._settle, send))
             else:
                 self._waiting.append(send)
 
@@ -124,12 +127,3 @@ class KvSender(Peers):
 
     def _connections_to(self, peer_id: str) -> list[Connection]:
         return [connection for connection in self._connections if connection.peer_id == peer_id]
-
-
-def _header(send: Send) -> KvChunk:
-    return KvChunk(
-        attempt_id=send.attempt_id,
-        start=send.start,
-        token_count=len(send.slots),
-        next_token=send.next_token if send.HasField("next_token") else None,
-    )

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.spec import ModelSpec, unsupported
-from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales
-from workers.layers.context import BuildContext
+from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales, Scoring
+from workers.layers.context import BuildContext, CacheEntry
 from workers.layers.linear import Axis, Projection
 from workers.layers.norm import RMSNorm
 from workers.layers.parallel import all_reduce
@@ -46,8 +47,8 @@ class Attention:
         self._head_norm = (
             HeadNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
         )
-        self._cache_index = context.add_cache(spec.head_dim, window)
-        self._kv_scales = _read_kv_scales(context, name) if spec.kv_cache_dtype == "fp8" else UNSCALED
+        self._entry = context.add_cache("kv", Axis(spec.kv_heads, shard.kv_heads), spec.head_dim, window)
+        self._kv_scales = _read_kv_scales(context, name)
         self._kernels, self._group, self._cos_sin, self._window = (
             context.kernels,
             context.group,
@@ -57,7 +58,7 @@ class Attention:
 
     def attend(self, qkv: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
         """The result of `self.qkv` `-> [T, heads * head_dim]`. Writes the keys and values to the cache."""
-        pages, scales = cache[self._cache_index], self._kv_scales
+        (pages, metadata), scales = self._entry.select(cache, metadata), self._kv_scales
         queries = self._kernels.rope_and_store(qkv, self._cos_sin, self._head_norm, pages, metadata, scales)
         return self._kernels.attention(queries, pages, metadata, self._window, scales)
 
@@ -66,8 +67,50 @@ class Attention:
         return all_reduce(self._output(attended), self._group)
 
 
+class PagedAttention:
+    """Attention alone, for a model that makes its own queries, keys and values."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        kv_heads: Axis,
+        head_dim: int,
+        window: int,
+        scoring: Scoring,
+        reads: "PagedAttention | None" = None,
+    ) -> None:
+        """A layer that `reads` the keys and values of another keeps none of its own."""
+        self._kernels, self._window, self._scoring, self._stores = context.kernels, window, scoring, not reads
+        self._entry: CacheEntry = (
+            reads._entry if reads else context.add_cache("kv", kv_heads, head_dim, window)
+        )
+        self._scales: KvScales = reads._scales if reads else _read_kv_scales(context, name)
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: AttentionMetadata,
+        cache: Sequence[Tensor],
+    ) -> Tensor:
+        """Each is `[T, its heads, head_dim]`, and so is the result. Values may be narrower than keys."""
+        (pages, metadata), value_dim = self._entry.select(cache, metadata), values.shape[2]
+        if self._stores:
+            if value_dim < keys.shape[2]:
+                values = F.pad(values, (0, keys.shape[2] - value_dim))
+            self._kernels.store(keys.contiguous(), values.contiguous(), pages, metadata, self._scales)
+        out = self._kernels.attention(
+            queries.contiguous(), pages, metadata, self._window, self._scales, self._scoring
+        ).view_as(queries)
+        return out if value_dim == keys.shape[2] else out[:, :, :value_dim].contiguous()
+
+
 def _read_kv_scales(context: BuildContext, name: str) -> KvScales:
     """A scale that the checkpoint lacks is 1."""
+    if context.spec.kv_cache_dtype != "fp8":
+        return UNSCALED
 
     def scale(letter: str) -> float:
         found = (context.reader.scalar(f"{name}.{spelling.format(letter)}") for spelling in KV_SCALE_NAMES)

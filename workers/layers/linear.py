@@ -1,13 +1,13 @@
 """Linear layers. A model says which projections it has, and a linear method knows their weight format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from workers.kernels.interface import Kernels, Linear
+from workers.kernels.interface import Kernels, Linear, LinearWeight
 from workers.layers.weights import WeightReader, WeightSlice
 
 
@@ -36,6 +36,10 @@ class Projection:
     outputs: Axis
     bias: bool = False
     tied_to: str | None = None  # the module that stores its weight, if another does
+    plain: bool = False  # It is left unquantised, whatever the rules say.
+
+    def named(self, name: str) -> "Projection":
+        return replace(self, name=name)
 
     @property
     def adds_bias(self) -> bool:
@@ -55,6 +59,9 @@ class LinearMethod(Protocol):
     def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
         """The memory that `load` keeps for these projections."""
 
+    def read(self, projections: Sequence[Projection], reader: WeightReader) -> LinearWeight:
+        """The projections' weights, one below the other."""
+
     def load(
         self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
     ) -> Linear:
@@ -71,10 +78,14 @@ class UnquantizedLinearMethod:
         weights = sum(len(p.outputs.keep) * len(p.inputs.keep) for p in projections)
         return dtype.itemsize * weights + bias_bytes(projections, dtype)
 
+    def read(self, projections: Sequence[Projection], reader: WeightReader) -> LinearWeight:
+        return LinearWeight(reader.read(*(p.weight for p in projections)), read_bias(projections, reader))
+
     def load(
         self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
     ) -> Linear:
-        weight, bias = reader.read(*(p.weight for p in projections)), read_bias(projections, reader)
+        weight, bias = self.read(projections, reader)
+        assert isinstance(weight, Tensor)
         return kernels.gated_linear(weight, bias) if gated else kernels.linear(weight, bias)
 
 

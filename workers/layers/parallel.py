@@ -1,5 +1,6 @@
 """The communication between tensor-parallel ranks that a forward pass needs."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.recording import recordable
@@ -18,9 +19,11 @@ def _all_reduce(partial: Tensor, group: Group) -> Tensor:
     return partial
 
 
-def all_gather_columns(own: Tensor, group: Group) -> Tensor:
-    """`[rows, width] -> [rows, ranks * width]`, in rank order."""
-    rows, width = own.shape
+def all_gather_columns(own: Tensor, columns: int, group: Group) -> Tensor:
+    """`[rows, own columns] -> [rows, columns]`, in rank order. Only the last rank may have fewer."""
+    rows, width = len(own), -(-columns // group.size())
+    if own.shape[1] < width:
+        own = F.pad(own, (0, width - own.shape[1]))
     gathered = own.new_empty(group.size() * rows, width)
     group._allgather_base(gathered, own).wait()
-    return gathered.view(-1, rows, width).transpose(0, 1).flatten(1)
+    return gathered.view(-1, rows, width).transpose(0, 1).flatten(1)[:, :columns]

@@ -2,11 +2,12 @@
 
 import ctypes
 import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,8 @@ from cluster.errors import SetupError
 from cluster.model.json_files import read_json_object
 from workers.layers.read_ahead import ReadAhead
 
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")  # Any of these converts to another.
+# Each has its name in safetensors. Any of the floats converts to another.
+FLOAT_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 CODE_TYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8", torch.int32: "I32"}
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -49,6 +51,13 @@ class Weights(Protocol):
         """A small tensor, such as a scale, in the shape and the type that it is stored in."""
 
 
+class View(NamedTuple):
+    """A tensor that is stored under another name, or as part of another."""
+
+    stored: str
+    select: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
 class Checkpoint:
     """A folder of safetensors files.
 
@@ -63,38 +72,60 @@ class Checkpoint:
             with _opened(path, "its header") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
         self._read_ahead = ReadAhead(set(self._files.values()))
+        self._views: Mapping[str, View] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._files or name in self._views
+
+    @property
+    def names(self) -> list[str]:
+        """Of the stored tensors."""
+        return list(self._files)
+
+    def with_views(self, views: Mapping[str, View]) -> "Checkpoint":
+        viewed = copy(self)
+        viewed._views = views
+        return viewed
+
+    def is_float(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor in 16 bits or more."""
+        stored = self._views.get(name, View(name)).stored
+        if stored not in self._files:
+            return False
+        with _opened(self._files[stored], stored) as file:
+            return file.get_slice(stored).get_dtype() in FLOAT_TYPES.values()
 
     def fill(self, out: Tensor, wanted: WeightSlice) -> None:
-        with self._file_of(wanted.name) as file:
-            stored = file.get_slice(wanted.name)
-            if tuple(stored.get_shape()) != wanted.shape:
+        with self._mapped(wanted.name) as stored:
+            if stored.shape != wanted.shape:
                 raise SetupError(
-                    f"tensor {wanted.name} has shape {stored.get_shape()}, "
+                    f"tensor {wanted.name} has shape {list(stored.shape)}, "
                     f"but config.json implies {list(wanted.shape)}"
                 )
-            types = (CODE_TYPES[out.dtype],) if out.dtype in CODE_TYPES else FLOAT_TYPES
-            if stored.get_dtype() not in types:
+            types = {out.dtype: CODE_TYPES[out.dtype]} if out.dtype in CODE_TYPES else FLOAT_TYPES
+            if stored.dtype not in types:
                 raise SetupError(
-                    f"tensor {wanted.name} is {stored.get_dtype()}, "
-                    f"but config.json implies {' or '.join(types)}"
+                    f"tensor {wanted.name} is {(FLOAT_TYPES | CODE_TYPES).get(stored.dtype, stored.dtype)}, "
+                    f"but config.json implies {' or '.join(types.values())}"
                 )
             out.copy_(stored[tuple(slice(keep.start, keep.stop) for keep in wanted.kept)])
         _check_finite(out, wanted.name)
 
     def whole(self, name: str) -> Tensor:
-        with self._file_of(name) as file:
-            tensor = file.get_tensor(name).clone()
+        with self._mapped(name) as stored:
+            tensor = stored.clone(memory_format=torch.contiguous_format)
         _check_finite(tensor, name)
         return tensor
 
-    def _file_of(self, name: str) -> AbstractContextManager[safe_open]:
-        if name not in self._files:
-            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        self._read_ahead.wait_for(name)
-        return _opened(self._files[name], name)
+    @contextmanager
+    def _mapped(self, name: str) -> Iterator[Tensor]:
+        """Only the parts of the tensor that are used are read."""
+        stored, select = self._views.get(name, View(name))
+        if stored not in self._files:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {stored}")
+        self._read_ahead.wait_for(stored)
+        with _opened(self._files[stored], stored) as file:
+            yield select(file.get_tensor(stored))
 
 
 class RandomWeights:

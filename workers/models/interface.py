@@ -11,6 +11,9 @@ from workers.kernels.interface import AttentionMetadata
 class Model(Protocol):
     """One tensor-parallel rank of a model. Every rank makes the same calls in the same order."""
 
+    hidden_size: int  # of what `forward` returns
+    capturable: bool  # whether `forward` never waits for the device, so that a CUDA graph can hold it
+
     def forward(
         self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor], rows: Tensor | None
     ) -> Tensor:

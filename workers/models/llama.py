@@ -23,14 +23,14 @@ class DecoderLayer:
 
 
 class Llama:
+    capturable = True
+
     def __init__(self, context: BuildContext) -> None:
-        self.context, self.config = context, context.spec.config
+        self.context, self.config, self.hidden_size = context, context.spec.config, context.spec.hidden_size
         self.cos_sin = rope_table(context)
         # The largest tensors load first, so that their temporary copies do not add to the peak.
         self.embedding = Embedding(context, "model.embed_tokens")
-        self.head = OutputHead(
-            context, "lm_head", self.embedding if self.config.tie_word_embeddings else None
-        )
+        self.head = OutputHead(context, self.embedding if self.config.tie_word_embeddings else None)
         self.layers = [self.build_layer(f"model.layers.{i}", i) for i in range(context.spec.layers)]
         self.final_norm = self.build_norm("model.norm", context.spec.hidden_size)
 

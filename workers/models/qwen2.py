@@ -1,5 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values only, and a window on some layers."""
 
+from cluster.errors import SetupError
 from cluster.model.spec import unsupported
 from workers.layers.attention import Attention, window_of
 from workers.layers.context import BuildContext
@@ -10,7 +11,10 @@ from workers.models.llama import Llama
 class Qwen2(Llama):
     def __init__(self, context: BuildContext) -> None:
         if chunking := getattr(context.spec.config, "dual_chunk_attention_config", None):
-            raise unsupported("dual_chunk_attention_config", chunking, "full and sliding attention")
+            # transformers would ignore it, so this is no reason to try that back end.
+            raise SetupError(
+                str(unsupported("dual_chunk_attention_config", chunking, "full and sliding attention"))
+            )
         super().__init__(context)
 
     def build_attention(self, name: str, index: int) -> Attention:

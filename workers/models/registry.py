@@ -1,9 +1,8 @@
-"""The model families that Baton implements."""
+"""The model families that have a file of their own. The transformers back end serves all others."""
 
 from collections.abc import Callable, Mapping
 
-from cluster.errors import SetupError
-from cluster.model.spec import unsupported
+from cluster.model.spec import Unsupported, unsupported
 from workers.layers.context import BuildContext
 from workers.models.interface import Model
 from workers.models.llama import Llama
@@ -33,6 +32,6 @@ def check_supported(config: Mapping[str, object]) -> None:
     if config.get("is_causal") is False:
         raise unsupported("is_causal", False, "causal attention")
     if config.get("per_layer_config"):
-        raise SetupError(
+        raise Unsupported(
             "per_layer_config in config.json is not supported; Baton implements layers of one shape"
         )

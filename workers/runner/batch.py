@@ -30,6 +30,9 @@ class ForwardBatch:
     logprob_rows: Ints = field(default_factory=lambda: NO_INTS)  # [Q] prompt tokens that need logits
     logprob_targets: Ints = field(default_factory=lambda: NO_INTS)  # [Q] the token after each
     logprob_widths: Ints = field(default_factory=lambda: NO_INTS)  # [Q] how many alternatives to list
+    # `page_table` and `slots` in each sparse pool. A batch without them uses page 0 there.
+    sparse_tables: Ints = field(default_factory=lambda: NO_INTS)  # [pools, S, pages]
+    sparse_slots: Ints = field(default_factory=lambda: NO_INTS)  # [pools, T]
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from cluster.model.memory import graph_buckets, token_buckets
 from workers.kernels.interface import AttentionMetadata
 from workers.kernels.upload import aligned
 from workers.runner.batch import NO_INTS, ForwardBatch, Ints
-from workers.runner.inputs import upload_batch
+from workers.runner.inputs import StepInputs, upload_batch
 from workers.runner.options import RunnerOptions
 
 # (token ids, metadata) -> the hidden states of all tokens
@@ -38,9 +38,15 @@ class StepGraphs:
     """Every rank of a group builds and runs these in step, because the graphs hold its all-reduces."""
 
     def __init__(
-        self, step: Step, options: RunnerOptions, hidden_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        step: Step,
+        options: RunnerOptions,
+        sparse_pools: int,
+        hidden_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self._step, self._device = step, device
+        self._step, self._sparse_pools, self._device = step, sparse_pools, device
         batch_size = options.max_batch_size
         self._decode = [Bucket(size, size, False) for size in graph_buckets(batch_size)]
         self._mixed = [
@@ -51,8 +57,11 @@ class StepGraphs:
         tokens, pages = buckets[0].tokens, options.pages_for(options.max_model_len)
         # No array but the page table is longer than a row for each token and each sequence.
         capacity = 6 * aligned(tokens + batch_size + 2) + aligned(batch_size * pages)
-        self._buffer = torch.zeros(capacity, dtype=torch.int32, device=device)
-        self._page_table = torch.zeros(batch_size + 1, pages, dtype=torch.int32, device=device)
+        self._buffer = torch.zeros((1 + sparse_pools) * capacity, dtype=torch.int32, device=device)
+        self._page_tables = [
+            torch.zeros(batch_size + 1, pages, dtype=torch.int32, device=device)
+            for _ in range(1 + sparse_pools)
+        ]
         self._hidden = torch.zeros(tokens, hidden_size, dtype=dtype, device=device)
         self._replays = (
             self._capture(buckets) if device.type == "cuda" else {each: self._bind(each) for each in buckets}
@@ -60,29 +69,37 @@ class StepGraphs:
 
     def bucket_for(self, batch: ForwardBatch) -> Bucket | None:
         tokens, (sequences, pages) = len(batch.token_ids), batch.page_table.shape
-        if sequences > self._decode[-1].sequences or pages > self._page_table.shape[1]:
+        if sequences > self._decode[-1].sequences or pages > self._page_tables[0].shape[1]:
             return None
         buckets = self._decode if tokens == sequences else self._mixed
         return next((bucket for bucket in buckets if bucket.tokens >= tokens), None)
 
     def run(self, batch: ForwardBatch, bucket: Bucket) -> Tensor:
         """Returns the hidden states of the sample rows and the logprob rows."""
-        _, metadata, wanted_rows = upload_batch(_padded(batch, bucket), self._device, self._buffer)
+        _, metadata, wanted_rows = self._upload(batch, bucket)
         # Only the rows and columns in use cross the bus. What lies beyond a context's end is never read.
         sequences, pages = batch.page_table.shape
-        self._page_table[:sequences, :pages] = metadata.page_table
+        for table, pool in zip(self._page_tables, (metadata, *metadata.sparse), strict=True):
+            table[:sequences, :pages] = pool.page_table
         self._replays[bucket]()
         return self._hidden.index_select(0, wanted_rows)
 
+    def _upload(self, batch: ForwardBatch, bucket: Bucket) -> StepInputs:
+        return upload_batch(_padded(batch, bucket), self._sparse_pools, self._device, self._buffer)
+
     def _bind(self, bucket: Bucket) -> Callable[[], object]:
         """Returns a bucket's step on the static buffers, and fills those with padding."""
-        token_ids, metadata, _ = upload_batch(_padded(_EMPTY, bucket), self._device, self._buffer)
-        metadata = replace(
-            metadata,
-            page_table=self._page_table[: bucket.sequences],
-            decode_count=None if bucket.mixed else bucket.sequences,
-            max_query_len=bucket.tokens if bucket.mixed else 1,
+        token_ids, metadata, _ = self._upload(_EMPTY, bucket)
+        full, *sparse = (
+            replace(
+                pool,
+                page_table=table[: bucket.sequences],
+                decode_count=None if bucket.mixed else bucket.sequences,
+                max_query_len=bucket.tokens if bucket.mixed else 1,
+            )
+            for table, pool in zip(self._page_tables, (metadata, *metadata.sparse), strict=True)
         )
+        metadata = replace(full, sparse=tuple(sparse))
         step, hidden = self._step, self._hidden[: bucket.tokens]
         return lambda: hidden.copy_(step(token_ids, metadata))
 
@@ -108,8 +125,8 @@ def _padded(batch: ForwardBatch, bucket: Bucket) -> ForwardBatch:
     """Pads as `AttentionMetadata` describes. In a mixed step, one sequence brings all the padding tokens."""
 
     def extend(array: Ints, size: int, value: int) -> Ints:
-        extended = np.full(size, value, np.int32)
-        extended[: len(array)] = array
+        extended = np.full((*array.shape[:-1], size), value, np.int32)
+        extended[..., : array.shape[-1]] = array
         return extended
 
     tokens, sequences, mixed = bucket
@@ -118,6 +135,7 @@ def _padded(batch: ForwardBatch, bucket: Bucket) -> ForwardBatch:
         token_ids=extend(batch.token_ids, tokens, 0),
         positions=extend(batch.positions, tokens, 0),
         slots=extend(batch.slots, tokens, -1),
+        sparse_slots=extend(batch.sparse_slots, tokens, -1) if batch.sparse_slots.size else NO_INTS,
         query_starts=(
             extend(batch.query_starts, sequences + 1, tokens)
             if mixed

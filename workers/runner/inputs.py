@@ -1,5 +1,6 @@
 """A forward batch on the device."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,18 +18,28 @@ class StepInputs(NamedTuple):
     wanted_rows: Tensor  # the sample rows, then the logprob rows
 
 
-def upload_batch(batch: ForwardBatch, device: torch.device, into: Tensor | None = None) -> StepInputs:
+def upload_batch(
+    batch: ForwardBatch, sparse_pools: int, device: torch.device, into: Tensor | None = None
+) -> StepInputs:
     wanted = batch.sample_rows
     if len(batch.logprob_rows):
         wanted = np.concatenate([wanted, batch.logprob_rows])
-    # A graph reads the first five in place, so they come before those whose size varies within a bucket.
-    arrays = [batch.token_ids, batch.positions, batch.slots, batch.query_starts, batch.context_lens]
-    token_ids, positions, slots, starts, context_lens, table, rows = upload(
-        [*arrays, batch.page_table, wanted], device, into
+    sparse_slots, sparse_tables = [*batch.sparse_slots[:sparse_pools]], [*batch.sparse_tables[:sparse_pools]]
+    if sparse_pools and not sparse_slots:
+        sparse_slots = [np.minimum(batch.slots, 0)] * sparse_pools
+        sparse_tables = [np.zeros_like(batch.page_table)] * sparse_pools
+    # A graph reads all but the tables and rows in place, so they come before those, whose size varies.
+    fixed = [batch.token_ids, batch.positions, batch.query_starts, batch.context_lens, batch.slots]
+    token_ids, positions, starts, context_lens, *paging, rows = upload(
+        [*fixed, *sparse_slots, batch.page_table, *sparse_tables, wanted], device, into
     )
+    slots, tables = paging[: 1 + sparse_pools], paging[1 + sparse_pools :]
     decode_count, longest = len(batch.context_lens), 1
     if len(batch.token_ids) != decode_count:
         query_lens = np.diff(batch.query_starts)
         decode_count, longest = int((query_lens > 1).argmax()), int(query_lens.max())
-    metadata = AttentionMetadata(positions, slots, starts, context_lens, table, decode_count, longest)
+    metadata = AttentionMetadata(positions, slots[0], starts, context_lens, tables[0], decode_count, longest)
+    if sparse_pools:
+        pools = zip(slots[1:], tables[1:], strict=True)
+        metadata = replace(metadata, sparse=tuple(replace(metadata, slots=s, page_table=t) for s, t in pools))
     return StepInputs(token_ids, metadata, rows)

@@ -6,7 +6,6 @@ step can be queued before this one has run.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model import host_memory, memory
-from cluster.model.cache_spec import CacheSpec
 from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec
 from workers.kernels.interface import AttentionMetadata, Kernels
@@ -59,7 +57,11 @@ class ModelRunner:
         self._claim_device()
         self._group = group if group is not None and group.size() > 1 else None
         self.spec = random_spec or read_supported_spec(
-            options.folder, options.quantization, options.kv_cache_dtype, on_gpu=self.on_gpu
+            options.folder,
+            options.quantization,
+            options.kv_cache_dtype,
+            options.model_impl,
+            on_gpu=self.on_gpu,
         )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
         self.dtype = resolve_dtype(options.dtype, self.device, quantized=self.spec.quantization is not None)
@@ -118,7 +120,7 @@ class ModelRunner:
         self._claim_device()
         if self._graphs is not None and (bucket := self._graphs.bucket_for(batch)):
             return self._graphs.run(batch, bucket)
-        token_ids, metadata, wanted_rows = upload_batch(batch, self.device)
+        token_ids, metadata, wanted_rows = upload_batch(batch, len(self.cache.spec.retentions), self.device)
         if batch.token_ids.min() < 0:
             token_ids = self._resolve(token_ids)
         return self._forward(token_ids, metadata, wanted_rows)
@@ -164,20 +166,22 @@ class ModelRunner:
         self.model, _ = load_model(
             self.spec, self.shard, self._group, self.kernels, reader, options.max_model_len
         )
-        self._sampler, token_bytes = self._build_sampler(), size.cache.bytes_per_token
+        self._sampler, self._pools = (
+            self._build_sampler(),
+            options.limits.pool_plan(size.cache, options.page_size),
+        )
         if self.on_gpu:
             # The pool gets the memory that is left after a step has run, so the first steps use one page.
-            self._allocate_cache(size.cache, 1)
+            self._allocate_cache(0)
             torch.cuda.empty_cache()
             self._warm_up(every_size=False)
             self.footprint = used = sizing.measure_gpu(used, self.device)
-            build = partial(self._build_pool, size.cache)
-            self.page_count = sizing.fill_gpu(options, used, token_bytes, self._group, build)
+            self.page_count = sizing.fill_gpu(options, used, self._pools, self._group, self._build_pool)
         else:
             self.footprint = used
             room = memory.host_pool_bytes(used, host_memory.available_host_bytes(), options.sharers)
-            self.page_count = sizing.agree_on_pages(options, used, room, token_bytes, self._group)
-            self._build_pool(size.cache, self.page_count)
+            self.page_count = sizing.agree_on_pages(options, used, room, self._pools, self._group)
+            self._build_pool(self.page_count)
 
     def _build_sampler(self) -> Sampler:
         if not self._triton or self.shard.rank:  # Only rank 0 samples, so the others need no tables.
@@ -186,29 +190,36 @@ class ModelRunner:
 
         return FusedSampler(self.options.max_batch_size, self.spec.vocab_size, self.device)
 
-    def _build_pool(self, spec: CacheSpec, pages: int) -> None:
+    def _build_pool(self, pages: int) -> None:
         """Makes the pool and all that depends on its address or its strides."""
         options = self.options
         if self.on_gpu:  # An earlier pool and its graphs must make way.
             self._graphs = None
-            self._allocate_cache(spec, 1)
+            self._allocate_cache(0)
             torch.cuda.empty_cache()
-        self._allocate_cache(spec, pages)
-        if self.overlaps if options.graphs is None else options.graphs:
-            self._graphs = StepGraphs(
-                self._graph_step, options, self.spec.hidden_size, self.dtype, self.device
-            )
+        self._allocate_cache(pages)
+        if self.overlaps and self.model.capturable if options.graphs is None else options.graphs:
+            sparse_pools, width = len(self.cache.spec.retentions), self.model.hidden_size
+            self._graphs = StepGraphs(self._graph_step, options, sparse_pools, width, self.dtype, self.device)
         if self.on_gpu:  # This follows the graphs, because a capture empties torch's cache of pinned memory.
             reserve_pinned_memory()
         self._warm_up(every_size=self._triton)
 
-    def _allocate_cache(self, spec: CacheSpec, pages: int) -> None:
-        """A recording holds the cache's addresses, so a new cache needs a new one."""
-        self.cache = KvCache(spec, pages, self.options.page_size, self.kernels, self.device)
+    def _allocate_cache(self, pages: int) -> None:
+        """A recording holds the cache's addresses, so a new cache needs a new one.
+
+        With 0 `pages`, every pool has only the page that warm-up uses.
+        """
+        spec, size = self._pools.cache, self.options.page_size
+        sparse = self._sparse_pages(pages) if pages else [1] * len(spec.retentions)
+        self.cache = KvCache(spec, pages or 1, size, self.kernels, self.device, sparse)
         model, layers = self.model, self.cache.layers
         self._forward = self.kernels.record(
             lambda ids, metadata, rows: model.forward(ids, metadata, layers, rows)
         )
+
+    def _sparse_pages(self, pages: int) -> list[int]:
+        return self._pools.sparse_pages(pages)
 
     def _warm_up(self, *, every_size: bool) -> None:
         options = self.options
@@ -220,8 +231,9 @@ class ModelRunner:
         for batch, draws in chain(steps, warm_up.every_size(options) if every_size else ()):
             self.launch(batch, () if self.shard.rank else draws).result()
         if every_size:  # The output head is in no graph, so it meets every number of rows.
-            hidden = torch.zeros(sequences, self.spec.hidden_size, dtype=self.dtype, device=self.device)
+            hidden = torch.zeros(sequences, self.model.hidden_size, dtype=self.dtype, device=self.device)
             for rows in range(sequences, 0, -1):
                 self.model.logits(hidden[:rows])
-        slots = np.arange(options.page_size, dtype=np.int32)
-        self.cache.scatter(slots, 0, self.cache.gather(slots))
+        for number, group in enumerate(self.cache.spec.groups):
+            slots = np.arange(group.entries_in_page(options.page_size), dtype=np.int32)
+            self.cache.scatter(slots, 0, self.cache.gather(slots, group=number), number)

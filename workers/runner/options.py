@@ -24,6 +24,7 @@ class RunnerOptions:
     sharers: int  # rank processes, this one included, that start together on this device's memory
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    model_impl: str = "auto"
     gpu_memory_utilization: float = Settings.gpu_memory_utilization
     graphs: bool | None = None  # run steps through static buffers; None does so where they can be captured
     graph_tokens: int = MAX_GRAPH_TOKENS  # the largest step with a prompt chunk that does so

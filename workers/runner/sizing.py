@@ -10,6 +10,7 @@ from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model import host_memory, memory
 from cluster.model.memory import Footprint, size_text
+from cluster.model.pools import PoolPlan
 from workers.process.groups import Group
 from workers.runner.options import RunnerOptions
 
@@ -39,7 +40,7 @@ def measure_gpu(estimate: Footprint, device: torch.device) -> Footprint:
 def fill_gpu(
     options: RunnerOptions,
     used: Footprint,
-    token_bytes: int,
+    pools: PoolPlan,
     group: Group | None,
     build: Callable[[int], None],
 ) -> int:
@@ -51,14 +52,14 @@ def fill_gpu(
     room = _spare_bytes(options, used) - used.graphs
     tolerance = HEADROOM_TOLERANCE * _headroom(options, torch.cuda.mem_get_info(options.device)[1])
     for _ in range(2):
-        pages = agree_on_pages(options, used, room, token_bytes, group)
+        pages = agree_on_pages(options, used, room, pools, group)
         build(pages)
         spare = _spare_bytes(options, used)
         lacking = -_least(0 if spare >= -tolerance else spare, options.device, group)
         if not lacking:
             return pages
         log.warning("Graph capture and warm-up took %s more GPU memory than planned", size_text(lacking))
-        room = pages * options.page_size * token_bytes - lacking - REBUILD_MARGIN
+        room = pools.bytes_of(pages) - lacking - REBUILD_MARGIN
     raise SetupError(
         f"not enough memory on {options.device}: {size_text(lacking)} is lacking after graph capture, even "
         "with a smaller KV pool. Stop other programs on this GPU, or lower --gpu-memory-utilization"
@@ -83,17 +84,17 @@ def _headroom(options: RunnerOptions, card: int) -> int:
 
 
 def agree_on_pages(
-    options: RunnerOptions, used: Footprint, room: int, token_bytes: int, group: Group | None
+    options: RunnerOptions, used: Footprint, room: int, pools: PoolPlan, group: Group | None
 ) -> int:
     """The pool's size, given this rank's `room` in bytes. All ranks return the same, or all raise."""
-    pages = _least(max(0, room) // (token_bytes * options.page_size), options.device, group)
+    pages = _least(pools.pages_within(room, options.max_model_len), options.device, group)
     needed = options.pages_for(options.kv_tokens or min(memory.LEAST_KV_TOKENS, options.max_model_len))
     if pages < needed:
         tokens = needed * options.page_size
         remedy = "a lower --kv-tokens" if options.kv_tokens and pages else _smaller_weights(options.device)
         raise SetupError(
             f"not enough memory on {options.device}: {tokens:,} KV tokens take "
-            f"{size_text(tokens * token_bytes)}, but there is room for {pages * options.page_size:,} beside "
+            f"{size_text(pools.bytes_of(needed))}, but there is room for {pages * options.page_size:,} beside "
             f"{size_text(used.weights)} of weights and {size_text(used.total - used.weights)} of working "
             f"memory, with {options.sharers} rank(s) on the device. Try {remedy}"
         )

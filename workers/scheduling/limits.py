@@ -2,6 +2,17 @@
 
 from dataclasses import dataclass
 
+from workers.kv_cache.sparse_pool import SparseLimits
+
+
+@dataclass(frozen=True, slots=True)
+class TransferGroup:
+    """A group of the cache spec, as a hand-off sees it."""
+
+    pool: int | None = None  # the number of its sparse pool, or None for the full pool
+    staged_tokens: int = 1  # what one entry counts as in the staging buffer
+    entry_bytes: int = 1  # summed over the worker's ranks
+
 
 @dataclass(frozen=True)
 class SchedulerLimits:
@@ -14,3 +25,5 @@ class SchedulerLimits:
     cache_pages: int = 0  # the most idle pages that the prefix cache keeps
     local_prefill_tokens: int = 0  # If set, it caps a step's prompt tokens while streams are running.
     assumed_answer_tokens: int = 256  # See `AnswerLengths`.
+    sparse: tuple[SparseLimits, ...] = ()
+    groups: tuple[TransferGroup, ...] = (TransferGroup(),)

@@ -57,10 +57,15 @@ def _class_capacity(scheduler: Scheduler, background: bool) -> ClassCapacity:
             free_pages += cached_pages  # It will share that prefix with a running sequence.
         if not sequence.awaits_kv or sequence.uncached_on_arrival <= sequence.local_prefill_up_to:
             prompt_tokens += sequence.uncached_on_arrival
+    free_slots = scheduler.limits.max_batch_size - len(outputs)
+    yielding = sum(s.background > background and bool(s.pages) for s in scheduler.sequences.values())
+    for sparse in pool.sparse:
+        if (room := sparse.free_sequences) is not None:
+            free_slots = min(free_slots, room + yielding - waiting)
     return ClassCapacity(
         prompt_tokens=prompt_tokens,
         output_tokens=sum(min(tokens, MAX_COUNTED_OUTPUT_TOKENS) for tokens in outputs),
         free_kv_tokens=free_pages * pool.page_size,
-        free_batch_slots=scheduler.limits.max_batch_size - len(outputs),
+        free_batch_slots=free_slots,
         waiting=waiting,
     )

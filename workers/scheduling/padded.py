@@ -72,7 +72,7 @@ class PaddedAdmission:
             lead = length_bucket(members[0].prompt_len)
             members.sort(key=lambda member: abs(length_bucket(member.prompt_len) - lead))
         del members[step.batch_slots :]
-        while self._pages_for(members) > step.pages:
+        while not self._fits(members, step.pages):
             members.pop()
 
         longest_prompt = max(member.prompt_len for member in members)
@@ -99,14 +99,13 @@ class PaddedAdmission:
                 budget -= count
         return shares
 
-    def _pages_for(self, members: list[Sequence]) -> int:
+    def _fits(self, members: list[Sequence], pages: int) -> bool:
         longest_prompt = max(member.prompt_len for member in members)
         longest_answer = max(member.max_tokens for member in members)
-        pages_for = self._pool.pages_for
-        return sum(
-            pages_for(member.prompt_len + longest_answer) + pages_for(longest_prompt - member.prompt_len)
-            for member in members
-        )
+        lengths = [member.prompt_len + longest_answer for member in members]
+        lengths += [longest_prompt - member.prompt_len for member in members]
+        has_sparse_room = self._pool.can_promise(*((None, length) for length in lengths))
+        return has_sparse_room and sum(map(self._pool.pages_for, lengths)) <= pages
 
     def wake_at(self) -> float:
         if not self._waiting:

@@ -58,6 +58,10 @@ class PageBudget:
     def exhausted(self) -> bool:
         return self._refusals >= MOST_REFUSALS
 
+    def close(self) -> None:
+        """Lets no more sequences start in this step, so that they cannot starve one that waits."""
+        self._refusals = MOST_REFUSALS
+
     def grant(self, sequence: Sequence, pages: int, cost: int) -> bool:
         """Takes a sequence's pages from the forecast, if they fit. Of `pages`, all but `cost` are shared."""
         demand = self._demand(sequence, self._lengths.remaining(sequence), pages, pages - cost)

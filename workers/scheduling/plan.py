@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protos.rank_pb2 import Send
+from workers.kv_cache.page_pool import PagePool
 from workers.runner.batch import ForwardBatch, Ints
 from workers.sampling.draw import Draw
 from workers.scheduling.sequence import Sequence
@@ -35,7 +36,7 @@ class StepPlan:
     blocks_next: bool = False
 
 
-def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
+def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool) -> StepPlan:
     """Packs runs of tokens end to end, and moves each sequence's counts as if the step had run."""
     if not runs:
         return plan
@@ -75,11 +76,15 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
     rows = np.repeat(np.arange(len(runs)), counts)
     positions = np.arange(len(token_ids), dtype=np.int32) + (context_lens - query_starts[1:])[rows]
     page_table = _page_table([sequence.pages for sequence, _ in runs])
-    page_index, offset = np.divmod(positions, page_size)
+    sparse_tables = np.zeros((len(pool.sparse), *page_table.shape), np.int32)
+    for table, sparse in zip(sparse_tables, pool.sparse, strict=True):
+        own = _page_table([sparse.table(sequence) for sequence, _ in runs])
+        table[:, : own.shape[1]] = own
+    page_index, offset = np.divmod(positions, pool.page_size)
     batch = ForwardBatch(
         token_ids=_ints(token_ids),
         positions=positions,
-        slots=page_table[rows, page_index] * page_size + offset,
+        slots=page_table[rows, page_index] * pool.page_size + offset,
         query_starts=query_starts,
         context_lens=context_lens,
         page_table=page_table,
@@ -87,6 +92,8 @@ def with_batch(plan: StepPlan, runs: list[Run], page_size: int) -> StepPlan:
         logprob_rows=_ints(logprob_rows),
         logprob_targets=_ints([sequence.tokens[position] for sequence, position in plan.logprob_owners]),
         logprob_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.logprob_owners]),
+        sparse_tables=sparse_tables,
+        sparse_slots=sparse_tables[:, rows, page_index] * pool.page_size + offset,
     )
     return replace(plan, batch=batch, blocks_next=blocks_next)
 

@@ -55,9 +55,9 @@ class PriorityClass:
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages)
+        self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages, limits.sparse)
         self.counters = Counters()
-        self.window = SendWindow(limits.staging_tokens, limits.max_step_tokens, self.counters)
+        self.window = SendWindow(limits, self.counters)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
         self.priorities = [
             PriorityClass(background, self._admission_policy()) for background in (False, True)
@@ -86,10 +86,13 @@ class Scheduler:
 
     def add(self, sequence: Sequence, now: float) -> None:
         limit = min(self.limits.max_model_len, self.pool.total * self.pool.page_size)
-        if sequence.sent >= sequence.prompt_len or sequence.max_tokens < 1:
+        held = sequence.destination.held_tokens if sequence.destination else 0
+        if held >= sequence.prompt_len or sequence.max_tokens < 1:
             raise InvalidRequest("the prompt or max_tokens is empty")
         if sequence.last_step_len > limit:
             raise InvalidRequest(f"the request needs {sequence.last_step_len} tokens; the limit is {limit}")
+        if sequence.destination:
+            sequence.unsent = self._handed_off(sequence, held)
         sequence.arrived_at, sequence.arrived_at_step = now, self.counters.steps
         sequence.lease_ends_at = now + LEASE_S
         sequence.uncached_on_arrival = self.pool.uncached(sequence)
@@ -102,7 +105,11 @@ class Scheduler:
 
     def prefill_locally(self, attempt_id: int) -> None:
         """Makes this worker compute the prompt of a reservation itself."""
-        if sequence := self._reservation(attempt_id):
+        if not (sequence := self._reservation(attempt_id)):
+            return
+        if sequence.received and self.pool.sparse:  # It has let go of the pages that it would start from.
+            self._return(sequence)
+        else:
             self._run_reserved(sequence)
 
     def cancel(self, attempt_id: int) -> None:
@@ -134,20 +141,18 @@ class Scheduler:
         There are no slots for a chunk that is unwanted or repeated.
         """
         chunk, sequence = received.chunk, self._reservation(received.chunk.attempt_id)
-        stop = chunk.start + chunk.token_count
-        if (
-            not sequence
-            or chunk.start < sequence.computed
-            or stop > sequence.prompt_len
-            or chunk.start in sequence.received
-        ):
+        if not sequence or (chunk.group, chunk.start) in sequence.received:
             return [], False
-        slots = self.pool.slots(sequence, chunk.start, stop)
+        stop, due = chunk.start + chunk.token_count, self._handed_off(sequence, sequence.computed)
+        if chunk.start not in due[chunk.group] or stop > sequence.prompt_len:
+            return [], False
+        self.pool.expect(sequence)
+        slots = self.pool.slots(sequence, chunk.start, stop, self.limits.groups[chunk.group].pool)
         if chunk.HasField("next_token") and len(sequence.tokens) == sequence.prompt_len:
             sequence.tokens.append(chunk.next_token)
-        sequence.received[chunk.start] = chunk.token_count
+        sequence.received[chunk.group, chunk.start] = chunk.token_count
         has_token = len(sequence.tokens) > sequence.prompt_len
-        if not has_token or sum(sequence.received.values()) < sequence.prompt_len - sequence.computed:
+        if not has_token or sum(sequence.received.values()) < sum(map(len, due)):
             return slots, False
         sequence.computed, sequence.logprobs_owed = sequence.prompt_len, range(0)
         self.pool.publish(sequence)
@@ -187,7 +192,8 @@ class Scheduler:
         self.version += bool(admitted) or had_prompts or any(self.step_prompt_tokens)
         plan = StepPlan([sequence.attempt_id for sequence in admitted], self._returned, self._cached, sends)
         self._returned, self._cached, size = [], {}, self.pool.page_size
-        plan = with_batch(plan, runs, size)
+        self.pool.cover(runs)
+        plan = with_batch(plan, runs, self.pool)
         for sequence, _ in runs:
             if sequence.computed // size > sequence.published:
                 self.pool.publish(sequence)
@@ -209,11 +215,14 @@ class Scheduler:
         self.counters.useful_slot_steps += len(tokens)
         return tokens
 
+    def _handed_off(self, sequence: Sequence, held: int) -> list[range]:
+        return [self.pool.handed_off(sequence, group.pool, held) for group in self.limits.groups]
+
     def _plan_sends(self, now: float) -> list[Send]:
         senders = [sequence for sequence in self._running if sequence.destination]
         sends = self.window.plan(senders, self.pool, now)
         for sequence in senders:
-            if sequence.sent == sequence.prompt_len:
+            if not any(sequence.unsent):
                 self._finish(sequence)
         return sends
 
@@ -281,7 +290,10 @@ class Scheduler:
         """Gives a new sequence the pages for its prompt, taking as many as possible from the prefix cache."""
         if budget.exhausted:
             return False
-        tokens = sequence.known + 1
+        tokens, expected = sequence.known + 1, sequence.known + self.answer_lengths.remaining(sequence)
+        if not self._has_sparse_room(sequence, expected := max(tokens, expected)):
+            budget.close()
+            return False
         cost = self.pool.cost(sequence, tokens)
         if not budget.grant(sequence, self.pool.pages_for(tokens), cost):
             return False
@@ -293,8 +305,17 @@ class Scheduler:
                 return False
             self._evict(True, None)
             cost = self.pool.cost(sequence, tokens)
+        self.pool.promise(sequence, expected)
         self._count_hit(sequence, self.pool.reuse(sequence))
         return self.pool.grow(sequence, tokens)
+
+    def _has_sparse_room(self, sequence: Sequence, tokens: int) -> bool:
+        """If there is none for a foreground sequence, the next plan evicts a background one."""
+        if self.pool.can_promise((sequence, tokens)):
+            return True
+        if not sequence.background:
+            self._pages_wanted = max(self._pages_wanted, self.pool.free + 1)
+        return False
 
     def _count_hit(self, sequence: Sequence, tokens: int) -> None:
         if tokens and len(sequence.tokens) == sequence.prompt_len:
@@ -306,7 +327,7 @@ class Scheduler:
         resumed = []
         while priority.preempted and self._ahead(priority) < self.limits.max_batch_size:
             sequence = priority.preempted[0]
-            if sequence.pending:
+            if sequence.pending or not self._has_sparse_room(sequence, sequence.known):
                 break
             if (cost := self.pool.cost(sequence, sequence.known)) > self._spare_pages():
                 if not priority.background:

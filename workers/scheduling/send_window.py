@@ -7,6 +7,7 @@ from cluster.control.counters import Counters
 from protos.rank_pb2 import Send
 from workers.kv_cache.page_pool import PagePool
 from workers.kv_cache.staging_space import StagingSpace
+from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.sequence import Sequence
 
 # KV that does not fit the window is cut to fit, but to no less than a full chunk divided by this.
@@ -17,6 +18,7 @@ SMALLEST_SHARE = 4
 class _OpenSend:
     send: Send
     opened_at: float
+    staged_tokens: int
 
 
 class SendWindow:
@@ -25,9 +27,9 @@ class SendWindow:
     A decode worker may have at most one full chunk open, so a stalled transfer never fills the buffer.
     """
 
-    def __init__(self, tokens: int, chunk_tokens: int, counters: Counters) -> None:
-        self._space = StagingSpace(tokens)
-        self._chunk_tokens = chunk_tokens
+    def __init__(self, limits: SchedulerLimits, counters: Counters) -> None:
+        self._space, self._groups = StagingSpace(limits.staging_tokens), limits.groups
+        self._chunk_tokens = max(limits.max_step_tokens, *(group.staged_tokens for group in limits.groups))
         self._counters = counters
         self._ids = itertools.count()
         self._open: dict[int, _OpenSend] = {}
@@ -41,17 +43,28 @@ class SendWindow:
         Finished prompts go first, and the shortest of them, because their clients wait for a second token.
         """
         sends: list[Send] = []
-        for sequence in sorted(sequences, key=lambda s: (s.computed < s.prompt_len, s.prompt_len - s.sent)):
+        saving_for: set[str] = (
+            set()
+        )  # A state waits for room to these workers, so no later chunk may take it.
+        for sequence in sorted(sequences, key=lambda s: (s.computed < s.prompt_len, sum(map(len, s.unsent)))):
             assert sequence.destination
-            room = min(self._space.free, self._chunk_tokens - self._open_to(sequence.destination.worker_id))
-            stop = min(sequence.computed, sequence.sent + room)
-            is_sliver = stop < sequence.computed and room < self._chunk_tokens // SMALLEST_SHARE
-            if sequence.pending or is_sliver:
-                continue
-            while sequence.sent < stop:  # The room may lie in several gaps.
-                tokens = min(stop - sequence.sent, self._space.largest_gap())
-                sends.append(send := self._next_send(sequence, tokens, pool))
-                self._open[send.send_id] = _OpenSend(send, now)
+            worker_id = sequence.destination.worker_id
+            for number, group in enumerate(() if sequence.pending else self._groups):
+                due = sequence.unsent[number]
+                due = due[: max(0, sequence.computed - due.start)]
+                if not due or worker_id in saving_for:
+                    continue
+                room = min(self._space.free, self._chunk_tokens - self._open_to(worker_id))
+                if min(room, self._space.largest_gap()) < group.staged_tokens:
+                    saving_for.add(worker_id)
+                    continue
+                left = min(len(due), room // group.staged_tokens)
+                if left < len(due) and room < self._chunk_tokens // SMALLEST_SHARE:
+                    continue
+                while left:  # The room may lie in several gaps.
+                    count = min(left, self._space.largest_gap() // group.staged_tokens)
+                    sends.append(self._next_send(sequence, number, count, pool, now))
+                    left -= count
         return sends
 
     def close(self, send_id: int, now: float) -> int:
@@ -62,19 +75,21 @@ class SendWindow:
         self._counters.kv_transfer_seconds += now - closed.opened_at
         return closed.send.attempt_id
 
-    def _next_send(self, sequence: Sequence, tokens: int, pool: PagePool) -> Send:
-        start = sequence.sent
-        sequence.sent += tokens
-        return Send(
+    def _next_send(self, sequence: Sequence, number: int, count: int, pool: PagePool, now: float) -> Send:
+        group, start = self._groups[number], sequence.unsent[number].start
+        sequence.unsent[number] = sequence.unsent[number][count:]
+        send = Send(
             send_id=next(self._ids),
             attempt_id=sequence.attempt_id,
             start=start,
-            slots=pool.slots(sequence, start, sequence.sent),
+            slots=pool.slots(sequence, start, start + count, group.pool),
             destination=sequence.destination,
-            next_token=sequence.tokens[-1] if sequence.sent == sequence.prompt_len else None,
-            offset=self._space.allocate(tokens),
+            next_token=None if sequence.unsent[number] else sequence.tokens[-1],
+            offset=self._space.allocate(count * group.staged_tokens),
+            group=number,
         )
+        self._open[send.send_id] = _OpenSend(send, now, count * group.staged_tokens)
+        return send
 
     def _open_to(self, worker_id: str) -> int:
-        sends = (each.send for each in self._open.values())
-        return sum(len(send.slots) for send in sends if send.destination.worker_id == worker_id)
+        return sum(o.staged_tokens for o in self._open.values() if o.send.destination.worker_id == worker_id)

@@ -39,8 +39,10 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in its pages, or will be once the planned steps have run
     drawn_to: int = 0  # its length after the last planned draw
     pending_row: int = 0  # that draw's index in its step
-    sent: int = 0
-    received: dict[int, int] = field(default_factory=dict)  # each chunk's tokens, by its start
+    unsent: list[range] = field(
+        default_factory=list
+    )  # by group of the cache: the positions still to hand off
+    received: dict[tuple[int, int], int] = field(default_factory=dict)  # tokens, by a chunk's group and start
     uncached_on_arrival: int = 0
     promised_step: int = sys.maxsize  # If it waits for pages, others may pass it only until then.
     admitted: bool = False  # It has had pages.
@@ -52,7 +54,6 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.last_step_len = self.prompt_len + (1 if self.destination else self.max_tokens)
-        self.sent = self.destination.held_tokens if self.destination else 0
 
     @classmethod
     def submitted(cls, submit: Submit, vocab_size: int) -> "Sequence":

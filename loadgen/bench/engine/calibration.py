@@ -79,7 +79,8 @@ def time_steps(save: Save, config_json: str, dtype: str, tp: str, *thread_counts
     if not on_gpu and spec.config.dtype == torch.bfloat16:
         kernels = cast(Kernels, _RoundedWeights(kernels))
     runner = ModelRunner(options, LoneRank(0, int(tp)), random_spec=spec, kernels=kernels)
-    runner.cache.tensor.normal_()  # Zeros would draw less power, and so run faster than real data.
+    for tensor in runner.cache.tensors:
+        tensor.normal_()  # Zeros would draw less power, and so run faster than real data.
     kinds = [kind for kind in kinds if kind.sequences * kind.context <= runner.page_count * PAGE_SIZE]
     description: dict[str, float | str | bool] = {
         "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
@@ -192,7 +193,7 @@ def _host_seconds(runner: ModelRunner, sequences: int) -> float:
         staging_tokens=0,
     )
     processors = LogitsProcessorFactory(options.folder, vocab_size, frozenset())
-    engine = Engine(Scheduler(limits), executor, Inbox(), vocab_size, 0, processors.build, clock=lambda: 0.0)
+    engine = Engine(Scheduler(limits), executor, Inbox(), vocab_size, processors.build, clock=lambda: 0.0)
     submits = [Submit(attempt_id=n + 1, token_ids=[0], max_tokens=HOST_STEPS) for n in range(sequences)]
     engine.inbox.put(SessionMessage(RouterSession(), Commands(submits=submits)))
     steps = []

@@ -75,7 +75,7 @@ class FakeWorker:
     ) -> None:
         self._step_s, self._words, self._others = fleet.step_s, words, others
         limits = fleet.limits(role)
-        self.engine = Engine(Scheduler(limits), self, Inbox(), 1 << 31, 0, _no_processing)
+        self.engine = Engine(Scheduler(limits), self, Inbox(), 1 << 31, _no_processing)
         self._server = rpc.server(SERVER_THREADS)
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self.engine), self._server)
         address = rpc.address(HOST, self._server.add_insecure_port(rpc.address(HOST, 0)))

@@ -2,17 +2,37 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
+from cluster.model.cache_spec import ITEM_BYTES, RECURRENT
 from loadgen.simulation.cost.hardware import Hardware
-from loadgen.simulation.cost.shape import Matrices, ModelShape
+from loadgen.simulation.cost.shape import ModelShape
 
 # Between its products, a layer reads or writes each token's hidden state about this many times.
 HIDDEN_PASSES = 10
+# A guess at the recurrent kernel's rate, as a share of attention's. It goes token by token, off the tensor cores.
+STATE_FLOPS_SHARE = 0.02
+
+
+class _Attention(NamedTuple):
+    """The layers of one group of the cache."""
+
+    window: int
+    token_s: float  # to read one token's KV
+    pair_s: float  # for one query and one key
+
+    def seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, tokens: int) -> float:
+        seen = np.minimum(context_lens, self.window + query_lens // 2) if self.window else context_lens
+        read_s = sum(seen.tolist()) * self.token_s
+        if tokens == len(query_lens):
+            return read_s
+        queries = query_lens - 1.0  # Reading the KV pays for the first query of each sequence.
+        return read_s + float(queries.dot(seen) - queries.dot(queries) / 2) * self.pair_s
 
 
 class WorkerCost:
@@ -32,23 +52,23 @@ class WorkerCost:
         size = max(self._sizes, key=lambda size: size.weight_bytes)
         shard = size.shard
 
-        self.head_token_bytes = size.cache.bytes_per_head_token
-        self.kv_bytes_per_token = spec.kv_heads * self.head_token_bytes  # of the whole model, as it is sent
-        self._rank_token_bytes = len(shard.kv_heads) * self.head_token_bytes
-
+        self.cache = size.cache
         bandwidth = 1e9 * card.memory_gb_per_s
 
-        def seconds(matrices: Matrices) -> tuple[float, float]:
-            """To read the matrices, and to multiply one token by them."""
-            read_s = matrices.bytes / (bandwidth * constants.memory_share)
-            return read_s, 2 * matrices.count / (card.flops(matrices.product) * constants.compute_share)
+        def seconds(role: str) -> tuple[float, float]:
+            """To read the matrices of a role, and to multiply one token by all of them."""
+            own = [matrices for matrices in size.matrices if matrices.role == role]
+            read_s = sum(each.bytes for each in own) / (bandwidth * constants.memory_share)
+            return read_s, sum(
+                2 * each.count / card.flops(each.product) for each in own
+            ) / constants.compute_share
 
-        self._overlap, self._expert_odds = constants.overlap, 0.0
-        self._dense, self._experts, self._head = map(seconds, shape.matrices_of(shard, dtype))
-        self._fixed_s = spec.layers * constants.layer_s
-        if experts := shape.experts:
-            self._expert_odds = experts.per_token / experts.count
-            self._fixed_s += spec.layers * constants.expert_layer_s
+        self._overlap = constants.overlap
+        self._dense, self._experts, self._head = map(seconds, ("dense", "experts", "head"))
+        shares = [matrices.share for matrices in size.matrices if matrices.role == "experts"]
+        self._expert_odds = max(shares, default=0.0)
+        # A layer of experts has two matrices: up and down.
+        self._fixed_s = spec.layers * constants.layer_s + len(shares) // 2 * constants.expert_layer_s
 
         hidden_bytes = spec.layers * spec.hidden_size * size.item_bytes
         self._token_s = HIDDEN_PASSES * hidden_bytes / (bandwidth * constants.memory_share)
@@ -58,11 +78,19 @@ class WorkerCost:
             self._fixed_s += 2 * spec.layers * constants.all_reduce_s * math.log2(tp)
             self._token_s += 4 * (tp - 1) / tp * hidden_bytes / self._link
 
-        self._kv_s = self._rank_token_bytes / (bandwidth * constants.kv_share)
-        pair_flops = 4 * spec.layers * len(shard.heads) * spec.head_dim
-        self._pair_s = pair_flops / (card.flops(dtype) * constants.attention_share)
-        windows = [layer.window for layer in size.cache.layers]
-        self._window, self._sliding = max(windows), sum(window > 0 for window in windows) / spec.layers
+        kv_rate, flops = bandwidth * constants.kv_share, card.flops(dtype) * constants.attention_share
+        self._attention = [
+            _Attention(
+                group.layer.window,
+                group.entry_bytes / kv_rate,
+                4 * group.count * len(shard.heads) * group.layer.width / flops,
+            )
+            for group in self.cache.token_groups
+        ]
+        # A step reads and writes each sequence's recurrent state, and each token takes three products with it.
+        state_bytes = self.cache.page_bytes(RECURRENT, PAGE_SIZE)
+        self._sequence_s = 2 * state_bytes / kv_rate
+        self._token_s += 6 * state_bytes / ITEM_BYTES["float32"] / (STATE_FLOPS_SHARE * flops)
 
     def kv_tokens(self, settings: Settings, role: str) -> int:
         """The size of the worker's KV pool, or 0 if the worker would refuse to start."""
@@ -75,7 +103,7 @@ class WorkerCost:
             else:
                 ranks = sum(settings.worker_tps)
                 room = memory.host_pool_bytes(used, card_bytes - ranks * (used.weights + used.runtime), ranks)
-            rooms.append(room // (size.cache.bytes_per_token * PAGE_SIZE))
+            rooms.append(limits.pool_plan(size.cache).pages_within(room, limits.max_model_len))
         pages = min(rooms)
         needed = _pages(settings.kv_tokens or min(memory.LEAST_KV_TOKENS, limits.max_model_len))
         if pages < needed:
@@ -89,10 +117,8 @@ class WorkerCost:
     def step_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, sampled_rows: int) -> float:
         """The device's time for a step. A context includes its query, as in a `ForwardBatch`."""
         tokens = sum(query_lens.tolist())
-        attention_s = self._attention_seconds(query_lens, context_lens, tokens)
-        if self._sliding:
-            seen = np.minimum(context_lens, self._window + query_lens // 2)
-            attention_s += self._sliding * (self._attention_seconds(query_lens, seen, tokens) - attention_s)
+        attention_s = sum(group.seconds(query_lens, context_lens, tokens) for group in self._attention)
+        attention_s += len(query_lens) * self._sequence_s
         seconds = (
             self._fixed_s + tokens * self._token_s + attention_s + self._product_seconds(self._dense, tokens)
         )
@@ -108,25 +134,16 @@ class WorkerCost:
         constants = self.hardware.constants
         return constants.host_step_s + sequences * constants.host_sequence_s
 
-    def transfer_seconds(self, tokens: int, same_node: bool) -> float:
+    def transfer_seconds(self, entries: int, same_node: bool, group: int = 0) -> float:
         """The time for this worker to send a chunk of KV. Its ranks send their heads side by side."""
         card, constants = self.hardware.card, self.hardware.constants
         rate = self._link if same_node else 1e9 * card.network_gb_per_s * constants.link_share
-        return constants.transfer_s + tokens * self._rank_token_bytes / rate
+        return constants.transfer_s + entries * self.cache.groups[group].entry_bytes / rate
 
     def _product_seconds(self, matrices: tuple[float, float], tokens: int) -> float:
         """A roofline with a round corner, because reading and multiplying never overlap perfectly."""
         (read_s, token_s), power = matrices, self._overlap
         return float((read_s**power + (tokens * token_s) ** power) ** (1 / power))
-
-    def _attention_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, tokens: int) -> float:
-        context = sum(context_lens.tolist())
-        if tokens == len(query_lens):
-            return context * self._kv_s
-        queries = query_lens - 1.0  # Reading the KV pays for the first query of each sequence.
-        return (
-            context * self._kv_s + float(queries.dot(context_lens) - queries.dot(queries) / 2) * self._pair_s
-        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from cluster.errors import SetupError
-from cluster.model.sharding import Route, kv_routes, shard_of, shards_of, vocab_width
+from cluster.model.sharding import Route, kv_heads_of, kv_routes, shard_of, shards_of, vocab_width
 from cluster.model.spec import spec_from_config
 
 HEAD_COUNTS = [(4, 2), (9, 3), (15, 5), (28, 4), (64, 8), (8, 1), (6, 6)]
@@ -59,15 +59,18 @@ def test_an_impossible_split_is_refused(size, config, message):
 def test_routes_bring_each_target_its_heads_once(heads, kv_heads):
     spec = spec_with(heads, kv_heads)
     for source_tp, target_tp in product(range(1, min(heads, 8) + 1), repeat=2):
-        routes, sources = kv_routes(spec, source_tp, target_tp), shards_of(spec, source_tp)
+        groups = [kv_heads, 1, 16]  # beside a latent and some recurrent heads
+        routes = kv_routes(groups, source_tp, target_tp)
         assert max(Counter((route.source, route.target) for route in routes).values()) == 1
-        assert all(set(route.heads) <= set(sources[route.source].kv_heads) for route in routes)
-        for target in shards_of(spec, target_tp):
-            received = [head for route in routes if route.target == target.rank for head in route.heads]
-            assert received == list(target.kv_heads)
+        for group, count in enumerate(groups):
+            assert all(set(r.heads[group]) <= set(kv_heads_of(count, r.source, source_tp)) for r in routes)
+            for target in range(target_tp):
+                received = [head for route in routes if route.target == target for head in route.heads[group]]
+                assert sorted(received) == list(kv_heads_of(count, target, target_tp))
+        assert [shard.kv_heads for shard in shards_of(spec, source_tp)] == [
+            kv_heads_of(kv_heads, rank, source_tp) for rank in range(source_tp)
+        ]
 
 
 def test_replicas_share_the_sending():
-    assert kv_routes(spec_with(4, 2), 4, 4) == [
-        Route(rank, rank, range(rank // 2, rank // 2 + 1)) for rank in range(4)
-    ]
+    assert kv_routes([2], 4, 4) == [Route(rank, rank, (range(rank // 2, rank // 2 + 1),)) for rank in range(4)]

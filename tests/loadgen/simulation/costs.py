@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 
+from cluster.model.cache_spec import CacheSpec, LayerCache
 from loadgen.simulation.cost.hardware import Hardware
 from loadgen.simulation.cost.model import CostModel
 from loadgen.simulation.cost.shape import shape_from_config
@@ -26,7 +27,7 @@ class FlatCost:
     far_s: float = 0.05
     on_gpu: bool = False
     gpus_per_node: int = 8
-    kv_bytes_per_token = 1000
+    cache = CacheSpec((LayerCache("kv", 1, range(1), 125, "float32"),))  # 1,000 bytes a token
     shape = SimpleNamespace(spec=SimpleNamespace(max_positions=8192))
 
     @property
@@ -45,5 +46,5 @@ class FlatCost:
     def host_seconds(self, sequences):
         return self.host_s
 
-    def transfer_seconds(self, tokens, same_node):
+    def transfer_seconds(self, tokens, same_node, group):
         return self.near_s if same_node else self.far_s

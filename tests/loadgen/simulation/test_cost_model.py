@@ -61,11 +61,11 @@ def test_a_ranks_size_is_what_the_loader_measures(family, options):
 
 
 @pytest.mark.parametrize("types", [{}, {"quantization": "int4", "kv_cache_dtype": "fp8"}])
-def test_a_family_that_baton_lacks_is_sized_as_a_llama(types):
+def test_the_transformers_back_end_is_sized_like_the_native_model(types):
     llama, other = (
-        shape_from_config(LLAMA_70B | {"model_type": name}, **types) for name in ("llama", "granite")
+        shape_from_config(TINY_CONFIG | {"model_type": name}, **types) for name in ("llama", "granite")
     )
-    assert "cannot yet serve the granite family" in other.caveat
+    assert other.caveat is None
     for measured, estimated in zip(llama.ranks(2, "float16"), other.ranks(2, "float16"), strict=True):
         assert (estimated.weight_bytes, estimated.cache) == (measured.weight_bytes, measured.cache)
 
@@ -86,7 +86,7 @@ def test_kv_tokens_that_are_asked_for_are_given_if_they_fit():
 
 def test_an_fp8_cache_holds_twice_the_tokens_and_travels_in_half_the_time():
     plain, fp8, settings = worker(tp=2), worker(tp=2, kv_cache_dtype="fp8"), Settings(colocated=1, tp=2)
-    assert (plain.kv_bytes_per_token, fp8.kv_bytes_per_token) == (327_680, 163_840)
+    assert (plain.cache.model_bytes_per_token, fp8.cache.model_bytes_per_token) == (327_680, 163_840)
     assert fp8.kv_tokens(settings, "colocated") // 32 == plain.kv_tokens(settings, "colocated") // 16
     assert plain.transfer_seconds(1000, same_node=True) == pytest.approx(1000 * 163_840 / 450e9)
     assert fp8.transfer_seconds(1000, same_node=False) == pytest.approx(1000 * 81_920 / 50e9)
@@ -132,14 +132,14 @@ def test_a_step_reads_only_the_experts_that_its_tokens_choose():
     cost = worker(MIXTRAL)
     assert step(cost) == pytest.approx(2 * 12.75e9 / 3350e9, rel=0.01)  # its active parameters
     assert step(cost, 32) == pytest.approx(2 * 46.57e9 / 3350e9, rel=0.01)  # all but the embedding
-    assert "cannot yet serve mixtures of experts" in cost.shape.caveat
 
 
 def test_a_sliding_layer_reads_no_more_than_its_window():
     half = LLAMA_70B | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 40}
     sliding, full = worker(half | {"sliding_window": 128}), worker()
-    assert step(sliding, 4, 1, 100) == pytest.approx(step(full, 4, 1, 100))
-    assert step(sliding, 4, 1, 10_128) == pytest.approx(step(full, 4, 1, 5128))
+    biases = step(sliding) - step(full)
+    assert step(sliding, 4, 1, 100) - biases == pytest.approx(step(full, 4, 1, 100))
+    assert step(sliding, 4, 1, 10_128) - biases == pytest.approx(step(full, 4, 1, 5128))
 
 
 @pytest.mark.parametrize(
@@ -154,9 +154,10 @@ def test_a_sliding_layer_reads_no_more_than_its_window():
 )
 def test_a_quantised_checkpoint_needs_no_flag(tmp_path, declared, item_bytes, product, unserved):
     shape = shape_in(tmp_path, LLAMA_70B | {"quantization_config": declared})
-    dense, _, head = shape.matrices_of(shape.ranks(1, "bfloat16")[0].shard, "bfloat16")
-    assert dense.bytes == pytest.approx(item_bytes * LAYER_WEIGHTS, rel=1e-3)
-    assert (dense.product, head.bytes, shape.unserved) == (product, 2 * HEAD_WEIGHTS, unserved)
+    head, *dense = shape.ranks(1, "bfloat16")[0].matrices
+    assert sum(each.bytes for each in dense) == pytest.approx(item_bytes * LAYER_WEIGHTS, rel=1e-3)
+    assert ({each.product for each in dense}, head.bytes) == ({product}, 2 * HEAD_WEIGHTS)
+    assert unserved[0] in shape.caveat if unserved else shape.caveat is None
 
 
 def test_modelopt_declares_its_weights_beside_the_config(tmp_path):
@@ -171,9 +172,7 @@ def test_modelopt_declares_its_weights_beside_the_config(tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        ({"kv_lora_rank": 512}, {}, r"latent attention \(MLA\)"),
-        ({"text_config": {"mamba_num_heads": 8}}, {}, "recurrent layers"),
-        ({"layer_types": ["linear_attention"] * 80}, {}, "linear_attention"),
+        ({"model_type": "t5"}, {}, "not a causal language model"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method 'hqq'"),
         ({"quantization_config": "fp8"}, {}, "cannot read the checkpoint's quantization_config"),
         ({"quantization_config": {"quant_method": "fp8"}}, {"quantization": "int4"}, "already in fp8"),

@@ -54,12 +54,13 @@ class Loaded:
 
     def start(self, replayed, pages=4):
         """A function that takes a step, and its zeroed cache."""
-        cache = KvCache(self.size.cache, pages, PAGE, self.kernels, "cpu")
+        sparse_pages = [pages] * len(self.size.cache.retentions)
+        cache = KvCache(self.size.cache, pages, PAGE, self.kernels, "cpu", sparse_pages)
         self.forward = lambda ids, metadata, rows: self.model.forward(ids, metadata, cache.layers, rows)
         if replayed:
             self.forward = self.kernels.record(self.forward)
             assert isinstance(self.forward, Replay)
-        return partial(step, self.forward), cache.tensor.zero_()
+        return partial(step, self.forward), cache.tensors[0].zero_()
 
     def two_steps(self, replayed):
         """Every hidden state, and the cache that is left."""
@@ -69,6 +70,7 @@ class Loaded:
 
 def step(forward, metadata, rows=None):
     every = ints(range(len(metadata.positions)))
+    metadata = dataclasses.replace(metadata, sparse=(metadata,))  # for a model with a window
     return forward(metadata.positions * 7 % 50, metadata, every if rows is None else rows)
 
 

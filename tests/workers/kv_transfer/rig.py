@@ -79,8 +79,10 @@ class ChecksumRunner:
     def __init__(self, cache_spec, group):
         self.cache = KvCache(cache_spec, LIMITS.page_count, LIMITS.page_size, ReferenceKernels(), CPU)
         self.sampled = []  # by step
-        self._pages = self.cache.tensor.fill_(-1).numpy().transpose(2, 4, 3, 0, 1, 5)  # page, slot, head, ...
-        self._marks = VOCAB * np.array(cache_spec.heads)[:, None, None, None]
+        self._pages = (
+            self.cache.tensors[0].fill_(-1).numpy().transpose(2, 4, 3, 0, 1, 5)
+        )  # page, slot, head, ...
+        self._marks = VOCAB * np.array(cache_spec.layers[0].own_heads)[:, None, None, None]
         self._group = group
 
     def launch(self, batch, draws):
@@ -108,7 +110,8 @@ class Worker:
         self.unpaused.set()
         self.runners, endpoints = [], []
         for rank in range(tp):
-            spec = CacheSpec((LayerCache(2, "float32"),) * 2, shard_of(rig.spec, rank, tp).kv_heads)
+            heads = shard_of(rig.spec, rank, tp).kv_heads
+            spec = CacheSpec((LayerCache("kv", rig.spec.kv_heads, heads, 2, "float32"),) * 2)
             self.runners.append(ChecksumRunner(spec, rig.gpus.group(worker_id, tp, (worker_id, rank), rank)))
             staging = StagingBuffer(spec, LIMITS.staging_tokens, CPU)
             endpoints.append(Endpoint(worker_id, self.sends, rank, tp, HOST, rig.spec, staging))
@@ -126,7 +129,7 @@ class Worker:
         policy = NcclPolicy([gpu and f"{gpu}/{rank}" for rank in range(tp)], channels, nccl_only)
         self.peers = (KvSender if self.sends else KvReceiver)(self.order, policy, inbox.put)
         executor = RankExecutor(self.runners[0], self.order.own_part, self.peers, self._sockets[0])
-        self.engine = Engine(Scheduler(LIMITS), executor, inbox, VOCAB, 1, None)
+        self.engine = Engine(Scheduler(LIMITS), executor, inbox, VOCAB, None)
         self._start(self._run_engine)
         if not self.sends:
             self.serve()

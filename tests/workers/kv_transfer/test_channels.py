@@ -94,7 +94,7 @@ def test_every_chunk_lies_in_the_buffer_that_was_allocated_at_the_start(rig, mon
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_a_run_of_heads_is_the_bytes_of_those_heads_in_the_chunk(dtype):
-    staging = StagingBuffer(CacheSpec((LayerCache(8, dtype),) * 3, range(4, 8)), 20, CPU)
+    staging = StagingBuffer(CacheSpec((LayerCache("kv", 8, range(4, 8), 8, dtype),) * 3), 20, CPU)
     chunk = staging.chunk(5, 7)
     chunk.copy_(torch.randn(chunk.shape))
     assert torch.equal(staging.heads(5, 7, range(5, 7)), chunk[1:3].flatten().view(torch.uint8))

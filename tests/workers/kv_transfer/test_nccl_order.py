@@ -80,11 +80,10 @@ def test_transfers_and_all_reduces_never_deadlock(monkeypatch, shape, seeds):
 def test_launching_transfers_on_threads_of_their_own_does_deadlock(monkeypatch):
     """Baton 0.1.0 did that."""
 
-    def transfer(channel, offset, tokens, ended):
-        heads = channel._endpoint.staging.heads(offset, tokens, channel._route.heads)
-        channel._thread.submit(channel._run, lambda: channel._wait(channel._launch(heads)), ended)
+    def start(channel, heads, ended):
+        channel._thread.submit(channel._run, lambda: channel._wait(channel._launch(heads())), ended)
 
-    monkeypatch.setattr(NcclChannel, "transfer", transfer)
+    monkeypatch.setattr(NcclChannel, "_start", start)
     with pytest.raises(Deadlock):
         for seed in range(200):
             run(monkeypatch, "tp2", seed)

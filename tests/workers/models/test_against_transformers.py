@@ -92,7 +92,7 @@ def test_old_rope_spelling(tmp_path, scaling):
 def test_half_precision_stays_close(folders, dtype, tolerance):
     runner = poisoned_runner(folders["qwen3"], dtype=dtype)
     logits, expected = chunked_logits(runner, PROMPTS[-1]), reference_logits(folders["qwen3"], PROMPTS[-1])
-    assert runner.dtype == runner.cache.tensor.dtype == getattr(torch, dtype)
+    assert runner.dtype == runner.cache.tensors[0].dtype == getattr(torch, dtype)
     assert (logits - expected).norm() < tolerance * expected.norm()
 
 
@@ -107,7 +107,7 @@ def test_the_packed_head_does_not_round_its_logits(folders):
 def test_static_buffers(folders, name):
     runner = poisoned_runner(folders[name], graphs=True)
     assert generate(runner, PROMPTS, COUNT) == expected_tokens(folders[name])
-    assert runner.cache.tensor[:, :, 0].isnan().all(), "padding must store nothing"
+    assert runner.cache.tensors[0][:, :, 0].isnan().all(), "padding must store nothing"
 
 
 @pytest.mark.parametrize(
@@ -148,11 +148,11 @@ def test_kv_moves_between_splits(folders, name, source_tp, target_tp):
 
     def decode(group):
         runner = poisoned_runner(folders[name], group)
-        for route in kv_routes(runner.spec, source_tp, target_tp):
+        for route in kv_routes([runner.spec.kv_heads], source_tp, target_tp):
             if route.target == group.rank():
-                first, kv = gathered[route.source]
-                kv = kv[route.heads.start - first : route.heads.stop - first]
-                runner.cache.scatter(slots_of(0, cached), route.heads.start - runner.shard.kv_heads.start, kv)
+                (first, kv), [heads] = gathered[route.source], route.heads
+                kv = kv[heads.start - first : heads.stop - first]
+                runner.cache.scatter(slots_of(0, cached), heads.start - runner.shard.kv_heads.start, kv)
         return generate(runner, [prompt], COUNT, computed=len(cached))
 
     gathered = on_ranks(source_tp, prefill)

@@ -103,6 +103,6 @@ def test_pages_halve_and_workers_can_tell(plain):
     wide, narrow = (
         poisoned_runner(plain, dtype="float16", kv_cache_dtype=kv).cache for kv in ("auto", "fp8")
     )
-    assert 2 * narrow.tensor.nbytes == wide.tensor.nbytes
+    assert 2 * narrow.tensors[0].nbytes == wide.tensors[0].nbytes
     assert 2 * narrow.spec.bytes_per_token == wide.spec.bytes_per_token
     assert narrow.spec.describe() != wide.spec.describe()

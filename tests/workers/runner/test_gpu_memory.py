@@ -59,7 +59,7 @@ def test_graphs_that_take_more_than_planned_shrink_the_pool(caplog):
     card = FakeCard(step_peak=PEAK, graphs=[200 * MIB])
     runner = start(card, channel_count=2)
     assert card.free == pytest.approx(HEADROOM + 2 * CHANNEL_BYTES + sizing.REBUILD_MARGIN, abs=MIB)
-    assert runner.cache.tensor.shape[2] == runner.page_count
+    assert runner.cache.tensors[0].shape[2] == runner.page_count
     assert "more GPU memory than planned" in caplog.text
 
 

@@ -80,8 +80,8 @@ def test_one_rank_runs_without_peers_or_a_checkpoint(folder, tmp_path):
 def test_the_account_of_weights_is_exact(config, tmp_path, monkeypatch):
     spec, read, loaded = spec_from_config(TINY_CONFIG | config), WeightReader.read, []
 
-    def counted(reader, *slices):
-        tensor = read(reader, *slices)
+    def counted(reader, *slices, **how):
+        tensor = read(reader, *slices, **how)
         loaded.append(0 if tensor.is_meta else tensor.nbytes)
         return tensor
 
@@ -97,9 +97,9 @@ def test_the_pool_follows_available_memory(folder, monkeypatch):
     assert ModelRunner(options(folder, kv_tokens=None)).page_count == 8 * 128 // 16
     assert ModelRunner(options(folder, kv_tokens=100)).page_count == 7
     roomy = options(folder, kv_tokens=None, max_model_len=2048, max_batch_size=64)
-    alone, shared = (ModelRunner(replace(roomy, sharers=n)).cache.tensor.nbytes for n in (1, 2))
+    alone, shared = (ModelRunner(replace(roomy, sharers=n)).cache.tensors[0].nbytes for n in (1, 2))
     assert 14 * MIB < alone < 16 * MIB and shared == alone - 8 * MIB
-    staged = ModelRunner(replace(roomy, staging_tokens=1024)).cache.tensor.nbytes
+    staged = ModelRunner(replace(roomy, staging_tokens=1024)).cache.tensors[0].nbytes
     assert staged == alone - 1024 * TOKEN_BYTES
 
 
@@ -132,7 +132,7 @@ def test_too_little_memory_is_one_clear_error(folder, monkeypatch, available, kv
 def test_a_quantised_model_defaults_to_bfloat16_on_the_c_kernels(folder, monkeypatch):
     def dtypes(**overrides):
         runner = ModelRunner(options(folder, **{"dtype": "auto"} | overrides))
-        return {runner.dtype, runner.cache.tensor.dtype}
+        return {runner.dtype, runner.cache.tensors[0].dtype}
 
     pytest.importorskip("workers.kernels.cpu", exc_type=ImportError)
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)

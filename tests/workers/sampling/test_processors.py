@@ -15,7 +15,7 @@ from cluster.errors import InvalidRequest
 from cluster.requests import Sampling
 from protos.worker_pb2 import LogitsProcessingSpec, Submit
 from tests.support import tokenizers as models
-from tests.support.checkpoints import _byte_tokenizer
+from tests.support.checkpoints import byte_tokenizer
 from tests.support.logits_reference import processed
 from workers.sampling.draw import Draw
 from workers.sampling.host import HostSampler
@@ -41,7 +41,7 @@ regex = LLMatcher.grammar_from_regex
 @pytest.fixture(scope="module")
 def processors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return LogitsProcessorFactory(folder, VOCAB_SIZE, frozenset(EOS_IDS))
 
 

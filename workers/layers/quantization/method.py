@@ -7,7 +7,7 @@ import torch
 
 from cluster.errors import SetupError
 from cluster.model.quantization import WeightScheme
-from workers.kernels.interface import Kernels, Linear
+from workers.kernels.interface import Kernels, Linear, LinearWeight
 from workers.kernels.quantized import QuantizedWeight
 from workers.layers.linear import Projection, bias_bytes, read_bias
 from workers.layers.quantization.on_load import read_and_quantize
@@ -21,20 +21,25 @@ class QuantizedLinearMethod:
     scheme: WeightScheme
 
     def weight_bytes(self, projections: Sequence[Projection], dtype: torch.dtype) -> int:
+        name, inputs = projections[0].name, projections[0].inputs
+        if self.scheme.bits == 4 and (inputs.keep.start % 2 or inputs.keep.stop % 2):
+            remedy = "use 8 bits" if inputs.size % 2 else "lower --tp"
+            raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: {remedy}")
         weights = sum(self.scheme.weight_bytes(len(p.outputs.keep), p.inputs.keep) for p in projections)
         return weights + bias_bytes(projections, dtype)
+
+    def read(self, projections: Sequence[Projection], reader: WeightReader) -> LinearWeight:
+        weight = _stacked([self._read(each, reader) for each in projections])
+        return LinearWeight(weight, read_bias(projections, reader))
 
     def load(
         self, projections: Sequence[Projection], reader: WeightReader, kernels: Kernels, *, gated: bool
     ) -> Linear:
-        name, columns = projections[0].name, projections[0].inputs.keep
-        if self.scheme.bits == 4 and (columns.start % 2 or columns.stop % 2):
-            remedy = "use 8 bits" if projections[0].inputs.size % 2 else "lower --tp"
-            raise SetupError(f"a rank's inputs of {name} do not fill whole bytes in 4 bits: {remedy}")
         if reader.device.type == "meta":  # The model is only being measured.
             return lambda x: x
-        weight = _stacked([self._read(each, reader) for each in projections])
-        return kernels.quantized_linear(weight, read_bias(projections, reader), reader.dtype, gated=gated)
+        weight, bias = self.read(projections, reader)
+        assert isinstance(weight, QuantizedWeight)
+        return kernels.quantized_linear(weight, bias, reader.dtype, gated=gated)
 
     def _read(self, projection: Projection, reader: WeightReader) -> QuantizedWeight:
         scheme = self.scheme

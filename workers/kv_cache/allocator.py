@@ -1,0 +1,52 @@
+"""The pages of one pool: who holds them, and which idle ones the prefix cache remembers."""
+
+from collections import OrderedDict
+
+
+class PageAllocator:
+    """A page is empty, held by sequences, or idle. An idle page stays under its key until room is needed."""
+
+    def __init__(self, pages: range, most_idle: int) -> None:
+        self._most_idle = most_idle
+        # This is a stack, because reusing the latest page keeps a CPU's resident memory small.
+        self._empty = list(reversed(pages))
+        self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.holders = [0] * pages.stop
+        self.page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self.idle)
+
+    def take(self) -> int:
+        page = self._empty.pop() if self._empty else self._evict()
+        self.holders[page] = 1
+        return page
+
+    def share(self, page: int) -> None:
+        """Adds a holder to a page that has a key."""
+        self.idle.pop(page, None)
+        self.holders[page] += 1
+
+    def publish(self, key: bytes, page: int) -> None:
+        if self.page_of.setdefault(key, page) == page:
+            self._key_of[page] = key
+
+    def drop(self, page: int, *, evict_first: bool = False) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        if page not in self._key_of:
+            self._empty.append(page)
+            return
+        self.idle[page] = None
+        if evict_first:
+            self.idle.move_to_end(page, last=False)
+        if len(self.idle) > self._most_idle:
+            self._empty.append(self._evict())
+
+    def _evict(self) -> int:
+        page, _ = self.idle.popitem(last=False)
+        del self.page_of[self._key_of.pop(page)]
+        return page

@@ -1,0 +1,123 @@
+"""transformers' own model for a config, with no weights. No code from a model's repository is ever run."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+from transformers.pytorch_utils import Conv1D
+
+from cluster.errors import SetupError
+
+# These change their frequencies only at lengths beyond `ModelSpec.max_positions`, and look for them each step.
+GROWING_ROPE_TYPES = ("dynamic", "longrope")
+LINEAR_TYPES = (nn.Linear, Conv1D)
+
+
+def refusal(model_type: object, reason: str) -> SetupError:
+    return SetupError(
+        f"Baton cannot serve this {model_type} model: {reason}. Choose a model that docs/models.md lists"
+    )
+
+
+def with_known_type(config: Mapping[str, object]) -> dict[str, object]:
+    """A config may have a `model_type` of its own, and yet name one of transformers' classes, as Kimi-K2 does."""
+    model_type, classes = config.get("model_type"), config.get("architectures")
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES:
+        return dict(config)
+    for known, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if classes == [name]:
+            return {**config, "model_type": known}
+    raise SetupError(
+        f"transformers {transformers.__version__} does not know the model_type {model_type!r} in config.json, "
+        "and Baton runs no code from a model's repository. Upgrade transformers, or choose another model"
+    )
+
+
+def class_name(model_type: str, architectures: object, *, multimodal: bool) -> str:
+    """A classifier, or a model with code of its own, may have the `model_type` of a language model."""
+    tables = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES] * multimodal + [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+    known = [table[model_type] for table in tables if model_type in table]
+    if not known:
+        raise refusal(model_type, "it is not a causal language model")
+    named = [_plain(str(name)) for name in architectures] if isinstance(architectures, list) else []
+    if found := next((name for name in known if not architectures or _plain(name) in named), None):
+        return found
+    raise refusal(model_type, f"its architectures are {architectures!r}, not {' or '.join(known)}")
+
+
+def build(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """Its weights are on the meta device. The buffers that no checkpoint holds are computed, on `device`."""
+    multimodal = hasattr(config, "text_config")
+    kind = getattr(transformers, class_name(config.model_type, config.architectures, multimodal=multimodal))
+    with torch.device("meta"):
+        model: PreTrainedModel = kind._from_config(deepcopy(config), dtype=dtype, attn_implementation="eager")
+    _compute_buffers(model, model, device)
+    return model.eval().requires_grad_(False)
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The part that turns token ids into hidden states."""
+    while (inner := model.get_decoder()) is not model and isinstance(inner, PreTrainedModel):
+        model = inner
+    return model if model.base_model is model else decoder_of(model.base_model)
+
+
+def freeze_rope(model: nn.Module) -> None:
+    for module in model.modules():
+        match rope_type := getattr(module, "rope_type", None):
+            case dict():
+                rope_type.update({key: "default" for key, kind in rope_type.items() if kind in GROWING_ROPE_TYPES})
+            case str() if rope_type in GROWING_ROPE_TYPES:
+                module.rope_type = "default"  # type: ignore[assignment]
+
+
+def use_attention(model: nn.Module, implementation: str) -> None:
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation = implementation
+
+
+def stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The module's own tensors that a checkpoint holds."""
+    yield from module.named_parameters(recurse=False)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield name, buffer
+
+
+def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    setattr(module, name, nn.Parameter(tensor, requires_grad=False) if name in module._parameters else tensor)
+
+
+def widths(linear: nn.Linear | Conv1D) -> tuple[int, int]:
+    """Its inputs and its outputs. GPT-2's layers store their weight the other way round."""
+    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts."""
+    return hasattr(module, "is_concatenated")
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def _compute_buffers(module: nn.Module, owner: PreTrainedModel, device: torch.device) -> None:
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    if names := [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]:
+        for name in names:
+            setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
+        owner._init_weights(module)
+        for name in names:
+            setattr(module, name, getattr(module, name).to(device))
+    for child in module.children():
+        _compute_buffers(child, owner, device)
