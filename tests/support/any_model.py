@@ -44,6 +44,14 @@ MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 OVERRIDES = {
     "gemma4": {"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gemma4_text": {"num_kv_shared_layers": 2},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": MROPE}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "dory": dict.fromkeys(["n_input_layers", "n_output_layers"], 1) | {"n_recurrent_layers": 2},
+    "dots1": {"n_shared_experts": 1},
+    # Every published LFM2 has convolutions, but the default config has none.
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "youtu": {"pad_token_id": None},  # transformers would zero that token's embedding as it loads.
     "qwen2_vl": {"rope_parameters": MROPE},
     "qwen2_5_vl": {"rope_parameters": MROPE},
 }
