@@ -17,6 +17,18 @@ class InvalidRequest(BatonError):
         self.field = field
 
 
+class ContextExceeded(InvalidRequest):
+    """The prompt, or the prompt with `max_tokens`, does not fit. Agents compact their history on this error.
+
+    `tokens` is what the request needs, or a lower bound if its text was too long to tokenise.
+    """
+
+    def __init__(self, message: str, field: str, tokens: int, limit: int) -> None:
+        super().__init__(message, field)
+        self.tokens = tokens
+        self.limit = limit
+
+
 class Unauthenticated(BatonError):
     """The API key is wrong or missing."""
 

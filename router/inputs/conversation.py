@@ -24,6 +24,7 @@ class ConversationMessage:
     name: str | None = None
     tool_calls: Sequence[FunctionCall] = ()
     tool_call_id: str | None = None
+    reasoning: str = ""  # what an assistant thought before this message
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,11 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice.AUTO
     tool_name: str | None = None  # with REQUIRED: exactly one call, of this tool
     parallel_tool_calls: bool = True
-    template_kwargs: str = ""  # a JSON object's text
+    template_kwargs: str = ""  # a JSON object's text; it overrides the next four fields
+    thinking: bool | None = None  # None leaves it to `reasoning_effort`, and then to the template
+    reasoning_effort: str | None = None  # "none" turns thinking off, and any other value turns it on
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # the answer continues the last message; no generation prompt
 
     @property
     def offered_tools(self) -> Sequence[ToolDefinition]:

@@ -12,20 +12,24 @@ from pathlib import Path
 from typing import Any
 
 
-def export_model(folder: Path) -> dict[str, Any]:
+def export_model(folder: Path, tokenizer: Path | None = None) -> dict[str, Any]:
+    """The folder `tokenizer` replaces the model's own tokenizer and chat templates."""
     from cluster.errors import SetupError  # Not at the top, because the script imports nothing of Baton.
 
     # With -P, modules in the script's folder cannot shadow libraries.
-    command = [sys.executable, "-P", __file__, str(folder)]
+    command = [sys.executable, "-P", __file__, str(folder), *([str(tokenizer)] if tokenizer else [])]
     child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if child.returncode != 0:
         lines = child.stderr.decode(errors="replace").splitlines() or [f"exit status {child.returncode}"]
-        raise SetupError(f"cannot load the tokenizer or config in {folder}: {lines[-1]}")
+        raise SetupError(f"cannot load the tokenizer or config in {tokenizer or folder}: {lines[-1]}")
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def describe_model(folder: str) -> str:
-    return json.dumps(describe_tokenizer(folder) | describe_limits(folder))
+def describe_model(folder: str, tokenizer: str | None = None) -> str:
+    described: dict[str, Any] = describe_tokenizer(tokenizer or folder) | describe_limits(folder)
+    if tokenizer and (size := described["tokenizer_size"]) > described["vocab_size"]:
+        raise ValueError(f"it has {size} tokens, and the model has only {described['vocab_size']}")
+    return json.dumps(described)
 
 
 def describe_limits(folder: str) -> dict[str, object]:
@@ -43,6 +47,8 @@ def describe_tokenizer(folder: str) -> dict[str, object]:
         raise ValueError("it has no vocabulary; is tokenizer.json missing?")
     return {
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "tokenizer_size": len(tokenizer),
+        "tokenizer_eos_id": tokenizer.eos_token_id,
         "split_special_tokens": tokenizer.split_special_tokens,
         "special_tokens": tokenizer.special_tokens_map,
         "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
@@ -54,6 +60,6 @@ def describe_tokenizer(folder: str) -> dict[str, object]:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # Hiding torch saves seconds of imports.
     try:
-        print(describe_model(sys.argv[1]))
+        print(describe_model(*sys.argv[1:]))
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))

@@ -37,8 +37,9 @@ class ChatTemplate:
     def render(self, chat: Conversation) -> str:
         """Returns the prompt for the assistant's next turn."""
         variables = {
-            "add_generation_prompt": True,
+            "add_generation_prompt": chat.add_generation_prompt,
             "documents": None,
+            **_thinking_variables(chat),
             **_read_kwargs(chat.template_kwargs),
             "messages": [_message_value(message) for message in chat.messages],
             "tools": tool_values(chat.offered_tools) or None,
@@ -101,6 +102,18 @@ def _read_kwargs(text: str) -> dict:
     return kwargs
 
 
+def _thinking_variables(chat: Conversation) -> dict[str, object]:
+    """Families name the switch differently, and a template ignores the names that it does not know."""
+    variables: dict[str, object] = {}
+    thinking = chat.thinking
+    if effort := chat.reasoning_effort:
+        variables["reasoning_effort"] = "low" if effort == "none" else effort
+        thinking = effort != "none" if thinking is None else thinking
+    if thinking is not None:
+        variables["enable_thinking"] = variables["thinking"] = thinking
+    return variables
+
+
 def _message_value(message: ConversationMessage) -> dict[str, object]:
     # Few templates know OpenAI's newer word for the system role.
     role = "system" if message.role == "developer" else message.role
@@ -109,6 +122,8 @@ def _message_value(message: ConversationMessage) -> dict[str, object]:
         value["name"] = message.name
     if message.tool_call_id is not None:
         value["tool_call_id"] = message.tool_call_id
+    if message.reasoning:
+        value["reasoning"] = value["reasoning_content"] = value["thinking"] = message.reasoning
     if message.tool_calls:
         value["tool_calls"] = [
             {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.config.settings import queue_places
-from cluster.errors import InvalidRequest
+from cluster.errors import ContextExceeded, InvalidRequest
 from router.inputs.conversation import Conversation, ToolChoice
 from router.inputs.request import GenerationRequest, PromptInput
 
@@ -37,16 +37,18 @@ class LengthLimit:
     """The most tokens that a prompt and its answer may have together."""
 
     tokens: int
-    name: str
+    source: str
 
     @classmethod
     def tighter_of(cls, max_model_len: int, kv_tokens: int | None) -> "LengthLimit":
         if kv_tokens is not None and kv_tokens < max_model_len:
-            return cls(kv_tokens, "the KV cache's capacity (--kv-tokens)")
-        return cls(max_model_len, "the maximum context length (--max-model-len)")
+            return cls(kv_tokens, "the KV cache's capacity, --kv-tokens")
+        return cls(max_model_len, "--max-model-len")
 
-    def __str__(self) -> str:
-        return f"{self.name} is {self.tokens} tokens"
+    def exceeded(self, field: str, complaint: str, tokens: int) -> ContextExceeded:
+        """Clients such as LiteLLM recognise this error by the words of OpenAI's message."""
+        limit = f"This model's maximum context length is {self.tokens} tokens ({self.source})"
+        return ContextExceeded(f"{limit}, but {field} {complaint}", field, tokens, self.tokens)
 
 
 _quoting = reprlib.Repr()
@@ -124,14 +126,15 @@ def check_count(field: str, count: int, limit: int) -> None:
 def check_text_could_fit(field: str, text: str, longest_token_chars: int, limit: LengthLimit) -> None:
     """Refuses, before tokenising, a text that would not fit even if every token were the longest one."""
     if len(text) > limit.tokens * longest_token_chars:
-        raise InvalidRequest(f"{field} has {len(text)} characters, which cannot fit: {limit}", field)
+        least_tokens = -(-len(text) // longest_token_chars)
+        raise limit.exceeded(field, f"has {len(text)} characters, which cannot fit", least_tokens)
 
 
 def check_prompt_length(field: str, tokens: int, limit: LengthLimit) -> None:
     if not tokens:
         raise InvalidRequest(f"{field} must have at least one token", field)
     if tokens >= limit.tokens:
-        raise InvalidRequest(f"{field} has {tokens} tokens, leaving no room for an answer: {limit}", field)
+        raise limit.exceeded(field, f"has {tokens} tokens, leaving no room for an answer", tokens + 1)
 
 
 def check_tokens_in_all(field: str, tokens: int) -> None:
@@ -159,10 +162,8 @@ def answer_length(request: GenerationRequest, prompt_tokens: int, limit: LengthL
     room = limit.tokens - prompt_tokens
     wanted = room if request.max_tokens is None else request.max_tokens
     if wanted > room and not request.clamp_max_tokens:
-        raise InvalidRequest(
-            f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}: {limit}",
-            "max_tokens",
-        )
+        complaint = f"is {wanted} and the prompt's {prompt_tokens} tokens leave room for {room}"
+        raise limit.exceeded("max_tokens", complaint, prompt_tokens + wanted)
     length = min(wanted, room)
     if request.min_tokens > length:
         raise InvalidRequest(

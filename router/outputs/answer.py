@@ -27,6 +27,10 @@ class Answer:
         self.char_count = 0  # includes text that the stop matcher holds back or cuts off
         self.finish: Finish | None = None
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
     def extend(self, token_ids: list[int]) -> tuple[str, list[int]]:
         """Returns the new text, and the tokens up to the answer's end. Do not call it after `finish`."""
         text = ""

@@ -25,7 +25,10 @@ class TokenWithLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """The output that a choice has gained. Only a choice's last delta has `finish` set."""
+    """The output that a choice has gained, in the order `reasoning`, `text`, `calls`.
+
+    Only a choice's last delta has `finish` set. With `Finish.LENGTH`, its last call may be incomplete.
+    """
 
     index: int
     text: str
@@ -35,6 +38,8 @@ class Delta:
     logprobs: Sequence[TokenWithLogprobs] = ()
     calls: Sequence[ToolCallDelta] = ()
     is_echo: bool = False
+    reasoning: str = ""
+    stop_string: str | None = None  # with `Finish.STOP`: the stop string that ended the answer, if one did
 
 
 class Choice:
@@ -63,6 +68,10 @@ class Choice:
     def token_count(self) -> int:
         return self._answer.token_count if self._answer else 0
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
+
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         answer, echoed = self._answer, self.prompt.echo is None
         size = LOGPROBS_SLICE_TOKENS if self._with_logprobs else SLICE_TOKENS
@@ -79,6 +88,7 @@ class Choice:
             while True:
                 delta = self._read(answer, arrived[start : start + size])
                 if delta.finish:
+                    delta.stop_string = answer.stop_string
                     self.stream.close()  # Close before yielding, so a slow client cannot keep a worker busy.
                     yield delta
                     return

@@ -61,9 +61,10 @@ class Generation:
 
     def usage(self) -> Usage:
         """Counts the tokens so far. Each prompt counts once, whatever `n` is."""
-        prompt = completion = cached = 0
+        prompt = completion = cached = reasoning = 0
         for choice in self._choices:
             completion += choice.token_count
+            reasoning += choice.reasoning_tokens
             if choice.leader is None:
                 prompt += len(choice.prompt.ids)
                 cached += choice.stream.cached_tokens
@@ -72,6 +73,7 @@ class Generation:
             completion_tokens=completion,
             total_tokens=prompt + completion,
             cached_tokens=cached,
+            reasoning_tokens=reasoning,
         )
 
 

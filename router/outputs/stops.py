@@ -10,17 +10,17 @@ class StopMatcher:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, piece: str) -> str:
         """Returns the text now known to precede any stop string. Do not call it once `matched`."""
         text = self._held + piece
         if self._initials.isdisjoint(text):
             return text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.matched = True
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.matched = min(found)
             self._held = ""
-            return text[: min(starts)]
+            return text[:start]
         safe = self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]

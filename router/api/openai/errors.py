@@ -40,7 +40,8 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     message = str(error) if isinstance(error, errors.BatonError) else "internal error; see the server's log"
     field = error.field if isinstance(error, errors.InvalidRequest) else None
-    return status, error_body(status, message, _CODES[status], field)
+    code = "context_length_exceeded" if isinstance(error, errors.ContextExceeded) else _CODES[status]
+    return status, error_body(status, message, code, field)
 
 
 def error_body(status: int, message: str, code: str, field: str | None = None) -> Json:

@@ -97,7 +97,7 @@ async def test_the_tighter_length_limit_applies_and_is_named(kv_tokens, limit, n
     assert (await accepted(backend)).max_tokens == room
     assert (await accepted(backend, max_tokens=room)).max_tokens == room
     assert (await accepted(backend, max_tokens=room + 1, clamp_max_tokens=True)).max_tokens == room
-    with pytest.raises(InvalidRequest, match=f"room for {room}.*{named}.* {limit} tokens"):
+    with pytest.raises(InvalidRequest, match=f"length is {limit} tokens.*{named}.*room for {room}"):
         await accepted(backend, max_tokens=room + 1)
 
 
