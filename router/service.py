@@ -12,7 +12,7 @@ from dataclasses import replace
 from cluster.config.settings import Settings, is_valid_api_key
 from cluster.errors import NotFound, Overloaded, SetupError, Unavailable
 from cluster.model.generation import SamplingDefaults, read_eos_ids, read_sampling_defaults
-from cluster.model.hub import fetch_model
+from cluster.model.hub import fetch_model, fetch_tokenizer
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from router.backend import Backend, TokenStream
@@ -48,11 +48,13 @@ class Service:
         max_model_len: int,
         api_key: str | None,
         max_queue: int = Settings.max_queue,
+        model_aliases: Sequence[str] = (),
     ) -> None:
         if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
         self.model_name = model_name
+        self._model_aliases = model_aliases
         self.api_key = api_key  # Each protocol checks it, with `router.api.auth`.
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
@@ -65,7 +67,7 @@ class Service:
         self.token_bytes = self._tokenizer.full_spellings
 
     def check_model(self, name: str) -> None:
-        if name != self.model_name:
+        if name != self.model_name and name not in self._model_aliases:
             raise NotFound(f"no model {validation.quoted(name)} is served here, only {self.model_name!r}")
 
     def length_limit(self) -> LengthLimit:
@@ -193,17 +195,22 @@ def build_service(backend: Backend, settings: Settings) -> Service:
     """Blocks while the model's small files are fetched and its tokenizer loads."""
     folder = fetch_model(settings.model, weights=False)
     template = read_template(settings.chat_template) if settings.chat_template else None
-    exported = export_model(folder)
+    tokenizer = fetch_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    exported = export_model(folder, tokenizer)
+    eos_ids = read_eos_ids(folder, exported["eos_token_id"])
+    if tokenizer:  # Its chat template ends a turn with its own token.
+        eos_ids |= read_eos_ids(tokenizer, exported["tokenizer_eos_id"])
     return Service(
         backend,
         model_name=settings.model_name,
         tokenizer=ModelTokenizer(exported, template),
         defaults=read_sampling_defaults(folder),
         vocab_size=exported["vocab_size"],
-        eos_ids=read_eos_ids(folder, exported["eos_token_id"]),
+        eos_ids=eos_ids,
         max_model_len=settings.context_limit(exported["max_position_embeddings"]),
         api_key=settings.api_key,
         max_queue=settings.max_queue,
+        model_aliases=settings.model_aliases,
     )
 
 

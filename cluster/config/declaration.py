@@ -15,7 +15,8 @@ class Range:
     wanted: str = ""  # completes the error "--flag must be ..."; a `Literal` type lists its own choices
     least: float | None = None
     most: float | None = None
-    pattern: str | None = None
+    pattern: str | None = None  # for a list, what each item must match
+    suffixes: bool = False  # whether `32k` and `32K` are numbers
 
 
 def text(metavar: str) -> Range:
@@ -23,12 +24,19 @@ def text(metavar: str) -> Range:
 
 
 COUNT = Range("N", "a whole number from 1 up", least=1)
+TOKENS = Range("N", "a whole number from 1 up, such as 32000, 32k or 32K (32,768)", least=1, suffixes=True)
 SECONDS = Range("S", "from 0 to 3600 seconds", least=0, most=3600)
 SHARE = Range("X", "from 0.01 to 1", least=0.01, most=1)
 PORT = Range("PORT", "a whole number, at least 1 and at most 65535", least=1, most=65535)
 SWITCH = Range("", "true or false")
 POOL_SIZE = Range("N|MIN:MAX", f"a whole number from 1 to {MAX_POOL_SIZE}, or MIN:MAX such as 0:4")
 API_KEY = Range("KEY", "printable ASCII with no spaces (in a file, quote it)", pattern=API_KEY_PATTERN)
+NAMES = Range("NAMES", "a list of names", pattern=r"(?s).")
+ORIGINS = Range(
+    "ORIGINS",
+    "* or a list of origins as a browser sends them, such as https://app.example.com:3000, with no path",
+    pattern=r"^(\*|null|[a-z][a-z0-9+.-]*://[^\s/*A-Z]+)$",
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Declaration:
     panel: str  # the section of `--help`
     help: str
     chosen: str | None = None  # for `--help`: what Baton chooses when the default is None
-    aliases: tuple[str, ...] = ()  # names from earlier releases, which keep working as flags and as keys
+    aliases: tuple[str, ...] = ()  # earlier names and vLLM's, which work as flags and as keys
     envvar: str | None = None  # supplies the value when no flag or argument of `deploy.app:build` does
     secret: bool = False  # kept out of `repr` and of error messages
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from cluster.config.parsing import canonical_keys
+from cluster.config.parsing import canonical_keys, key_spelling
 from cluster.config.settings import DECLARATIONS
 from cluster.errors import SetupError
 
@@ -24,9 +24,9 @@ def read_config(path: Path) -> dict[str, object]:
         raise SetupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold lines such as `decode: 2`")
-    version = values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise SetupError(f"{path} has format_version {version!r}; this release reads {FORMAT_VERSION}")
+    for key in [key for key in values if key_spelling(key) == "format_version"]:
+        if str(version := values.pop(key)).removesuffix(".0") != str(FORMAT_VERSION):
+            raise SetupError(f"{path} has format_version {version!r}; this release reads {FORMAT_VERSION}")
     return canonical_keys(values)
 
 
@@ -40,7 +40,7 @@ class _ConfigLoader(yaml.SafeLoader):
             if name in seen:
                 raise yaml.YAMLError(f"line {line} repeats the key {name!r}")
             # YAML reads an API key that starts with "#" as a comment, which would leave the cluster open.
-            if kind == "null" and name.replace("-", "_") in _SECRETS:
+            if kind == "null" and key_spelling(name) in _SECRETS:
                 raise yaml.YAMLError(f"line {line} has an empty {name}: quote the key, or remove the line")
             seen.add(name)
             if kind == "timestamp" or (kind == "int" and not re.fullmatch(r"0|-?[1-9][\d_]*", value.value)):

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationError, Validat
 
 from cluster.config.declaration import POOL_SIZE, Declaration
 from cluster.config.settings import DECLARATIONS, Settings, flag, parse_bounds
+from cluster.config.spellings import usual_spelling
+from cluster.config.vllm import VLLM_SETTINGS, names_checkpoint_format, pass_over
 from cluster.errors import SetupError
 
 _FIELD_NAMES = {key: name for name, declared in DECLARATIONS.items() for key in (name, *declared.aliases)}
@@ -16,8 +18,11 @@ _FIELD_NAMES = {key: name for name, declared in DECLARATIONS.items() for key in 
 def parse_settings(values: Mapping[str, object]) -> Settings:
     """Keys are flag names, with hyphens or underscores. A value of None leaves the default."""
     given = canonical_keys(values)
+    usual = {name: usual_spelling(name, DECLARATIONS[name], value) for name, value in given.items()}
+    if names_checkpoint_format(usual.get("quantization")):
+        del usual["quantization"]
     try:
-        checked = _CheckedSettings.model_validate(given)
+        checked = _CheckedSettings.model_validate(usual)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
     else:
@@ -29,12 +34,21 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
 
 
 def canonical_keys(values: Mapping[str, object]) -> dict[str, object]:
-    """Renames each key to its field of `Settings`, and drops the values that are None."""
+    """Renames each key to its field of `Settings`, and drops the values that are None.
+
+    vLLM's settings that Baton lacks are dropped with a warning, or refused.
+    """
     result: dict[str, object] = {}
     keys_used: dict[str, str] = {}
     for key, value in values.items():
-        spelling = str(key).replace("-", "_")
+        spelling = key_spelling(key)
+        if spelling.startswith("no_") and value is True:  # vLLM's files turn a switch off in this way.
+            spelling, value = spelling.removeprefix("no_"), False
         name = _FIELD_NAMES.get(spelling)
+        if name is None and spelling in VLLM_SETTINGS:
+            if value is not None:
+                pass_over(spelling, value)
+            continue
         if name is None:
             close = difflib.get_close_matches(spelling, _FIELD_NAMES, n=1)
             advice = f"; did you mean {_FIELD_NAMES[close[0]]!r}?" if close else ""
@@ -43,7 +57,13 @@ def canonical_keys(values: Mapping[str, object]) -> dict[str, object]:
             raise SetupError(f"the setting {name!r} is given twice, as {keys_used[name]!r} and as {key!r}")
         if value is not None:
             result[name], keys_used[name] = value, key
+    if isinstance(names := result.get("served_model_name"), list) and names and "model_aliases" not in result:
+        result |= {"served_model_name": names[0], "model_aliases": names[1:]}
     return result
+
+
+def key_spelling(key: object) -> str:
+    return str(key).lower().replace("-", "_")
 
 
 def _wanted(declared: Declaration) -> str:
@@ -60,6 +80,8 @@ def _pydantic_field(declared: Declaration) -> Any:  # noqa: ANN401
     limits = declared.range
     if limits is POOL_SIZE:
         return Annotated[declared.type, AfterValidator(_check_pool_size)], declared.default
+    if get_origin(declared.type) is tuple:
+        return tuple[Annotated[str, Field(pattern=limits.pattern)], ...], declared.default
     return declared.type, Field(declared.default, ge=limits.least, le=limits.most, pattern=limits.pattern)
 
 

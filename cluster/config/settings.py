@@ -14,11 +14,14 @@ from cluster.config.declaration import (
     API_KEY_PATTERN,
     COUNT,
     MAX_POOL_SIZE,
+    NAMES,
+    ORIGINS,
     POOL_SIZE,
     PORT,
     SECONDS,
     SHARE,
     SWITCH,
+    TOKENS,
     Declaration,
     Range,
     setting,
@@ -32,7 +35,9 @@ Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_SIZE = 16
 HOST_CACHE_BYTES = 1 << 30
-KV_TOKENS = Range("N", f"a whole number of tokens, at least one page of {PAGE_SIZE}", least=PAGE_SIZE)
+KV_TOKENS = Range(
+    "N", f"a whole number of tokens, at least one page of {PAGE_SIZE}", least=PAGE_SIZE, suffixes=True
+)
 
 
 class Bounds(NamedTuple):
@@ -61,7 +66,9 @@ class Settings:
     scale_down_delay: float = setting(
         60.0, SECONDS, "Pools", "How long a pool has a spare worker before it shrinks."
     )
-    tp: int = setting(1, COUNT, "Pools", "Tensor-parallel ranks in a worker.")
+    tp: int = setting(
+        1, COUNT, "Pools", "Tensor-parallel ranks in a worker.", aliases=("tensor_parallel_size",)
+    )
     prefill_tp: int | None = setting(None, COUNT, "Pools", "--tp for the prefill pool alone.")
     decode_tp: int | None = setting(None, COUNT, "Pools", "--tp for the decode pool alone.")
     disaggregate: Literal["auto", "always"] = setting(
@@ -117,17 +124,24 @@ class Settings:
     threads: int | None = setting(
         None, COUNT, "Engine", "CPU threads in a rank.", chosen="its share of the cores"
     )
-    max_model_len: int | None = setting(None, COUNT, "Engine", "The context limit.", chosen="the model's")
+    max_model_len: int | None = setting(None, TOKENS, "Engine", "The context limit.", chosen="the model's")
     max_batch_size: int | None = setting(
-        None, COUNT, "Engine", "Sequences in a step.", chosen="CPU 64, GPU 256"
+        None, COUNT, "Engine", "Sequences in a step.", chosen="CPU 64, GPU 256", aliases=("max_num_seqs",)
     )
     max_step_tokens: int | None = setting(
-        None, COUNT, "Engine", "Tokens in a step, and so in a chunk of prefill.", chosen="CPU 256, GPU 2048"
+        None,
+        TOKENS,
+        "Engine",
+        "Tokens in a step, and so in a chunk of prefill.",
+        chosen="CPU 256, GPU 2048",
+        aliases=("max_num_batched_tokens",),
     )
     kv_tokens: int | None = setting(
         None, KV_TOKENS, "Engine", "The KV capacity of a worker.", chosen="from free memory"
     )
-    prefix_cache: bool = setting(True, SWITCH, "Engine", "Reuse the KV of repeated prefixes.")
+    prefix_cache: bool = setting(
+        True, SWITCH, "Engine", "Reuse the KV of repeated prefixes.", aliases=("enable_prefix_caching",)
+    )
     batching: Batching = setting(  # noqa: RUF009
         "continuous",
         Range("POLICY"),
@@ -137,18 +151,33 @@ class Settings:
     batch_wait: float | None = setting(None, SECONDS, "Engine", "How long a baseline waits to fill a batch.")
 
     host: str = setting("127.0.0.1", text("ADDRESS"), "API", "The address to listen on.")
-    http_port: int = setting(8000, PORT, "API", "The port of the OpenAI API, health and metrics.")
+    http_port: int = setting(
+        8000, PORT, "API", "The port of the HTTP APIs, health and metrics.", aliases=("port",)
+    )
     grpc_port: int = setting(9000, PORT, "API", "The port of the gRPC API.")
     api_key: str | None = setting(
         None, API_KEY, "API", "Require this key of clients.", envvar="BATON_API_KEY", secret=True
     )
-    tls_cert: str | None = setting(None, text("FILE"), "API", "Serve TLS with this PEM certificate chain.")
-    tls_key: str | None = setting(None, text("FILE"), "API", "The private key of --tls-cert.")
+    tls_cert: str | None = setting(
+        None, text("FILE"), "API", "Serve TLS with this PEM certificate chain.", aliases=("ssl_certfile",)
+    )
+    tls_key: str | None = setting(
+        None, text("FILE"), "API", "The private key of --tls-cert.", aliases=("ssl_keyfile",)
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (), ORIGINS, "API", "Web pages that may call the API (CORS): *, or origins with commas or as JSON."
+    )
+    tokenizer: str | None = setting(
+        None, text("NAME"), "API", "A Hugging Face id or a folder with the tokenizer.", chosen="the model's"
+    )
     chat_template: str | None = setting(
         None, text("FILE"), "API", "A Jinja chat template.", chosen="the model's"
     )
     served_model_name: str | None = setting(
         None, text("NAME"), "API", "The model name that clients use.", chosen="MODEL"
+    )
+    model_aliases: tuple[str, ...] = setting(
+        (), NAMES, "API", "More names that clients may use, with commas."
     )
     max_queue: int = setting(1024, COUNT, "API", "Waiting requests before new ones are refused.")
     worker_wait: float = setting(
@@ -175,7 +204,8 @@ class Settings:
     @classmethod
     def from_json(cls, text: str) -> Self:
         """Reads what `to_json` wrote. The values were checked when the user gave them."""
-        return cls(**json.loads(text))
+        values: dict = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+        return cls(**values)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -44,6 +44,18 @@ def fetch_model(model: str, *, weights: bool) -> Path:
     return folder
 
 
+def fetch_tokenizer(name: str) -> Path:
+    """The folder that holds the tokenizer `name`, which need not be a model."""
+    folder = Path(name).expanduser()
+    try:
+        folder = folder if folder.is_dir() else _download(name, DESCRIPTION_FILES)
+    except SetupError as error:
+        raise SetupError(str(error).replace("the model", "--tokenizer", 1)) from None
+    if not any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model")):
+        raise SetupError(f"--tokenizer {name} has no tokenizer.json")
+    return folder
+
+
 def _gguf_refusal(model: str) -> SetupError:
     return SetupError(
         f"{model} is in llama.cpp's GGUF format, which Baton cannot serve: "

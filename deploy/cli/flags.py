@@ -78,13 +78,15 @@ def _parameter(name: str, kind: type, option: object) -> inspect.Parameter:
 
 
 def _flag_type(declared: Declaration) -> type:
-    """Choices and pool sizes pass through as text, so that a flag and a file get the same error message."""
+    """Choices and sizes pass through as text, so that a flag and a file are read in the same way."""
+    if declared.range.suffixes:
+        return str
     return next((kind for kind in (bool, int, float) if declared.type in (kind, kind | None)), str)
 
 
 def _help(declared: Declaration) -> str:
     match declared.default:
-        case None:
+        case None | ():
             default = declared.chosen
         case bool(on):
             default = "on" if on else "off"

@@ -8,6 +8,7 @@ from typer.core import TyperGroup
 
 from cluster.errors import BatonError
 from deploy.cli import admin, batch, client, fit, load, plan, serve, simulate, soak
+from deploy.cli.vllm_arguments import AcceptsVllmArguments
 from loadgen.errors import LoadError
 
 
@@ -26,7 +27,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve.serve)
+app.command(cls=AcceptsVllmArguments)(serve.serve)
 app.command()(client.generate)
 app.command()(client.chat)
 app.command()(admin.status)

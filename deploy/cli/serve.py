@@ -19,6 +19,10 @@ def serve(settings: Settings) -> None:
     from deploy.local.announcer import Announcer
 
     announcer = Announcer(settings)
+    if os.environ.get("VLLM_API_KEY") and not settings.api_key:
+        announcer.warn(
+            "VLLM_API_KEY has no effect, so clients need no key. Set BATON_API_KEY to require one."
+        )
     # Exit at once for now: nothing needs cleaning up yet, and an orderly exit would wait for a download.
     on_stop_signals(lambda *_: os._exit(0))
     with suppress(KeyboardInterrupt, SystemExit):  # Ray's own SIGTERM handler raises SystemExit.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cluster.config.settings import Settings, flag
 from cluster.errors import SetupError
-from cluster.model.hub import fetch_model
+from cluster.model.hub import fetch_model, fetch_tokenizer
 from cluster.rpc import host_of
 from deploy.model_check import check_model
 from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
@@ -28,6 +28,8 @@ def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, 
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus)
     check_model(settings, in_host_memory=not devices.cuda)
+    if settings.tokenizer:
+        settings = replace(settings, tokenizer=str(fetch_tokenizer(settings.tokenizer).resolve()))
     folder = fetch_model(settings.model, weights=True).resolve()
     return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
 
@@ -40,6 +42,10 @@ def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
     _check_reachable(ray_address)
     settings = _check_for_any_cluster(settings)
     check_model(settings, in_host_memory=False)
+    if settings.tokenizer:
+        fetch_tokenizer(settings.tokenizer)
+        if Path(folder := _absolute(settings.tokenizer)).is_dir():
+            settings = replace(settings, tokenizer=folder)
     if Path(folder := _absolute(settings.model)).is_dir():
         return replace(settings, model=folder, served_model_name=settings.model_name)
     return settings

@@ -47,7 +47,7 @@ def test_every_flag_is_in_the_table_of_the_docs():
 def test_the_help_gives_defaults_and_aliases():
     helps = {parameter.name: parameter.help for parameter in SERVE.params}
     assert helps["scale_down_delay"].endswith("Default: 60.")
-    assert helps["prefix_cache"].endswith("Default: on.")
+    assert helps["prefix_cache"].endswith("Default: on. Also spelt --enable-prefix-caching.")
     assert helps["local_prefill_tokens"].endswith("Default: CPU 32, GPU 256. Also spelt --assist-tokens.")
     assert "Default" not in helps["colocated"]
 

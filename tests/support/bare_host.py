@@ -124,9 +124,9 @@ def fork_the_ranks():
 
 
 @cache
-def export_here(folder):
+def export_here(folder, tokenizer=None):
     """A router starts a new interpreter for this, to keep out libraries that this process has already."""
-    return json.loads(describe_model(str(folder)))
+    return json.loads(describe_model(str(folder), tokenizer and str(tokenizer)))
 
 
 async def serve_calls(connection):

@@ -121,7 +121,9 @@ class AssembledRank:
         folder, spec = self._runner.options.folder, self._runner.spec
         scheduler = build_scheduler(self._settings, self._limits)
         eos_ids = read_eos_ids(folder, spec.config.eos_token_id)
-        processors = LogitsProcessorFactory(folder, spec.vocab_size, eos_ids)
+        processors = LogitsProcessorFactory(
+            Path(self._settings.tokenizer or folder), spec.vocab_size, eos_ids
+        )
         return Engine(scheduler, self._executor, inbox, spec.vocab_size, processors.build)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ray.serve.handle import DeploymentHandle
 
 from cluster.config.settings import Settings
-from cluster.model.hub import fetch_model
+from cluster.model.hub import fetch_model, fetch_tokenizer
 from cluster.timeouts import LEAVING_GRACE_S
 from deploy.ray.devices import Devices
 from deploy.ray.replicas.node import control_client, place_worker
@@ -25,6 +25,9 @@ class WorkerReplica:
         if placement.devices[0] != "cpu":
             await asyncio.to_thread(require_gpus)
         folder = await asyncio.to_thread(fetch_model, settings.model, weights=True)
+        if settings.tokenizer:
+            tokenizer = await asyncio.to_thread(fetch_tokenizer, settings.tokenizer)
+            settings = replace(settings, tokenizer=str(tokenizer))
         self._supervisor = Supervisor(
             role, replace(settings, model=str(folder), api_key=None), placement, control_client(control_plane)
         )

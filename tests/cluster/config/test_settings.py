@@ -39,7 +39,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("decode: 0", "--decode must be"),
         ("tp: true", "--tp must be"),
         ("dtype: int8", "--dtype must be auto or float32"),
-        ("quantization: awq", "--quantization must be fp8, int8 or int4"),
+        ("quantization: gguf", "--quantization must be fp8, int8 or int4"),
         ("disaggregate: never", "--disaggregate must be auto or always"),
         ("colocated: 1\nprefill: 2", "cannot go with --prefill"),
         ("batching: static", "add --colocated 1"),
@@ -53,7 +53,19 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ("asist_tokens: 8", "did you mean 'local_prefill_tokens'"),
         ("decode: 1.5", "--decode must be a whole number"),
         ("decode: true", "--decode must be a whole number"),
-        ("tp: '2'", "--tp must be a whole number from 1 up, not '2'"),
+        ("tp: two", "--tp must be a whole number from 1 up, not 'two'"),
+        ("tp: 2k", "--tp must be a whole number from 1 up, not '2k'"),
+        ("tp: 010", "not '010'"),
+        ("max_model_len: 32kb", "such as 32000, 32k or 32K"),
+        ("max_model_len: 1.0001k", "not '1.0001k'"),
+        ("max_model_len: '32.000'", "not '32.000'"),
+        ("worker_wait: 'nan'", "--worker-wait must be from 0 to 3600 seconds"),
+        ("API-KEY: #abc", "line 1 has an empty API-KEY"),
+        ("allowed_origins: app.example.com", "--allowed-origins must be . or a list of origins"),
+        ("allowed_origins: [https://app.example.com/]", "with no path"),
+        ("allowed_origins: '[*]'", "--allowed-origins must be"),
+        ("no_prefix_cache: false", "unknown setting"),
+        ("format_version: '2'", "this release reads 1"),
         ("tp: 2.0", "--tp must be a whole number"),
         ("threads: 0", "--threads must be a whole number from 1 up, not 0"),
         ("worker_wait: 3601", "--worker-wait must be from 0 to 3600 seconds"),
@@ -72,6 +84,34 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
 def test_a_bad_setting_is_named(tmp_path, text, cause):
     with pytest.raises(SetupError, match=cause):
         from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('format_version: "1"', {}),
+        ("Format-Version: 1.0", {}),
+        ("device: CPU", {"device": "cpu"}),
+        ("Quantization: FP8\ndtype: BF16", {"quantization": "fp8", "dtype": "bfloat16"}),
+        (
+            "tp: '2'\nworker_wait: '0.5'\nprefix_cache: 'False'",
+            {"tp": 2, "worker_wait": 0.5, "prefix_cache": False},
+        ),
+        ("kv_tokens: 1M\nmax_model_len: 25.6k", {"kv_tokens": 2**20, "max_model_len": 25600}),
+        ("max_model_len: -1", {}),
+        ("model: Org/Half\nserved_model_name: '7'", {"model": "Org/Half", "served_model_name": "7"}),
+        (
+            "allowed_origins: [http://a.test, 'http://[::1]:3000']",
+            {"allowed_origins": ("http://a.test", "http://[::1]:3000")},
+        ),
+        (
+            "allowed_origins: http://a.test, https://b.test",
+            {"allowed_origins": ("http://a.test", "https://b.test")},
+        ),
+    ],
+)
+def test_case_and_quotes_do_not_change_a_value(tmp_path, text, expected):
+    assert from_file(tmp_path, text) == Settings(**expected)
 
 
 def test_pool_bounds_are_not_read_as_minutes_and_seconds(tmp_path):
@@ -105,7 +145,9 @@ def test_every_default_is_within_its_own_range():
 
 
 def test_a_rank_gets_the_same_settings_from_json():
-    settings = parse_settings({"decode": "1:4", "prefill": 2, "worker-wait": 3, "prefix_cache": False})
+    settings = parse_settings(
+        {"decode": "1:4", "prefill": 2, "worker-wait": 3, "prefix_cache": False, "allowed_origins": "*"}
+    )
     assert Settings.from_json(settings.to_json()) == settings
 
 
