@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Mapping
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 Json = dict[str, object]
 
@@ -16,6 +16,11 @@ EVENT_STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx would buffer the tokens.
 ]
+
+
+def route_path(scope: Scope) -> str:
+    """The request's path, without the prefix under which Serve's proxy mounts the app."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

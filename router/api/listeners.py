@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import grpc
 import uvicorn
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from starlette.types import ASGIApp
 
 from cluster import rpc
 from cluster.config.settings import Settings
@@ -28,6 +29,7 @@ BACKLOG = 2048
 # This outlasts the idle timeouts of clients and load balancers, so they never reuse a closing connection.
 KEEP_ALIVE_S = 75
 MAX_GRPC_CALLS = 65536
+MIN_PING_GAP_MS = 50  # gRPC's default drops a client that pings more often than every five minutes.
 UNTAKEN_CALL_S = 3600  # how long a gRPC call may wait for the event loop to accept it
 
 
@@ -61,7 +63,10 @@ class Listeners:
     async def from_settings(cls, service: Service, settings: Settings) -> Self:
         tls = Tls(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
         ports = settings.http_port, settings.grpc_port
-        return await cls.start(service, settings.host, *ports, tls=tls, shared=settings.routers > 1)
+        shared, origins = settings.routers > 1, settings.allowed_origins
+        return await cls.start(
+            service, settings.host, *ports, tls=tls, shared=shared, allowed_origins=origins
+        )
 
     @classmethod
     async def start(
@@ -73,6 +78,7 @@ class Listeners:
         *,
         tls: Tls | None = None,
         shared: bool = False,
+        allowed_origins: Sequence[str] = (),
     ) -> Self:
         """Opens both ports, or neither. Port 0 picks a free port.
 
@@ -90,7 +96,7 @@ class Listeners:
             grpc_port = _bind(grpc_server, address, grpc_port, tls)
             await grpc_server.start()
             undo.pop_all()
-        http_server = _HttpServer(service, tls)
+        http_server = _HttpServer(build_app(service, allowed_origins), tls)
         http_server.start(http_socket)
         return cls(http_port, grpc_port, http_server, grpc_server, health_servicer)
 
@@ -103,9 +109,9 @@ class Listeners:
 class _HttpServer(uvicorn.Server):
     """A uvicorn server that leaves the process's signal handlers and logging set-up alone."""
 
-    def __init__(self, service: Service, tls: Tls | None) -> None:
+    def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
-            build_app(service),
+            app,
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -178,6 +184,8 @@ def _grpc_server(service: Service, health_servicer: BackendHealthServicer, share
     options = [
         ("grpc.so_reuseport", int(shared)),
         ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", MIN_PING_GAP_MS),
         # grpc.aio accepts one call per loop iteration, and by default gRPC cancels calls that queue up.
         ("grpc.server_max_unrequested_time_in_server", UNTAKEN_CALL_S),
         ("grpc.server.max_pending_requests", MAX_GRPC_CALLS),

@@ -51,6 +51,7 @@ class RouterReplica:
         log_with_serve("baton")
         log_with_serve("router")
         control = control_client(control_plane)
+        self._allowed_origins = settings.allowed_origins
         try:
             if not model_checked:
                 await asyncio.to_thread(check_model, settings, in_host_memory=False)
@@ -64,7 +65,7 @@ class RouterReplica:
         gc.freeze()  # A full collection over Ray's objects would pause every stream.
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return build_app(self._service)
+        return build_app(self._service, self._allowed_origins)
 
     async def Generate(
         self, request: GenerateRequest, grpc_context: RayServegRPCContext

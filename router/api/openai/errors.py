@@ -23,7 +23,7 @@ _CODES = {
     500: "internal_error",
     503: "unavailable",
 }
-_HEADERS = {
+ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
     500: {"Connection": "close"},  # uvicorn closes the connection after a bug, so clients must not reuse it.
@@ -32,16 +32,22 @@ _HEADERS = {
 
 def error_response(error: Exception) -> Response:
     status, body = describe_error(error)
-    return json_response(body, status, _HEADERS.get(status))
+    return json_response(body, status, ERROR_HEADERS.get(status))
 
 
 def describe_error(error: Exception) -> tuple[int, Json]:
-    """Returns the status and body for a failure. The message of an unexpected exception is withheld."""
-    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-    message = str(error) if isinstance(error, errors.BatonError) else "internal error; see the server's log"
+    """Returns the status and body for a failure."""
+    status, message = status_and_message(error)
     field = error.field if isinstance(error, errors.InvalidRequest) else None
     code = "context_length_exceeded" if isinstance(error, errors.ContextExceeded) else _CODES[status]
     return status, error_body(status, message, code, field)
+
+
+def status_and_message(error: Exception) -> tuple[int, str]:
+    """The message of an unexpected exception is withheld."""
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    message = str(error) if isinstance(error, errors.BatonError) else "internal error; see the server's log"
+    return status, message
 
 
 def error_body(status: int, message: str, code: str, field: str | None = None) -> Json:

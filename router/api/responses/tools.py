@@ -1,0 +1,160 @@
+"""A request's tools. The model sees each as a function: a custom tool has one argument, `input`."""
+
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+
+import orjson
+import pydantic_core
+from pydantic import PlainValidator
+
+from router.api.asgi import Json
+from router.api.blocks.fields import by_type, one_of
+from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most
+from router.inputs.conversation import ToolChoice, ToolDefinition
+from router.inputs.validation import MAX_TOOLS
+
+_NOT_HOSTED = "Baton runs no tools of its own, so leave this one out"
+
+
+class _ToolParam(JsonModel):
+    type: str
+    name: str
+    description: str = ""
+    defer_loading: Ignored = None
+    allowed_callers: Ignored = None
+
+    def echo(self) -> Json:
+        return {"type": self.type, "name": self.name, "description": self.description}
+
+
+class FunctionToolParam(_ToolParam):
+    parameters: ObjectText = ""
+    strict: bool = False
+    output_schema: Ignored = None
+
+    def to_definition(self, name: str) -> ToolDefinition:
+        return ToolDefinition(name, self.description, self.parameters, self.strict)
+
+    def echo(self) -> Json:
+        return super().echo() | {
+            "parameters": orjson.Fragment(self.parameters or "null"),
+            "strict": self.strict,
+        }
+
+
+class FreeTextParam(JsonModel):
+    type: str = "text"
+
+
+class GrammarParam(JsonModel):
+    type: str
+    syntax: Annotated[str, one_of("lark", "regex")]
+    definition: str
+
+
+class CustomToolParam(_ToolParam):
+    format: Annotated[
+        FreeTextParam | GrammarParam, by_type({"text": FreeTextParam, "grammar": GrammarParam})
+    ] = FreeTextParam()
+
+    def to_definition(self, name: str) -> ToolDefinition:
+        """A regex becomes the argument's pattern. A Lark grammar is shown, but not enforced."""
+        argument = {"type": "string"}
+        if isinstance(self.format, GrammarParam) and self.format.syntax == "regex":
+            argument["pattern"] = f"^(?:{self.format.definition.removeprefix('^').removesuffix('$')})$"
+        elif isinstance(self.format, GrammarParam):
+            argument["description"] = f"Text in this Lark grammar:\n{self.format.definition}"
+        schema = {"type": "object", "properties": {"input": argument}, "required": ["input"]}
+        return ToolDefinition(name, self.description, orjson.dumps(schema).decode(), "pattern" in argument)
+
+    def echo(self) -> Json:
+        return super().echo() | {"format": self.format.model_dump()}
+
+
+_CALLABLE: dict[str, type[JsonModel]] = {"function": FunctionToolParam, "custom": CustomToolParam}
+CallableTool = Annotated[FunctionToolParam | CustomToolParam, by_type(_CALLABLE, advice=_NOT_HOSTED)]
+
+
+class NamespaceParam(_ToolParam):
+    tools: Annotated[Array[CallableTool], at_most(MAX_TOOLS)]
+
+    def echo(self) -> Json:
+        return super().echo() | {"tools": [tool.echo() for tool in self.tools]}
+
+
+Tool = Annotated[
+    FunctionToolParam | CustomToolParam | NamespaceParam,
+    by_type(_CALLABLE | {"namespace": NamespaceParam}, advice=_NOT_HOSTED),
+]
+
+
+class OfferedTool(NamedTuple):
+    namespace: str | None
+    param: FunctionToolParam | CustomToolParam
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.namespace, self.param.name)
+
+
+def flattened(tools: list[Tool]) -> list[OfferedTool]:
+    offered = []
+    for tool in tools:
+        if isinstance(tool, NamespaceParam):
+            offered += [OfferedTool(tool.name, member) for member in tool.tools]
+        else:
+            offered.append(OfferedTool(None, tool))
+    return offered
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """The name that the model sees. Some models' call formats give a dot a meaning of its own."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def custom_arguments(text: str) -> str:
+    return orjson.dumps({"input": text}).decode()
+
+
+def custom_input(arguments: str) -> str:
+    """If the model wrote anything but one string, the client gets the arguments as they are."""
+    with suppress(ValueError):
+        value = pydantic_core.from_json(arguments)
+        if isinstance(value, dict) and len(value) == 1 and isinstance(text := value.popitem()[1], str):
+            return text
+    return arguments
+
+
+class NamedToolParam(JsonModel):
+    type: str
+    name: str
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.namespace, self.name)
+
+
+_NAMED: dict[str, type[JsonModel]] = {"function": NamedToolParam, "custom": NamedToolParam}
+
+
+class AllowedToolsParam(JsonModel):
+    type: str
+    mode: Annotated[str, one_of("auto", "required")] = "auto"
+    tools: Annotated[
+        Array[Annotated[NamedToolParam, by_type(_NAMED, advice=_NOT_HOSTED)]], at_most(MAX_TOOLS)
+    ]
+
+
+_read_choice_object = by_type(_NAMED | {"allowed_tools": AllowedToolsParam}, advice=_NOT_HOSTED).func
+
+
+def _read_choice(choice: object) -> object:
+    if isinstance(choice, dict):
+        return _read_choice_object(choice)  # type: ignore[call-arg]
+    if choice in list(ToolChoice):
+        return ToolChoice(str(choice))
+    raise ValueError('must be "none", "auto", "required" or an object that names tools')
+
+
+ToolChoiceParam = Annotated[ToolChoice | NamedToolParam | AllowedToolsParam, PlainValidator(_read_choice)]
