@@ -68,7 +68,7 @@ def batch(
                 say(f"Resuming after {journal.count:,} of {source.count:,} rows")
             with ExitStack() as stack:
                 if not url and (serve_flags is not None or not _is_listening(DEFAULT_URL)):
-                    served = model or next(iter(source.models), DEFAULT_MODEL)
+                    served = model or source.usual_model or DEFAULT_MODEL
                     say(f"Starting a cluster of {served:.200} for this job")
                     url = stack.enter_context(_own_cluster([*flags, "--", served]))
                 options = Options(model, concurrency, patience)

@@ -62,7 +62,9 @@ class Job:
         if options.model:
             wanted, remedy = [options.model], "name one of those"
         else:
-            wanted, remedy = list(source.models), "--model replaces the name in every row"
+            # If any row can be answered, the job runs, and each row for another model is an error row.
+            wanted = [] if source.unnamed else list(source.models)
+            remedy = "--model replaces the name in every row"
         if not client.models:
             raise LoadError(f"{client.url}/v1/models lists no model: is that the cluster's HTTP port?")
         if wanted and set(wanted).isdisjoint(client.models):

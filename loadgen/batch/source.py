@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -48,18 +49,24 @@ class Source:
         with path.open("rb") as raw:
             self.sha256 = hashlib.file_digest(raw, "sha256").hexdigest()
         self.count = self.size = self.last_line = 0
-        self.models: dict[str, None] = {}  # the first few that it names, in order
+        self.models: Counter[str] = Counter()  # rows for each of the first few models that it names
+        self.unnamed = 0  # rows that name no model, which any cluster serves
         first, readable = None, False
         for row in self._parsed():
             self.count, self.size, self.last_line = self.count + 1, self.size + row.size, row.line
             first = first or row
             readable = readable or isinstance(row, Row) or row.code != UNREADABLE
-            model = row.body.get("model") if isinstance(row, Row) else None
-            if model and isinstance(model, str) and len(self.models) < MAX_MODELS_NOTED:
-                self.models[model] = None
+            if isinstance(row, Row):
+                self._note_model(row.body.get("model"))
         if not readable:
             why = f"line {first.line}: {first.message}" if isinstance(first, BadRow) else "it is empty"
             raise LoadError(f"{path} holds no requests: {why}. Each line should be {EXAMPLE}")
+
+    @property
+    def usual_model(self) -> str | None:
+        """The model that the most rows name, or None if more rows name none."""
+        model, rows = self.models.most_common(1)[0] if self.models else (None, 0)
+        return model if rows >= self.unnamed else None
 
     def rows(self) -> Iterator[Row | BadRow]:
         # With no name, the database is a temporary file, so the ids take no memory.
@@ -74,6 +81,12 @@ class Source:
                 message = f"line {first} already has the custom_id {row.custom_id!r:.200}"
                 # The error row has no custom_id, so a join on that id still finds the first line's answer.
                 yield BadRow(row.line, row.size, None, "duplicate_custom_id", message)
+
+    def _note_model(self, model: object) -> None:
+        if not model:
+            self.unnamed += 1
+        elif isinstance(model, str) and (model in self.models or len(self.models) < MAX_MODELS_NOTED):
+            self.models[model] += 1
 
     def _parsed(self) -> Iterator[Row | BadRow]:
         self._file.seek(0)

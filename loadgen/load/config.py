@@ -28,7 +28,7 @@ NEEDS = {
     "time_scale": ("rate", "trace"),
     "duration": ("rate", "trace", "sweep"),
     "prefixes": ("prefix_tokens",),
-    "think_time": ("turns",),
+    "think_time": ("turns", "prompts"),
     "sweep_steps": ("sweep",),
 }
 
@@ -65,8 +65,8 @@ class ServerConfig:
 class WorkloadConfig:
     """What to send, when to send it, and the latency targets. Nothing here depends on a server."""
 
-    trace: Path | None = setting(None, WHAT, "Replay an Azure CSV or a Mooncake JSONL trace.")  # noqa: RUF009
-    prompts: Path | None = setting(None, WHAT, "A JSONL file of `prompt` or `messages`.")  # noqa: RUF009
+    trace: Path | None = setting(None, WHAT, "Replay an Azure, BurstGPT or Mooncake trace.")  # noqa: RUF009
+    prompts: Path | None = setting(None, WHAT, "Prompts, ShareGPT or Spec-Bench, in JSON.")  # noqa: RUF009
     requests: int | None = setting(None, WHAT, "How many. Default: 48, or the whole file.")
     prompt_tokens: str = setting(
         CHAT_PROMPT_TOKENS, WHAT, "N, uniform:LOW,HIGH or lognormal:MEDIAN,SIGMA,CAP.", parse=_length

@@ -13,9 +13,10 @@ from loadgen.load.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
 from loadgen.load.driver import Run, run_workload
 from loadgen.load.summary import Spread, Summary, Targets, spread, summarise
 from loadgen.workload.arrivals import arrival_times
-from loadgen.workload.files import read_prompts, read_trace
+from loadgen.workload.files import read_trace
 from loadgen.workload.lengths import CHAT_REQUESTS
 from loadgen.workload.plan import Workload, chat_workload
+from loadgen.workload.prompts import read_prompts
 from loadgen.workload.text import Writer
 from loadgen.workload.tokens import TokenCounter
 
@@ -74,8 +75,8 @@ def plan(config: WorkloadConfig, counter: TokenCounter, context: int | None, edi
             read_trace(config.trace, count, config.length_scale), Writer(counter), config.seed
         )
     elif config.prompts:
-        prompts = read_prompts(config.prompts, counter, config.output_tokens, config.seed)
-        workload = Workload(list(islice(cycle(prompts), count or len(prompts))), Writer(counter), config.seed)
+        prompts = read_prompts(config.prompts, counter, config.output_tokens, config.seed, count)
+        workload = Workload(prompts, Writer(counter), config.seed)
     else:
         workload = chat_workload(
             counter,
@@ -145,7 +146,8 @@ def workload_notes(config: WorkloadConfig, workload: Workload, context: int | No
         notes.append("The context limit is unknown, so no row was shortened: --max-model-len sets it.")
     if config.trace and (config.requests or 0) > len(turns) + workload.skipped:
         notes.append(f"The trace has only {len(turns) + workload.skipped:,} rows.")
-    if config.prompts and (repeats := len(turns) - len({turn.verbatim for turn in turns})):
+    openings = [conversation.turns[0].verbatim for conversation in workload.conversations]
+    if config.prompts and (repeats := len(openings) - len(set(openings))):
         notes.append(f"{repeats:,} prompts repeat an earlier one, which a prefix cache serves quickly.")
     if config.prompts and workload.edition:
         notes.append("Each step put a new sentence before the file's prompts, to defeat the prefix cache.")

@@ -80,7 +80,9 @@ class Workload:
             else:
                 prompt = (Message(prompt[0].role, f"{opening}\n{prompt[0].content}"), *prompt[1:])
         if self.chat and isinstance(prompt, str):
-            prompt = (*history, Message("user", prompt))
+            prompt = (Message("user", prompt),)
+        if not isinstance(prompt, str):
+            prompt = (*history, *prompt)
         return Request(prompt, turn.output_tokens, self.ignore_eos)
 
     def arriving_at(self, times: list[float]) -> "Workload":
@@ -97,7 +99,7 @@ class Workload:
                     room -= OPENING_TOKENS
                 if isinstance(turn.verbatim, tuple):
                     room -= TURN_TEMPLATE_TOKENS * (len(turn.verbatim) // 2)
-                    room -= 0 if self.chat else CHAT_TEMPLATE_TOKENS
+                    room -= 0 if self.chat or turns else CHAT_TEMPLATE_TOKENS
                 if turn.prompt_tokens + turn.output_tokens > room:
                     if turns or turn.verbatim is not None or room < 4:
                         break

@@ -75,6 +75,23 @@ async def test_a_file_for_another_model_needs_its_name_replaced(run):
     assert_answered(await run(lines, model="mock"), 1)
 
 
+@pytest.mark.parametrize("odd", [0, 99])
+async def test_one_row_for_another_model_among_rows_that_name_none_is_one_error_row(run, odd):
+    rows = await run([request(number, model="gpt-4o" if number == odd else None) for number in range(100)])
+    assert len(rows) == 100
+    assert [(row["line"], row["error"]["code"]) for row in rows if row["error"]] == [(odd + 1, "http_404")]
+
+
+@pytest.mark.parametrize(
+    ("named", "served"),
+    [(["a", None, None], None), (["a", "b", "b"], "b"), ([None, "a", "b"], "a"), ([None], None)],
+)
+def test_a_jobs_own_cluster_serves_what_most_rows_ask_for(tmp_path, named, served):
+    lines = [request(number, model=model) for number, model in enumerate(named)]
+    with open_source(write_lines(tmp_path / "in.jsonl", lines)) as source:
+        assert source.usual_model == served
+
+
 async def test_it_keeps_open_twice_what_the_cluster_runs(run, echo):
     echo.gate.clear()
     shown = []

@@ -94,6 +94,12 @@ def test_an_azure_trace_is_scaled_in_time_and_length(tmp_path, words):
         "\ufeff" + AZURE.replace(",", ";") + ";;\r\n\r\n",
         "Exported trace\n\n" + AZURE.replace(",", "\t").lower(),
         'Generated Tokens,note,context_tokens,Timestamp\n8,"a, b",5.0E+03,12.25\n40,, 400 ,10\n',
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,ChatGPT,400,40,440,Conversation log\n7.25,GPT-4,5000,8,5008,API log\n",
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens\n"
+        "19440110.0,,43,GPT-4,400,40\n19440112.25,s1,2,GPT-4,5000,8\n",
+        '[{"timestamp": 0, "input_length": 400, "output_length": 40},\n'
+        ' {"timestamp": 2250, "input_length": 5000, "output_length": 8}]',
     ],
 )
 def test_other_spellings_of_a_trace_read_the_same(tmp_path, variant):
@@ -145,6 +151,46 @@ def test_the_users_prompts_are_sent_as_they_are_or_left_out(tmp_path, words):
     assert steps[0] != steps[1] and all(step.endswith("é 漢\n🚀") for step in steps)
 
 
+def said(*pairs):
+    return {"conversations": [{"from": who, "value": text} for who, text in pairs]}
+
+
+SHAREGPT = [
+    said(("system", "Be brief"), ("human", "One"), ("gpt", "a b c"), ("user", "Two"), ("chatgpt", "d e")),
+    said(),
+    said(("gpt", "the end of an earlier part"), ("human", "Three"), ("gpt", "f \ud83d")),
+]
+
+
+@pytest.mark.parametrize("content", [json.dumps(SHAREGPT), json.dumps(SHAREGPT, indent=2), SHAREGPT])
+def test_sharegpt_chats_are_replayed_turn_by_turn_with_their_recorded_lengths(tmp_path, words, content):
+    path = write(tmp_path, content)
+    workload = plan(LoadConfig(prompts=path, think_time=1), words, 4096)
+    assert [[turn.output_tokens for turn in each.turns] for each in workload.conversations] == [[3, 2], [2]]
+    first, second, third = workload.turns
+    history = (*workload.request(first).prompt, ("assistant", "Yes"))
+    assert workload.request(second, history).prompt == (
+        ("system", "Be brief"),
+        ("user", "One"),
+        ("assistant", "Yes"),
+        ("user", "Two"),
+    )
+    assert workload.request(third).prompt == (("user", "Three"),)
+    chosen = plan(LoadConfig(prompts=path, output_tokens="7", requests=4), words, None)
+    assert (chosen.prompts(), {turn.output_tokens for turn in chosen.turns}) == (
+        ["One", "Two", "Three", "One"],
+        {7},
+    )
+
+
+def test_spec_benchs_turns_and_text_parts_are_read(tmp_path, words):
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    rows = [{"question_id": 81, "turns": ["One", "Two"]}, {"messages": [{"role": "user", "content": parts}]}]
+    workload = plan(LoadConfig(prompts=write(tmp_path, rows)), words, None)
+    assert workload.prompts() == ["One", "Two", "Hello"]
+    assert [len(conversation.turns) for conversation in workload.conversations] == [2, 1]
+
+
 @pytest.mark.parametrize(
     ("option", "content", "message"),
     [
@@ -158,6 +204,18 @@ def test_the_users_prompts_are_sent_as_they_are_or_left_out(tmp_path, words):
         ("trace", "TIMESTAMP,ContextTokens\n0,1", "line 1: there is no column GeneratedTokens"),
         ("trace", '\n{"timestamp": 0, "input_length": -1}', "line 2: input_length is -1"),
         ("prompts", '{"prompt": "a"}\n{"prompt": ', "line 2: not one JSON object"),
+        ("trace", "Timestamp,Model,Request tokens\n0,a,1", "line 1: there is no column Response tokens"),
+        ("trace", SHAREGPT, "give the file to --prompts"),
+        ("prompts", '\n[\n\n{"prompt": "a"},\n{"prompt" "b"}]', "line 5: not one JSON array"),
+        ("prompts", '[{"prompt": "a"}, 3]', "item 2: expected one JSON object"),
+        ("prompts", '[{"conversations": [{"from": "human"}]}]', "item 1: each message needs"),
+        ("prompts", '[{"conversations": []}]', "holds no prompts"),
+        ("prompts", '{"turns": ["a", 1]}', "a list of texts"),
+        (
+            "prompts",
+            [{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}],
+            "only text parts",
+        ),
         ("prompts", '{"text": "a"}', 'line 1: give either "prompt"'),
         ("prompts", '{"prompt": "a", "max_tokens": 0}', "line 1: max_tokens is 0"),
     ],
