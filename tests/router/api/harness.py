@@ -119,9 +119,10 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(kind="byte_level", *, host="127.0.0.1", tls=None, **settings):
+async def serving(kind="byte_level", *, host="127.0.0.1", tls=None, allowed_origins=(), **settings):
     backend = FakeBackend()
-    listeners = await Listeners.start(make_service(backend, kind, **settings), host, 0, 0, tls=tls)
+    service = make_service(backend, kind, **settings)
+    listeners = await Listeners.start(service, host, 0, 0, tls=tls, allowed_origins=allowed_origins)
     host = f"[{host}]" if ":" in host else host
     try:
         async with (
