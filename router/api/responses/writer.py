@@ -45,7 +45,9 @@ class ResponseWriter(BlockWriter):
 
     def push(self, delta: Delta) -> bytes:
         if delta.logprobs:
-            self._new_logprobs += chat_columns(delta.logprobs, self._token_bytes)["content"]
+            has_stop_token = delta.finish is Finish.STOP and not delta.stop_string
+            tokens = delta.logprobs[:-1] if has_stop_token else delta.logprobs
+            self._new_logprobs += chat_columns(tokens, self._token_bytes)["content"]
         events = super().push(delta)
         if self._new_logprobs and not delta.text and (delta.reasoning or delta.calls):
             self._new_logprobs = []

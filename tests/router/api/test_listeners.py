@@ -4,10 +4,13 @@ import signal
 import socket
 
 import aiohttp
+import grpc
 import psutil
 import pytest
 
 from cluster.errors import SetupError
+from protos.inference_pb2 import GenerateRequest
+from protos.inference_pb2_grpc import InferenceStub
 from router.api.listeners import Listeners
 from tests.router.api.harness import PATIENCE_S, WAYS, Refused, serving
 from tests.support.fake_backend import HANG, FakeBackend
@@ -108,3 +111,19 @@ async def test_routers_share_their_ports_only_if_told_to():
     await first.stop(0)
     assert {("127.0.0.1", port) for port in ports} <= listening()
     await second.stop(0)
+
+
+async def test_a_grpc_client_may_send_keepalive_pings_while_it_waits_for_a_token(server):
+    server.backend.script = [[50], last_token := asyncio.Event(), [EOS]]
+    options = {
+        "grpc.keepalive_time_ms": 100,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.enable_http_proxy": 0,
+    }
+    async with grpc.aio.insecure_channel(
+        f"127.0.0.1:{server.listeners.grpc_port}", [*options.items()]
+    ) as channel:
+        call = InferenceStub(channel).Complete(GenerateRequest(prompt="a"))
+        await asyncio.sleep(1)  # By default, the server hangs up at the third ping.
+        last_token.set()
+        assert (await call).usage.completion_tokens == 2
