@@ -15,6 +15,8 @@ from loadgen.workload.tokens import TokenCounter
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "turns")
 USER_NAMES = ("human", "user")
+MODEL_NAMES = ("gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call")
+TOOL_NAMES = ("tool", "function", "observation")
 
 
 class _Asked(NamedTuple):
@@ -103,11 +105,13 @@ def _chat_turns(messages: list[object]) -> list[_Asked]:
     """Each message of the user is a turn. The server's own answers replace the recorded ones."""
     turns: list[_Asked] = []
     system: tuple[Message, ...] = ()
-    for role, text in map(_message, messages):
-        if role.lower() in USER_NAMES:
+    for name, text in map(_message, messages):
+        if (role := name.strip().lower()) in USER_NAMES:
             turns += [_Asked((*(() if turns else system), Message("user", text)))] if text.strip() else []
-        elif role.lower() == "system":
+        elif role == "system":
             system = (Message("system", text),) if text.strip() else ()
-        elif turns and not turns[-1].recorded_answer:
+        elif role not in MODEL_NAMES + TOOL_NAMES:
+            raise ValueError(f"a message is from {name!r:.60}, which should be human, gpt or system")
+        elif role in MODEL_NAMES and turns and not turns[-1].recorded_answer:
             turns[-1] = turns[-1]._replace(recorded_answer=text)
     return turns

@@ -156,7 +156,7 @@ def said(*pairs):
 
 
 SHAREGPT = [
-    said(("system", "Be brief"), ("human", "One"), ("gpt", "a b c"), ("user", "Two"), ("chatgpt", "d e")),
+    said(("system", "Be brief"), ("human", "One"), ("gpt", "a b c"), ("User ", "Two"), ("chatgpt", "d e")),
     said(),
     said(("gpt", "the end of an earlier part"), ("human", "Three"), ("gpt", "f \ud83d")),
 ]
@@ -209,6 +209,7 @@ def test_spec_benchs_turns_and_text_parts_are_read(tmp_path, words):
         ("prompts", '\n[\n\n{"prompt": "a"},\n{"prompt" "b"}]', "line 5: not one JSON array"),
         ("prompts", '[{"prompt": "a"}, 3]', "item 2: expected one JSON object"),
         ("prompts", '[{"conversations": [{"from": "human"}]}]', "item 1: each message needs"),
+        ("prompts", [said(("customer", "a"))], "line 1: a message is from 'customer'"),
         ("prompts", '[{"conversations": []}]', "holds no prompts"),
         ("prompts", '{"turns": ["a", 1]}', "a list of texts"),
         (
