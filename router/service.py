@@ -15,24 +15,23 @@ from cluster.model.generation import SamplingDefaults, read_eos_ids, read_sampli
 from cluster.model.hub import fetch_model, fetch_tokenizer
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
-from router.backend import Backend, TokenStream
+from router.backend import Backend
 from router.inputs import prompts, validation
 from router.inputs.conversation import Conversation
 from router.inputs.model_export import export_model
 from router.inputs.prompts import EncodedPrompt
 from router.inputs.request import GenerationRequest
 from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
-from router.inputs.schemas.checker import GrammarChecker
-from router.inputs.schemas.grammar import grammar_for
+from router.inputs.schemas.enforcer import GrammarEnforcer
+from router.inputs.schemas.grammar import Constraints, constraints_of, write_grammar
 from router.inputs.template import read_template
 from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.tokenizer_pool import TokenizerPool
 from router.inputs.validation import LengthLimit
-from router.outputs.answer import Answer
 from router.outputs.choice import Choice
-from router.outputs.detokenizer import Detokenizer, echo_of_ids
+from router.outputs.detokenizer import echo_of_ids
 from router.outputs.generation import Generation
-from router.outputs.tool_parser import ToolCallParser
+from router.outputs.reading import AnswerReading
 
 
 class Service:
@@ -49,6 +48,7 @@ class Service:
         api_key: str | None,
         max_queue: int = Settings.max_queue,
         model_aliases: Sequence[str] = (),
+        inline_reasoning: bool = False,
     ) -> None:
         if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
@@ -57,13 +57,13 @@ class Service:
         self._model_aliases = model_aliases
         self.api_key = api_key  # Each protocol checks it, with `router.api.auth`.
         self._vocab_size = vocab_size
-        self._eos_ids = eos_ids
         self._max_model_len = max_model_len
         self._max_queue = max_queue
         self._defaults = defaults
         self._tokenizer = tokenizer
         self._tokenizer_pool = TokenizerPool()
-        self._grammars = GrammarChecker()
+        self._grammars = GrammarEnforcer()
+        self._reading = AnswerReading(tokenizer, eos_ids, inline_reasoning=inline_reasoning)
         self.token_bytes = self._tokenizer.full_spellings
 
     def check_model(self, name: str) -> None:
@@ -88,7 +88,7 @@ class Service:
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
 
         def encode() -> list[int]:
-            text = prompt if isinstance(prompt, str) else self._tokenizer.render(prompt)
+            text = prompt if isinstance(prompt, str) else self._tokenizer.render(prompt).text
             encoding = self._tokenizer.encode(text, add_special_tokens=special)
             validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
             return encoding.ids
@@ -113,13 +113,10 @@ class Service:
         validation.check_fits_queue(request, self._max_queue)
         _time_left(request)  # Do not tokenise a request whose deadline has passed.
         limit = self.length_limit()
-        encoded, grammar = await self._tokenizer_pool.run(
-            prompts.request_cost_in_chars(request), lambda: self._prepare(request, limit)
-        )
+        cost = prompts.request_cost_in_chars(request)
+        encoded, constraints = await self._tokenizer_pool.run(cost, lambda: self._prepare(request, limit))
         lengths = [validation.answer_length(request, len(prompt.ids), limit) for prompt in encoded]
-        if grammar:
-            offers_tools = request.chat and request.chat.offered_tools
-            await self._grammars.check(grammar, "tools" if offers_tools else "response_format")
+        grammar = await self._grammar(request, constraints, cost) if constraints else ""
         try:
             return self._open(request, encoded, lengths, grammar)
         except Overloaded as error:
@@ -127,19 +124,32 @@ class Service:
                 raise
             raise Overloaded(f"this request needs {places} places, one for each choice: {error}") from None
 
-    def _prepare(self, request: GenerationRequest, limit: LengthLimit) -> tuple[list[EncodedPrompt], str]:
-        grammar = grammar_for(request, self._tokenizer)
+    def _prepare(
+        self, request: GenerationRequest, limit: LengthLimit
+    ) -> tuple[list[EncodedPrompt], Constraints | None]:
         encoded = prompts.encode_all(self._tokenizer, request, self._vocab_size, limit)
         if request.echo:
             spellings = self._tokenizer.spellings
             encoded = [replace(p, echo=p.echo or echo_of_ids(spellings, p.ids)) for p in encoded]
-        return encoded, grammar
+        return encoded, constraints_of(request, encoded[0].start)
+
+    async def _grammar(self, request: GenerationRequest, constraints: Constraints, cost: int) -> str:
+        chat_format, added_tokens = self._tokenizer.chat_format, self._tokenizer.added_tokens
+
+        async def write(relaxed: Constraints) -> str:
+            return await self._tokenizer_pool.run(
+                cost, lambda: write_grammar(relaxed, chat_format, added_tokens)
+            )
+
+        return await self._grammars.grammar(request, constraints, write)
 
     def _open(
         self, request: GenerationRequest, encoded: list[EncodedPrompt], lengths: list[int], grammar: str
     ) -> Generation:
         """Opens every choice's stream, or none."""
-        stop_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._eos_ids)
+        stop_ids = self._reading.stop_ids(request)
+        wanted = (request.logprobs if request.echo else None, request.prompt_logprobs)
+        prompt_logprobs = max((count for count in wanted if count is not None), default=None)
         logits_processing = logits_processing_for(request, self._defaults, grammar)
         time_left = _time_left(request)
         choices: list[Choice] = []
@@ -154,41 +164,26 @@ class Service:
                         sampling,
                         logits_processing,
                         top_logprobs=request.logprobs,
-                        prompt_top_logprobs=request.logprobs if request.echo and not leader else None,
+                        prompt_top_logprobs=None if leader else prompt_logprobs,
                         cache_salt=request.cache_salt,
                         background=request.background,
                         deadline_s=time_left,
                     )
                     stream = self.backend.open(ask, leader.stream) if leader else self.backend.open(ask)
                     undo.callback(stream.close)
-                    choices.append(
-                        self._choice(len(choices), stream, request, prompt, length, stop_ids, leader)
+                    choice = Choice(
+                        len(choices),
+                        stream,
+                        prompt,
+                        self._reading.answer(request, prompt, length, stop_ids) if length else None,
+                        leader=leader,
+                        logprobs=request.logprobs,
+                        prompt_logprobs=request.prompt_logprobs,
                     )
-                    leader = leader or choices[-1]
+                    choices.append(choice)
+                    leader = leader or choice
             undo.pop_all()
         return Generation(choices)
-
-    def _choice(
-        self,
-        index: int,
-        stream: TokenStream,
-        request: GenerationRequest,
-        prompt: EncodedPrompt,
-        length: int,
-        stop_ids: frozenset[int],
-        leader: Choice | None,
-    ) -> Choice:
-        spellings, parser, answer = self._tokenizer.spellings, None, None
-        if (chat := request.chat) and chat.offered_tools:
-            spellings = self._tokenizer.spellings_with_tool_tags
-            parser = ToolCallParser(self._tokenizer.tool_format, {tool.name for tool in chat.tools})
-        if length:
-            detokenizer = Detokenizer(spellings, continues=prompt.continues)
-            answer = Answer(detokenizer, stop=request.stop, stop_ids=stop_ids, max_tokens=length)
-        with_logprobs = request.logprobs is not None
-        return Choice(
-            index, stream, prompt, answer, leader=leader, with_logprobs=with_logprobs, parser=parser
-        )
 
 
 def build_service(backend: Backend, settings: Settings) -> Service:
@@ -211,6 +206,7 @@ def build_service(backend: Backend, settings: Settings) -> Service:
         api_key=settings.api_key,
         max_queue=settings.max_queue,
         model_aliases=settings.model_aliases,
+        inline_reasoning=settings.inline_reasoning,
     )
 
 

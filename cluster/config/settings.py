@@ -173,6 +173,9 @@ class Settings:
     chat_template: str | None = setting(
         None, text("FILE"), "API", "A Jinja chat template.", chosen="the model's"
     )
+    inline_reasoning: bool = setting(
+        False, SWITCH, "API", "Leave a model's thinking in `content`, with its tags, not in `reasoning`."
+    )
     served_model_name: str | None = setting(
         None, text("NAME"), "API", "The model name that clients use.", chosen="MODEL"
     )

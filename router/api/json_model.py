@@ -2,10 +2,11 @@
 
 Parsing runs on the event loop, so a bad body must be as cheap as a good one. pydantic builds one error for
 each bad item and each unknown field, so every array here stops at its first bad item (`Array`), and an
-object reports only its first unknown field.
+object reports at most `MAX_FAULTS` unknown fields.
 """
 
 from functools import cache
+from itertools import islice
 from typing import Annotated, Self, TypeVar
 
 import orjson
@@ -20,13 +21,15 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import core_schema
+from pydantic_core import ErrorDetails, core_schema
 
 from cluster.errors import InvalidRequest
 from router.inputs.client_json import TOO_DEEP
 from router.inputs.validation import quoted
 
 T = TypeVar("T")
+
+MAX_FAULTS = 32  # named in one error
 
 # What follows the field's name in an error message, by pydantic's error type.
 _COMPLAINTS = {
@@ -52,11 +55,11 @@ class JsonModel(BaseModel):
 
     @classmethod
     def parse(cls, value: object) -> Self:
-        """Raises `InvalidRequest` for the first fault, in the order in which the fields are declared."""
+        """Raises `InvalidRequest` that names every fault, in the order in which the fields are declared."""
         try:
             return cls.model_validate(value)
         except ValidationError as error:
-            raise _first_fault(error) from None
+            raise _all_faults(error) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -66,8 +69,8 @@ class JsonModel(BaseModel):
         given, known = {key: item for key, item in value.items() if item is not None}, _json_keys(cls)
         if given.keys() <= known:
             return given
-        first_unknown = next(key for key in given if key not in known)
-        return {key: given[key] for key in (*known, first_unknown) if key in given}
+        unknown = islice((key for key in given if key not in known), MAX_FAULTS)
+        return {key: given[key] for key in (*known, *unknown) if key in given}
 
 
 def load_json(body: bytes) -> object:
@@ -130,9 +133,16 @@ def _object_as_text(value: object) -> str:
         raise ValueError(TOO_DEEP) from None
 
 
+def _object_or_text(value: object) -> str:
+    if not isinstance(value, str | dict):
+        raise ValueError("must be an object, or a string of its JSON")
+    return value if isinstance(value, str) else _object_as_text(value)
+
+
 Array = Annotated[list[T], Field(fail_fast=True)]  # Use this for every array, never a bare `list[T]`.
 TokenIdArray = Annotated[Array[int], must_be("an array of token ids")]
 ObjectText = Annotated[str, PlainValidator(_object_as_text)]  # a free-form object, kept as JSON text
+ObjectOrText = Annotated[str, PlainValidator(_object_or_text)]
 Ignored = object  # a field that cannot change the answer, so any value is accepted
 
 
@@ -141,8 +151,12 @@ def _json_keys(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def _first_fault(error: ValidationError) -> InvalidRequest:
-    fault = error.errors(include_url=False, include_input=False)[0]
+def _all_faults(error: ValidationError) -> InvalidRequest:
+    faults = [_fault(fault) for fault in error.errors(include_url=False, include_input=False)[:MAX_FAULTS]]
+    return InvalidRequest("; ".join(map(str, faults)), faults[0].field)
+
+
+def _fault(fault: ErrorDetails) -> InvalidRequest:
     # An unknown field's name is the client's own text, so it is shortened and made printable.
     steps = (f"[{step}]" if isinstance(step, int) else f".{quoted(step)[1:-1]}" for step in fault["loc"])
     path = "".join(steps).removeprefix(".")

@@ -51,8 +51,8 @@ class Conversation:
     template_kwargs: str = ""  # a JSON object's text; it overrides the next four fields
     thinking: bool | None = None  # None leaves it to `reasoning_effort`, and then to the template
     reasoning_effort: str | None = None  # "none" turns thinking off, and any other value turns it on
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False  # the answer continues the last message; no generation prompt
+    add_generation_prompt: bool | None = None  # None means yes, unless the last message is continued
+    continue_final_message: bool = False
 
     @property
     def offered_tools(self) -> Sequence[ToolDefinition]:

@@ -14,6 +14,17 @@ class JsonFormat:
 
     schema: str = '{"type":"object"}'  # as JSON text
     strict: bool = True  # if false, keywords that cannot be enforced are ignored
+    field: str = "response_format"  # what the client calls it, for error messages
+
+
+@dataclass(frozen=True, slots=True)
+class TextFormat:
+    """The answer must be one of some texts, or match a regex or a grammar. Exactly one of them is set."""
+
+    field: str  # what the client calls it, for error messages
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    grammar: str | None = None  # in GBNF or Lark
 
 
 @dataclass(slots=True, kw_only=True)  # A frozen dataclass would be slower to build, on every request.
@@ -37,8 +48,14 @@ class GenerationRequest:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # return each token's logprob, with this many top alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, without an echo
     echo: bool = False
     json_format: JsonFormat | None = None
+    text_format: TextFormat | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # None means yes for a text, and no for a chat
+    truncate_prompt_tokens: int | None = None  # keep only the prompt's last tokens; -1 keeps all that fit
     cache_salt: str = ""
     background: bool = False
     deadline: float | None = None  # on the clock of time.monotonic

@@ -14,11 +14,14 @@ def sampling_for_each_choice(
     """Seeds do not depend on the prompt's index, so a prompt samples the same in a list as alone."""
     seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
     top_k = defaults.top_k if request.top_k is None else request.top_k
+    top_p = defaults.top_p if request.top_p is None else request.top_p
+    if top_p == 0:  # Only the likeliest token is left.
+        top_k, top_p = 1, 1.0
     return [
         Sampling(
             temperature=defaults.temperature if request.temperature is None else request.temperature,
             top_k=top_k if 0 < top_k < vocab_size else 0,
-            top_p=defaults.top_p if request.top_p is None else request.top_p,
+            top_p=top_p,
             min_p=defaults.min_p if request.min_p is None else request.min_p,
             seed=_derived_seed(seed, answer) if answer else seed,
         )

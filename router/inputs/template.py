@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -19,9 +19,17 @@ from router.inputs.conversation import Conversation, ConversationMessage, Functi
 MAX_REASON_CHARS = 300
 
 
+class CallStyle(NamedTuple):
+    """How a template takes an earlier message's calls, where it differs from transformers' convention."""
+
+    text_arguments: bool = False  # as JSON text, not as an object
+    null_content: bool = False  # only if the message has no content
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        self.source = source
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -34,14 +42,14 @@ class ChatTemplate:
         except TemplateError as error:
             raise SetupError(f"the chat template does not compile: {error}") from None
 
-    def render(self, chat: Conversation) -> str:
+    def render(self, chat: Conversation, style: CallStyle = CallStyle()) -> str:  # noqa: B008
         """Returns the prompt for the assistant's next turn."""
         variables = {
-            "add_generation_prompt": chat.add_generation_prompt,
             "documents": None,
             **_thinking_variables(chat),
-            **_read_kwargs(chat.template_kwargs),
-            "messages": [_message_value(message) for message in chat.messages],
+            **read_kwargs(chat.template_kwargs),
+            "add_generation_prompt": chat.add_generation_prompt is not False,
+            "messages": [_message_value(message, style) for message in chat.messages],
             "tools": tool_values(chat.offered_tools) or None,
         }
         try:
@@ -94,7 +102,7 @@ def arguments_of(call: FunctionCall) -> object:
         return call.arguments
 
 
-def _read_kwargs(text: str) -> dict:
+def read_kwargs(text: str) -> dict:
     kwargs = read_object(text, "chat_template_kwargs") if text else {}
     for name in ("messages", "tools"):
         if name in kwargs:
@@ -107,14 +115,14 @@ def _thinking_variables(chat: Conversation) -> dict[str, object]:
     variables: dict[str, object] = {}
     thinking = chat.thinking
     if effort := chat.reasoning_effort:
-        variables["reasoning_effort"] = "low" if effort == "none" else effort
+        variables["reasoning_effort"] = effort
         thinking = effort != "none" if thinking is None else thinking
     if thinking is not None:
         variables["enable_thinking"] = variables["thinking"] = thinking
     return variables
 
 
-def _message_value(message: ConversationMessage) -> dict[str, object]:
+def _message_value(message: ConversationMessage, style: CallStyle) -> dict[str, object]:
     # Few templates know OpenAI's newer word for the system role.
     role = "system" if message.role == "developer" else message.role
     value: dict[str, object] = {"role": role, "content": message.content}
@@ -125,15 +133,28 @@ def _message_value(message: ConversationMessage) -> dict[str, object]:
     if message.reasoning:
         value["reasoning"] = value["reasoning_content"] = value["thinking"] = message.reasoning
     if message.tool_calls:
+        value["content"] = None if style.null_content else message.content
         value["tool_calls"] = [
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": arguments_of(call)},
+                "function": {
+                    "name": call.name,
+                    "arguments": call.arguments if style.text_arguments else arguments_of(call),
+                },
             }
             for call in message.tool_calls
         ]
     return value
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Lets a template keep a list, as Kimi's does. Every list that it can reach was made for one render."""
+
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
 
 
 class _GenerationTag(Extension):

@@ -6,10 +6,9 @@ from typing import Any
 import tokenizers
 
 from cluster.errors import InvalidRequest
+from router.inputs.chat_format import ChatFormat, RenderedChat
 from router.inputs.conversation import Conversation
 from router.inputs.spellings import Spellings
-from router.inputs.template import ChatTemplate
-from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, PROMPTED, ToolTemplate
 
 
 class ModelTokenizer:
@@ -23,30 +22,31 @@ class ModelTokenizer:
         self._tokenizer.encode_special_tokens = exported["split_special_tokens"]
         self.longest_token_chars = max(map(len, self._tokenizer.get_vocab()))
 
-        self._template: ChatTemplate | None = None
-        self._tool_template: ToolTemplate | None = None
-        if source := chat_template or exported["chat_template"]:
-            names = exported["special_tokens"]
-            self._template = ChatTemplate(source, names)
-            self._tool_template = ToolTemplate(
-                ChatTemplate(chat_template or exported["tool_template"], names)
-            )
-        self.tool_format = self._tool_template.tool_format if self._tool_template else PROMPTED
-
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}
-        special = {id_ for id_, token in added.items() if token.special}
-        tags = {self.added_tokens.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}
-        self.spellings = Spellings(self._tokenizer, hidden=special)
-        self.spellings_with_tool_tags = Spellings(self._tokenizer, hidden=special - tags)
+        self._special_ids = {id_ for id_, token in added.items() if token.special}
+        self._spellings_by_tags: dict[frozenset[str], Spellings] = {}
+        self.spellings = self.spellings_with(frozenset())
         self.full_spellings = Spellings(self._tokenizer, hidden=())
 
-    def render(self, chat: Conversation) -> str:
-        if self._template is None or self._tool_template is None:
+        self.chat_format: ChatFormat | None = None
+        if source := chat_template or exported["chat_template"]:
+            tool_source = chat_template or exported["tool_template"]
+            self.chat_format = ChatFormat(source, tool_source, exported["special_tokens"], self.added_tokens)
+
+    def spellings_with(self, tags: frozenset[str]) -> Spellings:
+        """Spellings that hide special tokens, except the `tags` that a parser needs to see."""
+        if tags not in self._spellings_by_tags:
+            hidden = self._special_ids - {self.added_tokens.get(tag) for tag in tags}
+            self._spellings_by_tags[tags] = Spellings(self._tokenizer, hidden)
+        return self._spellings_by_tags[tags]
+
+    def render(self, chat: Conversation) -> RenderedChat:
+        if self.chat_format is None:
             raise InvalidRequest(
                 "this model has no chat template: send a prompt, or serve it with --chat-template", "messages"
             )
-        return (self._tool_template if chat.involves_tools else self._template).render(chat)
+        return self.chat_format.render(chat)
 
     def encode(self, text: str, *, add_special_tokens: bool, offsets: bool = False) -> tokenizers.Encoding:
         """Check the result's length before reading its `ids`, since building a huge list holds the GIL."""

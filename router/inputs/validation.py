@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from cluster.config.settings import queue_places
 from cluster.errors import ContextExceeded, InvalidRequest
+from router.inputs.client_json import MAX_EMBEDDED_CHARS
 from router.inputs.conversation import Conversation, ToolChoice
-from router.inputs.request import GenerationRequest, PromptInput
+from router.inputs.request import GenerationRequest, PromptInput, TextFormat
 
 MAX_BODY_BYTES = 8 * 2**20
 UNREAD_S = 300  # A client that reads nothing for this long is disconnected.
@@ -19,6 +20,7 @@ MAX_ECHOED_TOKENS = 2**22  # over all choices, counting each alternative as one 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_TOOL_CALLS = 4096  # in all of a request's messages together
+MAX_TEXT_CHOICES = 16384
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 512
 MAX_STOP_TOKEN_IDS = 256
@@ -28,6 +30,7 @@ MAX_SALT_CHARS = 1024
 MAX_TEMPERATURE = 100
 MAX_INT32 = 2**31 - 1
 ROLES = ("system", "developer", "user", "assistant", "tool")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
@@ -67,18 +70,26 @@ def prompt_field(prompt: PromptInput) -> str:
 def check_request(request: GenerationRequest, vocab_size: int) -> None:
     """Checks everything that can be checked before tokenising."""
     _check_prompts(request)
-    _check_range("max_tokens", request.max_tokens, 0 if request.echo else 1, MAX_INT32)
-    _check_range("min_tokens", request.min_tokens, 0, MAX_INT32)
-    _check_range("temperature", request.temperature, 0, MAX_TEMPERATURE)
-    if request.top_p is not None and not 0 < request.top_p <= 1:
-        raise InvalidRequest(f"top_p must be above 0 and at most 1, not {request.top_p}", "top_p")
-    _check_range("top_k", request.top_k, -1, MAX_INT32)
-    _check_range("min_p", request.min_p, 0, 1)
-    _check_range("seed", request.seed, -(2**63), 2**63 - 1)
-    _check_range("presence_penalty", request.presence_penalty, -2, 2)
-    _check_range("frequency_penalty", request.frequency_penalty, -2, 2)
-    _check_range("repetition_penalty", request.repetition_penalty, 0.01, 100)
-    _check_range("top_logprobs" if request.chat else "logprobs", request.logprobs, 0, MAX_TOP_LOGPROBS)
+    may_be_empty = request.echo or request.prompt_logprobs is not None
+    _check_ranges(
+        ("max_tokens", request.max_tokens, 0 if may_be_empty else 1, MAX_INT32),
+        ("min_tokens", request.min_tokens, 0, MAX_INT32),
+        ("temperature", request.temperature, 0, MAX_TEMPERATURE),
+        ("top_p", request.top_p, 0, 1),
+        ("top_k", request.top_k, -1, MAX_INT32),
+        ("min_p", request.min_p, 0, 1),
+        ("seed", request.seed, -(2**63), 2**63 - 1),
+        ("presence_penalty", request.presence_penalty, -2, 2),
+        ("frequency_penalty", request.frequency_penalty, -2, 2),
+        ("repetition_penalty", request.repetition_penalty, 0.01, 100),
+        ("top_logprobs" if request.chat else "logprobs", request.logprobs, 0, MAX_TOP_LOGPROBS),
+        ("prompt_logprobs", request.prompt_logprobs, 0, MAX_TOP_LOGPROBS),
+    )
+    if (kept := request.truncate_prompt_tokens) is not None and kept != -1 and kept < 1:
+        complaint = f"truncate_prompt_tokens must be at least 1, or -1 to keep all that fit, not {kept}"
+        raise InvalidRequest(complaint, "truncate_prompt_tokens")
+    if request.text_format:
+        _check_text_format(request.text_format)
     check_count("stop", len(request.stop), MAX_STOP_STRINGS)
     if not all(1 <= len(stop) <= MAX_STOP_CHARS for stop in request.stop):
         raise InvalidRequest(f"each stop string must have from 1 to {MAX_STOP_CHARS} characters", "stop")
@@ -86,8 +97,7 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     check_count("logit_bias", len(request.logit_bias), MAX_LOGIT_BIASES)
     check_ids("logit_bias", list(request.logit_bias), vocab_size)
-    for bias in request.logit_bias.values():
-        _check_range("logit_bias", bias, -100, 100)
+    _check_ranges(*(("logit_bias", bias, -100, 100) for bias in request.logit_bias.values()))
     if len(request.cache_salt) > MAX_SALT_CHARS:
         raise InvalidRequest(f"cache_salt must have at most {MAX_SALT_CHARS} characters", "cache_salt")
 
@@ -115,6 +125,9 @@ def check_chat(chat: Conversation) -> None:
         if message.tool_calls and message.role != "assistant":
             field = f"messages[{index}].tool_calls"
             raise InvalidRequest(f"{field} belongs only in an assistant's message", field)
+    if chat.reasoning_effort not in (None, *EFFORTS):
+        complaint = f"must be one of {', '.join(EFFORTS)}, not {quoted(str(chat.reasoning_effort))}"
+        raise InvalidRequest(f"reasoning_effort {complaint}", "reasoning_effort")
     _check_tools(chat)
 
 
@@ -143,9 +156,12 @@ def check_tokens_in_all(field: str, tokens: int) -> None:
 
 
 def check_echo_size(request: GenerationRequest, prompt_tokens: int) -> None:
-    if request.echo and prompt_tokens * request.n * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
+    each = 1 + (request.logprobs or 0) if request.echo else 0
+    each += 0 if request.prompt_logprobs is None else 1 + request.prompt_logprobs
+    if prompt_tokens * request.n * each > MAX_ECHOED_TOKENS:
+        field = "echo" if request.echo else "prompt_logprobs"
         raise InvalidRequest(
-            f"echo would return more than the limit of {MAX_ECHOED_TOKENS} tokens and alternatives", "echo"
+            f"{field} would return more than the limit of {MAX_ECHOED_TOKENS} tokens and alternatives", field
         )
 
 
@@ -175,7 +191,7 @@ def answer_length(request: GenerationRequest, prompt_tokens: int, limit: LengthL
 def _check_prompts(request: GenerationRequest) -> None:
     if not request.prompts or not all(request.prompts):
         raise InvalidRequest("prompt must not be empty", "prompt")
-    _check_range("n", request.n, 1, MAX_N)
+    _check_ranges(("n", request.n, 1, MAX_N))
     if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
         raise InvalidRequest(
             f"the prompts times n make {choices} choices, and the limit is {MAX_CHOICES}", "n"
@@ -205,6 +221,23 @@ def _check_tools(chat: Conversation) -> None:
         raise InvalidRequest("tool_choice requires a call, but there are no tools", "tool_choice")
 
 
-def _check_range(field: str, value: float | None, low: float, high: float) -> None:
-    if value is not None and not low <= value <= high:  # NaN fails too
-        raise InvalidRequest(f"{field} must be from {low} to {high}, not {value}", field)
+def _check_text_format(text_format: TextFormat) -> None:
+    field, choices = text_format.field, text_format.choices
+    if choices is not None:
+        check_count(field, len(choices), MAX_TEXT_CHOICES)
+    texts = [text_format.regex or text_format.grammar or ""] if choices is None else choices
+    if not any(texts):
+        raise InvalidRequest(f"{field} must not be empty", field)
+    if (chars := sum(map(len, texts))) > MAX_EMBEDDED_CHARS:
+        raise InvalidRequest(f"{field} has {chars} characters, and the limit is {MAX_EMBEDDED_CHARS}", field)
+
+
+def _check_ranges(*ranges: tuple[str, float | None, float, float]) -> None:
+    """Takes each field with its value and bounds, and names all that are outside them."""
+    faults = {
+        field: f"{field} must be from {low} to {high}, not {value}"
+        for field, value, low, high in ranges
+        if value is not None and not low <= value <= high  # NaN fails too
+    }
+    if faults:
+        raise InvalidRequest("; ".join(faults.values()), next(iter(faults)))

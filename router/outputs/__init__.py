@@ -1,1 +1,1 @@
-"""From token ids to an answer: detokenising, stop strings and tool-call parsing."""
+"""From token ids to an answer: detokenising, stop strings, and the parsing of reasoning and tool calls."""

@@ -9,8 +9,8 @@ from cluster.errors import Unavailable
 from protos.worker_pb2 import Logprobs
 from router.backend import TokenStream
 from router.inputs.prompts import EncodedPrompt
-from router.outputs.answer import Answer, Finish
-from router.outputs.tool_parser import ToolCallDelta, ToolCallParser
+from router.outputs.answer import Answer, Finish, ParsedAnswer
+from router.outputs.tool_parser import ToolCallDelta
 
 # The most tokens in one delta. Other streams run between deltas, however large this stream's backlog.
 SLICE_TOKENS = 512
@@ -40,6 +40,7 @@ class Delta:
     is_echo: bool = False
     reasoning: str = ""
     stop_string: str | None = None  # with `Finish.STOP`: the stop string that ended the answer, if one did
+    prompt_logprobs: Sequence[TokenWithLogprobs] = ()  # if asked for, these come before the answer
 
 
 class Choice:
@@ -51,18 +52,21 @@ class Choice:
         answer: Answer | None,
         *,
         leader: "Choice | None",
-        with_logprobs: bool,
-        parser: ToolCallParser | None,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
     ) -> None:
-        """With no `answer`, only the prompt is wanted. `leader` is the first choice of the same prompt."""
+        """With no `answer`, only the prompt is wanted. `leader` is the first choice of the same prompt.
+
+        `logprobs` and `prompt_logprobs` are numbers of alternatives, or None if they are not wanted.
+        """
         self.stream = stream
         self.prompt = prompt
         self.leader = leader
         self._index = index
         self._answer = answer
-        self._with_logprobs = with_logprobs
-        self._parser = parser
-        self._prompt_logprobs_ready = asyncio.Event() if prompt.echo else None
+        self._logprobs = logprobs
+        self._prompt_logprobs = prompt_logprobs
+        self._prompt_logprobs_ready = asyncio.Event() if prompt.echo or prompt_logprobs is not None else None
 
     @property
     def token_count(self) -> int:
@@ -70,15 +74,16 @@ class Choice:
 
     @property
     def reasoning_tokens(self) -> int:
-        return 0
+        return self._answer.reasoning_tokens if self._answer else 0
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        answer, echoed = self._answer, self.prompt.echo is None
-        size = LOGPROBS_SLICE_TOKENS if self._with_logprobs else SLICE_TOKENS
+        answer, echoed = self._answer, self._prompt_logprobs_ready is None
+        size = LOGPROBS_SLICE_TOKENS if self._logprobs is not None else SLICE_TOKENS
+        parts = answer.parser.parts if isinstance(answer, ParsedAnswer) else None
         async for arrived in self.stream:
             if not echoed:
                 echoed = True
-                async for delta in self._echo():
+                async for delta in self._prompt():
                     yield delta
             if answer is None:
                 self.stream.close()
@@ -86,7 +91,15 @@ class Choice:
                 return
             start = 0
             while True:
-                delta = self._read(answer, arrived[start : start + size])
+                if self._logprobs is None:
+                    delta = Delta(self._index, *answer.extend(arrived[start : start + size]), answer.finish)
+                else:
+                    delta = self._read_with_logprobs(answer, arrived[start : start + size])
+                if parts:
+                    *earlier, last = parts.take()
+                    for part in earlier:
+                        yield Delta(self._index, part.text, (), calls=part.calls, reasoning=part.reasoning)
+                    delta.reasoning, delta.text, delta.calls = last.reasoning, last.text, last.calls
                 if delta.finish:
                     delta.stop_string = answer.stop_string
                     self.stream.close()  # Close before yielding, so a slow client cannot keep a worker busy.
@@ -97,17 +110,6 @@ class Choice:
                     break
                 await asyncio.sleep(0)
         raise Unavailable("the request was ended before its answer was complete")
-
-    def _read(self, answer: Answer, token_ids: list[int]) -> Delta:
-        if self._with_logprobs:
-            delta = self._read_with_logprobs(answer, token_ids)
-        else:
-            delta = Delta(self._index, *answer.extend(token_ids), answer.finish)
-        if self._parser:
-            delta.text, delta.calls = self._parser.push(delta.text, last=delta.finish is not None)
-            if delta.finish is Finish.STOP and self._parser.call_count:
-                delta.finish = Finish.TOOL_CALLS
-        return delta
 
     def _read_with_logprobs(self, answer: Answer, token_ids: list[int]) -> Delta:
         start = len(self.prompt.echo.text) if self.prompt.echo else 0
@@ -120,23 +122,48 @@ class Choice:
                 break
         return Delta(self._index, text, token_ids[: len(entries)], answer.finish, entries)
 
-    async def _echo(self) -> AsyncGenerator[Delta, None]:
-        """Yields the prompt. Only the leader gets prompt logprobs, which arrive before its first token."""
+    async def _prompt(self) -> AsyncGenerator[Delta, None]:
+        """Yields what was asked about the prompt. Its logprobs come to the leader, before its first token."""
         source, echo, ids = self.leader or self, self.prompt.echo, self.prompt.ids
-        assert echo and self._prompt_logprobs_ready and source._prompt_logprobs_ready
+        assert self._prompt_logprobs_ready and source._prompt_logprobs_ready
         self._prompt_logprobs_ready.set()
-        if not self._with_logprobs:
+        if echo and self._logprobs is None:
             yield Delta(self._index, echo.text, (), is_echo=True)
-            return
+            if self._prompt_logprobs is None:
+                return
         await source._prompt_logprobs_ready.wait()
-        prompt_logprobs, sent = source.stream.prompt_logprobs, 0
+
+        def entries(positions: range, alternatives: int) -> list[TokenWithLogprobs]:
+            known = source.stream.prompt_logprobs
+            return [
+                TokenWithLogprobs(
+                    ids[i],
+                    echo.offsets[i] if echo else 0,
+                    _at_most(known[i - 1], alternatives) if i else None,
+                )
+                for i in positions
+            ]
+
+        sent = 0
         for start in range(0, len(ids), LOGPROBS_SLICE_TOKENS):
             end = min(start + LOGPROBS_SLICE_TOKENS, len(ids))
-            entries = [
-                TokenWithLogprobs(ids[i], echo.offsets[i], prompt_logprobs[i - 1] if i else None)
-                for i in range(start, end)
-            ]
-            reached = echo.offsets[end] if end < len(ids) else len(echo.text)
-            yield Delta(self._index, echo.text[sent:reached], (), logprobs=entries, is_echo=True)
-            sent = reached
+            delta = Delta(self._index, "", (), is_echo=True)
+            if echo and self._logprobs is not None:
+                reached = echo.offsets[end] if end < len(ids) else len(echo.text)
+                delta.text, delta.logprobs = (
+                    echo.text[sent:reached],
+                    entries(range(start, end), self._logprobs),
+                )
+                sent = reached
+            if self._prompt_logprobs is not None:
+                delta.prompt_logprobs = entries(range(start, end), self._prompt_logprobs)
+            yield delta
             await asyncio.sleep(0)
+
+
+def _at_most(logprobs: Logprobs, alternatives: int) -> Logprobs:
+    """An echo and `prompt_logprobs` may ask for different numbers, and the worker sends the larger."""
+    if len(logprobs.top_ids) <= alternatives:
+        return logprobs
+    top_ids, top_logprobs = logprobs.top_ids[:alternatives], logprobs.top_logprobs[:alternatives]
+    return Logprobs(logprob=logprobs.logprob, top_ids=top_ids, top_logprobs=top_logprobs)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 class StopMatcher:
     """Holds back only the text that could still become a stop string, so a piece's cost is bounded."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keeps_stop: bool = False) -> None:
+        self.keeps_stop = keeps_stop  # whether the text ends with its stop string
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
@@ -20,7 +21,7 @@ class StopMatcher:
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.matched = min(found)
             self._held = ""
-            return text[:start]
+            return text[:start] + (self.matched if self.keeps_stop else "")
         safe = self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]

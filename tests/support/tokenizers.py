@@ -101,6 +101,10 @@ def _export(path):
     return json.loads(json.dumps(model_export.describe_tokenizer(str(path))))
 
 
+def exported(kind):
+    return _export(folder(kind))
+
+
 @cache
 def reference(kind):
     from transformers import AutoTokenizer

@@ -16,7 +16,7 @@ from router.inputs.conversation import (
     ToolChoice,
     ToolDefinition,
 )
-from router.inputs.request import GenerationRequest, JsonFormat, PromptInput
+from router.inputs.request import GenerationRequest, JsonFormat, PromptInput, TextFormat
 from router.inputs.validation import check_count
 from router.outputs.answer import Finish
 from router.outputs.choice import Delta
@@ -41,6 +41,9 @@ def read_request(request: pb.GenerateRequest, deadline: float | None) -> Generat
     sampling = request.sampling
     refuse_unknown_fields(request, sampling)
     check_count("stop", len(sampling.stop), validation.MAX_STOP_STRINGS)
+    if request.echo and request.HasField("logprobs") and request.HasField("prompt_logprobs"):
+        complaint = "prompt_logprobs is already given by echo with logprobs: leave it out"
+        raise InvalidRequest(complaint, "prompt_logprobs")
     return GenerationRequest(
         prompts=_read_prompts(request),
         n=sampling.n if sampling.HasField("n") else 1,
@@ -63,6 +66,12 @@ def read_request(request: pb.GenerateRequest, deadline: float | None) -> Generat
         logprobs=optional(request, "logprobs"),
         echo=request.echo,
         json_format=_read_json_format(request),
+        text_format=_read_text_format(request),
+        prompt_logprobs=optional(request, "prompt_logprobs"),
+        include_stop_str_in_output=sampling.include_stop_str_in_output,
+        skip_special_tokens=optional(sampling, "skip_special_tokens") is not False,
+        add_special_tokens=optional(request, "add_special_tokens"),
+        truncate_prompt_tokens=optional(request, "truncate_prompt_tokens"),
         cache_salt=request.cache_salt,
         background=request.background,
         deadline=deadline,
@@ -87,6 +96,9 @@ def read_chat(chat: pb.Chat) -> Conversation:
         tool_name=name,
         parallel_tool_calls=optional(chat, "parallel_tool_calls") is not False,
         template_kwargs=chat.template_kwargs_json,
+        reasoning_effort=chat.reasoning_effort or None,
+        add_generation_prompt=optional(chat, "add_generation_prompt"),
+        continue_final_message=chat.continue_final_message,
     )
 
 
@@ -122,14 +134,32 @@ def _read_message(message: pb.ChatMessage) -> ConversationMessage:
     refuse_unknown_fields(*message.tool_calls)
     calls = [FunctionCall(call.id, call.name, call.arguments) for call in message.tool_calls]
     return ConversationMessage(
-        message.role, message.content, message.name or None, calls, message.tool_call_id or None
+        message.role,
+        message.content,
+        message.name or None,
+        calls,
+        message.tool_call_id or None,
+        message.reasoning,
     )
 
 
 def _read_json_format(request: pb.GenerateRequest) -> JsonFormat | None:
     if request.HasField("json_schema"):
-        return JsonFormat(request.json_schema)
+        return JsonFormat(request.json_schema, strict=not request.lenient_schema)
     return JsonFormat() if request.json_object else None
+
+
+def _read_text_format(request: pb.GenerateRequest) -> TextFormat | None:
+    match request.WhichOneof("response_format"):
+        case "choice":
+            refuse_unknown_fields(request.choice)
+            check_count("choice", len(request.choice.texts), validation.MAX_TEXT_CHOICES)
+            return TextFormat("choice", choices=list(request.choice.texts))
+        case "regex":
+            return TextFormat("regex", regex=request.regex)
+        case "grammar":
+            return TextFormat("grammar", grammar=request.grammar)
+    return None
 
 
 def streamed_response(
@@ -138,7 +168,9 @@ def streamed_response(
     response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
     if delta.index:
         response.index = delta.index
-    if delta.logprobs:
+    if delta.reasoning:
+        response.reasoning = delta.reasoning
+    if delta.logprobs or delta.prompt_logprobs:
         _add_logprobs(response, delta, token_bytes)
     if delta.calls:
         _add_calls(response, delta.calls)
@@ -152,17 +184,20 @@ async def whole_response(generation: Generation, token_bytes: Mapping[int, bytes
     first = pb.GenerateResponse()
     responses = [first, *(first.other_choices.add(index=i) for i in range(1, generation.choice_count))]
     texts: list[list[str]] = [[] for _ in responses]
+    thoughts: list[list[str]] = [[] for _ in responses]
     call_deltas: list[list[ToolCallDelta]] = [[] for _ in responses]
     async for delta in generation:
         response = responses[delta.index]
         texts[delta.index].append(delta.text)
+        thoughts[delta.index].append(delta.reasoning)
         call_deltas[delta.index] += delta.calls
         response.token_ids.extend(delta.token_ids)
-        if delta.logprobs:
+        if delta.logprobs or delta.prompt_logprobs:
             _add_logprobs(response, delta, token_bytes)
         if delta.finish:
             response.finish_reason = _FINISH_REASONS[delta.finish]
             response.text = "".join(texts[delta.index])
+            response.reasoning = "".join(thoughts[delta.index])
             _add_calls(response, merge_call_deltas(call_deltas[delta.index]))
             _add_final_stats(first, delta, generation)
     return first
@@ -170,7 +205,7 @@ async def whole_response(generation: Generation, token_bytes: Mapping[int, bytes
 
 def _add_logprobs(response: pb.GenerateResponse, delta: Delta, token_bytes: Mapping[int, bytes]) -> None:
     entries = response.prompt_logprobs if delta.is_echo else response.logprobs
-    for token_id, _, logprobs in delta.logprobs:
+    for token_id, _, logprobs in delta.logprobs or delta.prompt_logprobs:
         entry = entries.add(token_id=token_id, token=token_bytes[token_id])
         if logprobs:
             entry.logprob = logprobs.logprob

@@ -5,6 +5,7 @@ Each is an object of arrays, here called columns, so the logprobs of several del
 
 from collections.abc import Mapping, Sequence
 
+from protos.worker_pb2 import Logprobs
 from router.outputs.choice import TokenWithLogprobs
 
 Columns = dict[str, list]
@@ -44,6 +45,20 @@ def completion_columns(tokens: Sequence[TokenWithLogprobs], token_bytes: Mapping
         "top_logprobs": [alternatives(token) for token in tokens],
         "text_offset": [token.offset for token in tokens],
     }
+
+
+def prompt_entries(tokens: Sequence[TokenWithLogprobs], token_bytes: Mapping[int, bytes]) -> list:
+    """vLLM's `prompt_logprobs`. A token's rank is known only if it is among the alternatives."""
+
+    def entry(token_id: int, logprob: float, rank: int | None) -> dict[str, object]:
+        return {"logprob": max(LOWEST, logprob), "rank": rank, "decoded_token": _name(token_bytes[token_id])}
+
+    def by_id(token_id: int, logprobs: Logprobs) -> dict[str, object]:
+        ranked = enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), 1)
+        own = {str(token_id): entry(token_id, logprobs.logprob, None)}
+        return own | {str(other): entry(other, logprob, rank) for rank, (other, logprob) in ranked}
+
+    return [logprobs and by_id(token_id, logprobs) for token_id, _, logprobs in tokens]
 
 
 def _name(spelling: bytes) -> str:

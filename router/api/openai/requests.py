@@ -6,14 +6,13 @@ These models check types. `router.inputs.validation` checks values, for every AP
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from cluster.errors import InvalidRequest
 from router.api.json_model import (
     Array,
     Ignored,
     JsonModel,
-    ObjectText,
     TokenIdArray,
     at_most,
     load_json,
@@ -21,8 +20,10 @@ from router.api.json_model import (
     unsupported,
 )
 from router.api.openai.chat import ConversationFields
+from router.api.openai.formats import AnswerFormatFields
+from router.api.openai.tools import CallShape
 from router.inputs.conversation import Conversation
-from router.inputs.request import GenerationRequest, JsonFormat, PromptInput
+from router.inputs.request import GenerationRequest, JsonFormat, PromptInput, TextFormat
 from router.inputs.validation import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -44,6 +45,8 @@ class ApiRequest:
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
+    include_reasoning: bool
+    call_shape: CallShape
 
 
 def _as_list(value: object) -> object:
@@ -88,33 +91,6 @@ class StreamOptionsParam(JsonModel):
     include_obfuscation: Ignored = None
 
 
-class JsonSchemaParam(JsonModel):
-    schema_text: ObjectText = Field(alias="schema")  # `schema` is a method of pydantic's models
-    strict: bool = True
-    name: Ignored = None
-    description: Ignored = None
-
-
-class ResponseFormatParam(JsonModel):
-    type: str
-    json_schema: JsonSchemaParam | None = None
-
-    def to_json_format(self) -> JsonFormat | None:
-        match self.type, self.json_schema:
-            case "text", None:
-                return None
-            case "json_object", None:
-                return JsonFormat()
-            case "json_schema", JsonSchemaParam() as given:
-                return JsonFormat(given.schema_text, given.strict)
-            case "json_schema", None:
-                raise _refusal("response_format.json_schema", "is required")
-            case "text" | "json_object", _:
-                raise _refusal("response_format.json_schema", "is not supported: leave it out")
-        complaint = f"must be text, json_object or json_schema, not {quoted(self.type)}"
-        raise _refusal("response_format.type", complaint)
-
-
 class PassThroughFields(JsonModel):
     """Each of these is copied to the `GenerationRequest` field of the same name, which holds its default."""
 
@@ -135,22 +111,28 @@ class PassThroughFields(JsonModel):
     ignore_eos: bool | None = None
     echo: bool | None = None
     cache_salt: str | None = None
+    prompt_logprobs: int | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
 
 
 _PASSED_THROUGH = frozenset(PassThroughFields.model_fields)
 
 
-class GenerationBody(PassThroughFields):
+class GenerationBody(AnswerFormatFields, PassThroughFields):
     """The other fields that completions and chat completions share."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    response_format: ResponseFormatParam | None = None
     service_tier: str | None = None
+    priority: int = 0  # As in vLLM, a higher number is served later.
     best_of: int = 1
     stream: bool = False
     stream_options: StreamOptionsParam | None = None
     return_token_ids: bool = False
+    include_reasoning: bool = True
 
     user: Ignored = None
     metadata: Ignored = None
@@ -158,27 +140,44 @@ class GenerationBody(PassThroughFields):
     safety_identifier: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
+    cache_control: Ignored = None
     prediction: Ignored = None
+    request_id: Ignored = None
+    verbosity: Ignored = None  # It is a hint, which only OpenAI's own models read.
 
     suffix: Annotated[object, unsupported("")] = None
-    functions: Annotated[object, unsupported([])] = None
-    function_call: Annotated[object, unsupported("none", "auto")] = None
     modalities: Annotated[object, unsupported(["text"])] = None
-    skip_special_tokens: Annotated[object, unsupported(True)] = None
+    use_beam_search: Annotated[object, unsupported(False)] = None
+    early_stopping: Annotated[object, unsupported(False)] = None
+    length_penalty: Annotated[object, unsupported(1)] = None
+    bad_words: Annotated[object, unsupported([])] = None
+    logits_processors: Annotated[object, unsupported([])] = None
+    documents: Annotated[object, unsupported([])] = None
+    spaces_between_special_tokens: Annotated[object, unsupported(True)] = None
+    return_tokens_as_token_ids: Annotated[object, unsupported(False)] = None
+    mm_processor_kwargs: Annotated[object, unsupported({})] = None
+    vllm_xargs: Annotated[object, unsupported({})] = None
 
     def _to_request(
-        self, prompts: list[PromptInput], logprobs: int | None, default_max_tokens: int | None
+        self,
+        prompts: list[PromptInput],
+        logprobs: int | None,
+        default_max_tokens: int | None,
+        call_shape: CallShape,
     ) -> ApiRequest:
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(lengths) > 1:
             raise _refusal("max_completion_tokens", "and max_tokens differ: give only one")
+        answer_format = self.answer_format()
         request = GenerationRequest(
             prompts=prompts,
             max_tokens=next(iter(lengths), default_max_tokens),
             clamp_max_tokens=not lengths,
             logprobs=logprobs,
-            json_format=self.response_format.to_json_format() if self.response_format else None,
-            background=self.service_tier == "flex",
+            json_format=answer_format if isinstance(answer_format, JsonFormat) else None,
+            text_format=answer_format if isinstance(answer_format, TextFormat) else None,
+            background=self.service_tier == "flex" or self.priority > 0,
             **{name: getattr(self, name) for name in self.model_fields_set & _PASSED_THROUGH},
         )
         if self.best_of not in (1, request.n):
@@ -190,6 +189,8 @@ class GenerationBody(PassThroughFields):
             include_usage=options.include_usage,
             continuous_usage=options.continuous_usage_stats,
             return_token_ids=self.return_token_ids,
+            include_reasoning=self.include_reasoning,
+            call_shape=call_shape,
         )
 
 
@@ -205,11 +206,13 @@ class CompletionBody(GenerationBody):
     top_logprobs: Annotated[object, unsupported(0)] = None
     tools: Annotated[object, unsupported([])] = None
     tool_choice: Annotated[object, unsupported("none", "auto")] = None
+    functions: Annotated[object, unsupported([])] = None
+    function_call: Annotated[object, unsupported("none", "auto")] = None
     chat_template_kwargs: Annotated[object, unsupported({})] = None
 
     def to_request(self) -> ApiRequest:
         default_max_tokens = max(DEFAULT_COMPLETION_TOKENS, self.min_tokens or 0)
-        return self._to_request([*self.prompt], self.logprobs, default_max_tokens)
+        return self._to_request([*self.prompt], self.logprobs, default_max_tokens, CallShape())
 
 
 class ChatCompletionBody(GenerationBody, ConversationFields):
@@ -219,18 +222,19 @@ class ChatCompletionBody(GenerationBody, ConversationFields):
     def to_request(self) -> ApiRequest:
         if self.top_logprobs and not self.logprobs:
             raise _refusal("top_logprobs", "needs logprobs to be true")
-        return self._to_request([self.to_conversation()], self.top_logprobs if self.logprobs else None, None)
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self._to_request([self.to_conversation()], logprobs, None, self.call_shape())
 
 
 class TokenizeBody(JsonModel):
     model: str = ""
     add_special_tokens: bool | None = None
-    add_generation_prompt: Annotated[object, unsupported(True)] = None
     return_token_strs: Annotated[object, unsupported(False)] = None
 
 
 class TokenizeTextBody(TokenizeBody):
     prompt: str
+    add_generation_prompt: Ignored = None
 
 
 class TokenizeChatBody(TokenizeBody, ConversationFields):

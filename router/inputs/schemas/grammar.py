@@ -1,100 +1,141 @@
-"""The grammar for a request's `response_format` and tools, in llguidance's Lark syntax."""
+"""The grammar of a request's whole answer: its thinking, then its constrained text or its tool calls."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import orjson
+from router.inputs.call_formats import TAG
+from router.inputs.chat_format import ChatFormat
+from router.inputs.conversation import Conversation, ToolChoice
+from router.inputs.request import GenerationRequest, TextFormat
+from router.inputs.schemas import properties
+from router.inputs.schemas.calls import Schema, calls_after_opener
+from router.inputs.schemas.rules import ANY_TEXT, Rules, literal, one_of
+from router.inputs.thinking import AnswerStart
 
-from router.inputs.client_json import read_object
-from router.inputs.conversation import Conversation, ToolChoice, ToolDefinition
-from router.inputs.request import GenerationRequest, JsonFormat
-from router.inputs.template import parameters_of
-from router.inputs.tokenizer import ModelTokenizer
-from router.inputs.tool_format import CLOSE_TAG, OPEN_TAG, ToolCallFormat
-
-# Allow only one space after a comma or colon, because small models would pad with white space for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ADDS_PROPERTIES = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"})
-_THINKING_TAGS = ("<think>", "</think>")
-_PYTHON_TAG = "<|python_tag|>"  # Llama may begin a call with it.
+# A regex is written between slashes, on one line.
+_REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", "\\\r": r"\r"}
 
 
-def grammar_for(request: GenerationRequest, tokenizer: ModelTokenizer) -> str:
-    """Returns "" if the output is unconstrained.
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """What an answer must meet."""
 
-    With `tool_choice: auto`, calls are constrained only by a strict tool, a response format, or
+    schemas: Sequence[Schema]  # the tools that may be called, then the answer's schema if it has one
+    text_format: TextFormat | None
+    chat: Conversation | None
+    start: AnswerStart
+
+
+def constraints_of(request: GenerationRequest, start: AnswerStart) -> Constraints | None:
+    """Returns None if the answer is free.
+
+    With `tool_choice: auto`, calls are constrained only by a strict tool, a format for the answer, or
     `parallel_tool_calls: false`.
     """
-    chat, json_format = request.chat, request.json_format
-    if not chat or not chat.offered_tools:
-        return f"start: {_content(json_format)}" if json_format else ""
-    constrained = any(tool.strict for tool in chat.tools) or not chat.parallel_tool_calls
-    if json_format or constrained or chat.tool_choice is ToolChoice.REQUIRED:
-        return _tools_grammar(chat, json_format, tokenizer.tool_format, tokenizer.added_tokens)
-    return ""
+    chat, json_format, schemas = request.chat, request.json_format, []
+    if chat and chat.offered_tools:
+        binds = chat.tool_choice is ToolChoice.REQUIRED or not chat.parallel_tool_calls
+        if binds or json_format or request.text_format or any(tool.strict for tool in chat.tools):
+            tools = (tool for tool in chat.tools if chat.tool_name in (None, tool.name))
+            schemas += [Schema(properties.arguments_schema(tool), tool.strict, tool.name) for tool in tools]
+    if json_format:
+        schemas.append(
+            Schema(properties.answer_schema(json_format.schema, json_format.field), json_format.strict)
+        )
+    return Constraints(schemas, request.text_format, chat, start) if schemas or request.text_format else None
 
 
-def _tools_grammar(
-    chat: Conversation,
-    json_format: JsonFormat | None,
-    tool_format: ToolCallFormat,
-    added_tokens: Mapping[str, int],
+def write_grammar(
+    constraints: Constraints, chat_format: ChatFormat | None, added_tokens: Mapping[str, int]
 ) -> str:
-    """llguidance matches an added token such as Qwen's tags by its id only, never by its text."""
-
-    def tag(text: str) -> str:
-        return f"<[{added_tokens[text]}]>" if text in added_tokens else _literal(text)
-
-    tools = [tool for tool in chat.tools if chat.tool_name in (None, tool.name)]
-    rules = _call_rules(tools, tool_format)
-    if tool_format.tagged:
-        several = tool_format.several and chat.parallel_tool_calls and chat.tool_name is None
-        rules["closed"] = rf'"\n" call "\n" {tag(CLOSE_TAG)}'
-        rules["rest"] = rf'closed ("\n" {tag(OPEN_TAG)} closed)*' if several else "closed"
-        rules["calls"] = f"{tag(OPEN_TAG)} rest"
-    else:
-        rules["calls"] = f"{tag(_PYTHON_TAG)}? call" if _PYTHON_TAG in added_tokens else "call"
-
-    if chat.tool_choice is ToolChoice.REQUIRED:
-        start = "calls"
-    elif json_format:
-        start, rules["content"] = "calls | content", _content(json_format)
-    elif not tool_format.tagged:
-        start, rules["PROSE"] = "calls | PROSE", r"/[^{\s](?s:.*)/"
-    elif OPEN_TAG in added_tokens:
-        prose = " | ".join(["TEXT", *(tag(text) for text in _THINKING_TAGS if text in added_tokens)])
-        start, rules["TEXT"] = f"({prose})* calls?", f"/(?s:.+)/ & ~/(?s:.*){OPEN_TAG}(?s:.*)/"
-    else:
-        start, rules["TEXT"] = "TEXT | opening rest", "/(?s:.*)/"
-        rules["opening[lazy]"] = f"TEXT {tag(OPEN_TAG)}"
-    return "\n".join(f"{name}: {body}" for name, body in {"start": start, **rules}.items())
+    """A client's own grammar must already be in Lark."""
+    rules, chat = Rules(added_tokens), constraints.chat
+    content = _content(rules, constraints)
+    if not (chat and chat_format):
+        return rules.grammar(content)
+    return rules.grammar(_ChatAnswer(rules, chat_format, chat, constraints).expression(content))
 
 
-def _call_rules(tools: Sequence[ToolDefinition], tool_format: ToolCallFormat) -> dict[str, str]:
-    rules, calls = {}, []
-    for index, tool in enumerate(tools):
-        head = f'{{"name": "{tool.name}", "{tool_format.arguments_key}": '
-        calls.append(f'{_literal(head)} arguments_{index} "}}"')
-        rules[f"arguments_{index}"] = _json_rule(_arguments_schema(tool), tool.strict)
-    return {"call": " | ".join(calls), **rules}
+def _content(rules: Rules, constraints: Constraints) -> str:
+    """Returns "" if an answer's text is free."""
+    match constraints.text_format:
+        case TextFormat(choices=[_, *_] as choices):
+            return rules.terminal(" | ".join(map(literal, choices)))
+        case TextFormat(regex=str(regex)):
+            escaped = re.sub(r"\\.|[/\n\r]", lambda m: _REGEX_ESCAPES.get(m[0], m[0]), regex, flags=re.DOTALL)
+            return rules.terminal(f"/{escaped}/")
+        case TextFormat(grammar=str(grammar)):
+            return rules.rule(f"%lark {{\n{grammar}\n}}")
+    return next(
+        (rules.json(schema.value, schema.strict) for schema in constraints.schemas if not schema.tool), ""
+    )
 
 
-def _arguments_schema(tool: ToolDefinition) -> dict:
-    """Arguments are an object, and a function takes only those that it lists unless it says otherwise."""
-    schema = parameters_of(tool) | {"type": "object"}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and _ADDS_PROPERTIES.isdisjoint(schema):
-        schema.setdefault("additionalProperties", any(str(name) not in listed for name in required))
-    return schema
+class _ChatAnswer:
+    def __init__(
+        self, rules: Rules, chat_format: ChatFormat, chat: Conversation, constraints: Constraints
+    ) -> None:
+        self._rules = rules
+        self._chat = chat
+        self._format = chat_format
+        self._thinking = chat_format.thinking
+        self._start = constraints.start
+        self._tools = [schema for schema in constraints.schemas if schema.tool]
 
+    def expression(self, content: str) -> str:
+        rules, thinking = self._rules, self._thinking
+        answer = rules.rule(self._answer(content))
+        if self._start is AnswerStart.IN_THINKING:
+            return f"{self._thought()} {answer}"
+        if self._start is AnswerStart.AFTER_THINKING and thinking.lead:
+            return f"{literal(thinking.lead)}? {answer}"
+        # Free text may always begin with thinking, as it could with no grammar.
+        is_free = not content and self._chat.tool_choice is not ToolChoice.REQUIRED
+        if self._start is AnswerStart.BEFORE_THINKING and (self._format.expects_thinking or is_free):
+            return f"({rules.marks(thinking.lead + thinking.opening)} {self._thought()})? {answer}"
+        return answer
 
-def _content(json_format: JsonFormat) -> str:
-    return _json_rule(read_object(json_format.schema, "response_format"), json_format.strict)
+    def _thought(self) -> str:
+        """Any text, in which the model may mention the tags of a call, and then the end of the thinking."""
+        rules, closing = self._rules, self._thinking.closing
+        text = rules.text_without([closing])
+        tokens = (
+            []
+            if self._thinking.header
+            else list(filter(None, map(rules.token, sorted(self._format.calls.tags))))
+        )
+        mentions = f"({text} {one_of(tokens)})*" if tokens else ""
+        gap = rules.marks(self._thinking.header) or r"/\n{1,2}/?"
+        return f"{mentions} {rules.text_then(text, closing)} {gap}"
 
+    def _answer(self, content: str) -> str:
+        rules, chat, call_format = self._rules, self._chat, self._format.calls
+        opening = "" if self._start is AnswerStart.IN_TEXT else rules.marks(self._thinking.answer_opening)
+        if not self._tools:
+            return f"{opening} {content}"
 
-def _json_rule(schema: dict, strict: bool) -> str:
-    options = {**_LAYOUT, "lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + orjson.dumps(schema | {"x-guidance": options}).decode()
+        several = call_format.several and chat.parallel_tool_calls and chat.tool_name is None
+        rest = calls_after_opener(rules, call_format, self._tools, several)
+        optional = token + "?" if (token := rules.token(call_format.optional_token)) else ""
+        calls = f"{optional} {rules.marks(call_format.opener)} {rest}"
+        if self._start is AnswerStart.IN_TEXT and self._thinking.header:
+            calls = f"{rules.marks(self._thinking.closing + self._thinking.header)} {calls}"
+        if chat.tool_choice is ToolChoice.REQUIRED:
+            return calls
+        if content:
+            return f"{calls} | {opening} {content}"
+        prose = self._prose()
+        if call_format.opener:
+            return f"{prose} | {rules.text_then(prose, call_format.opener)} {rest}"
+        return f"{calls} | {opening} {prose}"
 
-
-def _literal(text: str) -> str:
-    return orjson.dumps(text).decode()
+    def _prose(self) -> str:
+        """Text in which the parser will find neither thinking nor a call."""
+        call_format = self._format.calls
+        text = rf"{ANY_TEXT} & ~(/\s*/ {literal(self._thinking.opening.strip())} {ANY_TEXT})"
+        if call_format.opener:
+            heads = (call_format.before, call_format.head, *call_format.misspelt_heads)
+            starts = {(tag[0] if (tag := TAG.match(head)) else head.partition("$")[0]) for head in heads}
+            return self._rules.text_without(sorted(start for start in starts if start[:1] not in "{"), text)
+        return self._rules.terminal(text if self._thinking.header else rf"{text} & /[^{{\s](?s:.*)/")

@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from cluster.errors import InvalidRequest
+from router.api.json_model import MAX_FAULTS
 from router.api.openai import requests
 from router.api.openai.requests import read_chat, read_completion, read_tokenize
 from router.inputs.request import GenerationRequest
@@ -39,9 +40,9 @@ def test_an_integer_is_a_number_but_a_number_is_no_integer():
 
 
 def test_an_unsupported_field_passes_only_with_its_neutral_value():
-    assert read_completion(b'{"prompt": "a", "top_logprobs": 0, "skip_special_tokens": true}')
+    assert read_completion(b'{"prompt": "a", "top_logprobs": 0, "spaces_between_special_tokens": true}')
     assert "set it to 0" in str(refusal(read_completion, prompt="a", top_logprobs=False))
-    assert "set it to true" in str(refusal(read_completion, prompt="a", skip_special_tokens=1))
+    assert "set it to true" in str(refusal(read_completion, prompt="a", spaces_between_special_tokens=1))
 
 
 def test_an_unknown_field_is_named_by_its_path_and_cut_short():
@@ -68,10 +69,10 @@ def test_tokenize_takes_a_prompt_or_a_conversation_but_not_parts_of_both():
     ],
     ids=["unknown fields", "ids", "messages", "parts", "calls", "tools", "biases"],
 )
-def test_a_flood_of_faults_makes_one_error(fields):
+def test_a_flood_of_faults_makes_few_errors(fields):
     with pytest.raises(pydantic.ValidationError) as raised:
         requests.ChatCompletionBody.model_validate({"messages": HELLO} | fields)
-    assert raised.value.error_count() == 1
+    assert raised.value.error_count() == (MAX_FAULTS if "unknown0" in fields else 1)
 
 
 @pytest.mark.parametrize(

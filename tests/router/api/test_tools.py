@@ -113,7 +113,7 @@ async def test_bad_tools_and_formats_are_refused_by_name(qwen):
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "any"}, "tool_choice must be"),
         (tool() | {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "not in tools"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema is required"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema is required"),
         ({"response_format": {"type": "regex"}}, "response_format.type"),
         ({"chat_template_kwargs": {"messages": []}}, "must not set messages"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -133,7 +133,9 @@ async def test_both_apis_send_the_same_grammar_for_what_the_sdk_parses(qwen):
         )
     assert answer.choices[0].message.parsed == ZURICH
     await qwen.stub.Complete(
-        pb.GenerateRequest(prompt="a", json_schema=json.dumps(TOOL["function"]["parameters"]))
+        pb.GenerateRequest(
+            chat={"messages": QUESTION}, json_schema=json.dumps(TOOL["function"]["parameters"])
+        )
     )
     await qwen.post("/v1/completions", prompt="a", response_format={"type": "json_object"})
     await qwen.stub.Complete(pb.GenerateRequest(prompt="a", json_object=True))

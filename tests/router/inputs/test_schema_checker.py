@@ -74,11 +74,11 @@ async def test_a_schema_that_ends_the_compiler_harms_no_other_request(service, s
 
 async def test_a_grammar_is_compiled_once_and_the_compiler_ends_with_its_checker():
     before, grammars = set(psutil.Process().children()), checker.GrammarChecker()
-    await grammars.check('start: "a"', "field")
+    await grammars.fault_of('start: "a"')
     [child] = set(psutil.Process().children()) - before
     child.suspend()
     try:
-        await asyncio.wait_for(grammars.check('start: "a"', "field"), 20)
+        await asyncio.wait_for(grammars.fault_of('start: "a"'), 20)
     finally:
         child.resume()
     del grammars

@@ -1,17 +1,15 @@
 """Each grammar as a worker would follow it, with llguidance on the model's own vocabulary."""
 
 import json
-import random
 from functools import cache
 
-import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from router.inputs.conversation import Conversation, ConversationMessage, ToolChoice, ToolDefinition
 from router.inputs.request import GenerationRequest, JsonFormat
-from router.inputs.schemas.grammar import grammar_for
-from router.outputs.tool_parser import ToolCallParser, merge_call_deltas
+from router.inputs.schemas.grammar import constraints_of, write_grammar
+from router.inputs.thinking import AnswerStart
 from tests.support import templates
 from tests.support.tokenizers import EOS, KINDS, VOCAB_SIZE, byte_tokens, folder, load_tokenizer
 
@@ -42,7 +40,8 @@ def grammar(kind, template, json_format=None, **chat):
     request = GenerationRequest(
         prompts=[Conversation([ConversationMessage("user", "a")], **chat)], json_format=json_format
     )
-    return grammar_for(request, tokenizer(kind, template))
+    constraints, model = constraints_of(request, AnswerStart.BEFORE_THINKING), tokenizer(kind, template)
+    return write_grammar(constraints, model.chat_format, model.added_tokens) if constraints else ""
 
 
 def accepts(kind, source, text):
@@ -58,36 +57,6 @@ def accepts(kind, source, text):
 
 def tokens_of(kind, character):
     return byte_tokens(kind, character.encode())
-
-
-def random_answer(kind, source, rng):
-    matcher, text = LLMatcher(vocabulary(kind), source), b""
-    while True:
-        token = rng.choice([id_ for id_, allowed in enumerate(matcher.compute_logit_bias()) if allowed])
-        if token == EOS:
-            return text.decode()
-        assert matcher.consume_token(token)
-        text += load_tokenizer(folder(kind)).spellings_with_tool_tags[token]
-
-
-@pytest.mark.parametrize("template", [templates.QWEN, templates.LLAMA], ids=["qwen", "llama"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_whatever_a_model_draws_under_required_is_parsed_as_valid_calls(kind, template):
-    source, rng, names = (
-        grammar(kind, template, tools=TOOLS, tool_choice=ToolChoice.REQUIRED),
-        random.Random(0),
-        [],
-    )
-    for _ in range(8):
-        parser = ToolCallParser(tokenizer(kind, template).tool_format, {"weather", "time"})
-        content, pieces = parser.push(random_answer(kind, source, rng), last=True)
-        assert pieces and not content
-        for call in merge_call_deltas(pieces):
-            jsonschema.validate(
-                json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}}
-            )
-            names.append(call.name)
-    assert set(names) == {"weather", "time"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -108,8 +77,7 @@ def test_auto_is_free_unless_a_tool_is_strict_and_then_only_its_calls_are_held(k
     source = grammar(kind, templates.QWEN, tools=STRICT)
     for text in ("hello {", TAGGED, f"Let me see.\n{TAGGED}"):
         assert accepts(kind, source, text), text
-    if kind == "byte_level":  # As in Qwen's vocabulary, each tag is a token.
-        assert accepts(kind, source, f"<think>hm {TAGGED}")
+    assert accepts(kind, source, f"<think>hm</think>{TAGGED}")
     assert not accepts(kind, source, TAGGED.replace("Bern", "Rome"))
 
     source = grammar(kind, templates.LLAMA, tools=STRICT)

@@ -37,7 +37,7 @@ def test_ids_equal_auto_tokenizer(kind, pieces):
 @pytest.mark.parametrize("kind", KINDS)
 def test_chat_ids_equal_auto_tokenizer(kind):
     tokenizer = load_tokenizer(folder(kind))
-    ids = tokenizer.encode(tokenizer.render(CHAT), add_special_tokens=False).ids
+    ids = tokenizer.encode(tokenizer.render(CHAT).text, add_special_tokens=False).ids
     assert ids == reference(kind).apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     assert ids.count(BOS) == 1
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from router.inputs.call_formats import HERMES, LLAMA, PROMPTED
 from router.inputs.conversation import (
     Conversation,
     ConversationMessage,
@@ -10,7 +11,7 @@ from router.inputs.conversation import (
     ToolDefinition,
 )
 from router.inputs.template import ChatTemplate
-from router.inputs.tool_format import LLAMA, PROMPTED, QWEN, ToolTemplate
+from router.inputs.tool_format import ToolTemplate
 from tests.support import templates
 from tests.support.tokenizers import TEMPLATE, reference
 
@@ -28,7 +29,7 @@ def tool_template(source):
     return ToolTemplate(ChatTemplate(source, {}))
 
 
-@pytest.mark.parametrize(("source", "tool_format"), [(templates.QWEN, QWEN), (templates.LLAMA, LLAMA)])
+@pytest.mark.parametrize(("source", "tool_format"), [(templates.QWEN, HERMES), (templates.LLAMA, LLAMA)])
 def test_a_known_template_gets_what_transformers_would_give_it(source, tool_format):
     call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
     messages = [{"role": message.role, "content": message.content} for message in MESSAGES]
@@ -38,14 +39,14 @@ def test_a_known_template_gets_what_transformers_would_give_it(source, tool_form
         messages, [{"type": "function", "function": function}], chat_template=source, tokenize=False
     )
     template = tool_template(source)
-    assert (template.tool_format, template.render(Conversation(MESSAGES, TOOLS))) == (tool_format, expected)
+    assert (template.call_format, template.render(Conversation(MESSAGES, TOOLS))) == (tool_format, expected)
 
 
 @pytest.mark.parametrize("source", [TEMPLATE, templates.UNKNOWN], ids=["ignores tools", "unknown format"])
 def test_any_other_template_gets_tools_calls_and_results_as_plain_messages(source):
     template = tool_template(source)
     text = template.render(Conversation(MESSAGES, TOOLS))
-    assert template.tool_format == PROMPTED
+    assert template.call_format == PROMPTED
     assert text.count("Tells the weather.") == 1
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>' in text
     assert "<tool_response>\nwet\n</tool_response>\n<tool_response>\ncold" in text

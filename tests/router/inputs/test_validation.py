@@ -28,7 +28,7 @@ async def accepted(backend=None, max_model_len=64, prompt=(5, 6), **fields):
         ("prompt", ["", [], [VOCAB_SIZE], [5, -1], [5] * 64, "x" * 64]),
         ("max_tokens", [0, -1, 63, 2**63]),
         ("temperature", [-1, math.nan, math.inf, 101]),
-        ("top_p", [0, -1, 1.01, math.nan]),
+        ("top_p", [-1, 1.01, math.nan]),
         ("top_k", [-2, 2**31]),
         ("min_p", [-0.1, 1.1, math.nan]),
         ("seed", [2**63, -(2**63) - 1]),
