@@ -16,18 +16,21 @@ def by_type(
     models: Mapping[str, type[JsonModel]], *, default: str | None = None, advice: str = "leave it out"
 ) -> PlainValidator:
     """Chooses a model by the object's `type`, so that an error names a field and not a union's member."""
-    supported = ", ".join(models)
+    return PlainValidator(lambda value: read_by_type(value, models, default=default, advice=advice))
 
-    def read(value: object) -> JsonModel:
-        if not isinstance(value, dict):
-            raise ValueError("must be a JSON object")
-        if not isinstance(kind := value.get("type") or default, str):
-            raise ValueError(f"needs a type: {supported}")
-        if kind not in models:
-            raise ValueError(f"has the type {quoted(kind)}, and Baton supports only {supported}: {advice}")
-        return models[kind].model_validate(value)
 
-    return PlainValidator(read)
+def read_by_type(
+    value: object, models: Mapping[str, type[JsonModel]], *, default: str | None = None, advice: str
+) -> JsonModel:
+    if not isinstance(value, dict):
+        raise ValueError("must be a JSON object")
+    if not isinstance(kind := value.get("type") or default, str):
+        raise ValueError(f"needs a type: {', '.join(models)}")
+    if kind not in models:
+        raise ValueError(
+            f"has the type {quoted(kind)}, and Baton supports only {', '.join(models)}: {advice}"
+        )
+    return models[kind].model_validate(value)
 
 
 def one_of(*choices: str) -> AfterValidator:

@@ -45,15 +45,11 @@ class BlockWriter(ABC):
 
     def push(self, delta: Delta) -> bytes:
         """Returns the events for a delta, followed after the last delta by those that end the stream."""
-        calls = delta.calls
-        if calls and not calls[0].id:  # The open call's arguments came before any text in this delta.
-            self._extend(calls[0].arguments)
-            calls = calls[1:]
         if delta.reasoning:
             self._write(Kind.THINKING, delta.reasoning)
         if delta.text:
             self._write(Kind.TEXT, delta.text)
-        for call in calls:
+        for call in delta.calls:
             if call.id:
                 self._open(Kind.CALL, call.id, call.name)
             self._extend(call.arguments)

@@ -85,6 +85,7 @@ class ResponsesBody(SamplingFields):
     include: Annotated[Array[str], at_most(MAX_INCLUDES)] | None = None
     top_logprobs: int = 0
     service_tier: str | None = None
+    priority: int = 0  # As in vLLM, a higher number is served later.
     metadata: ObjectText = "{}"
     stream: bool = False
 
@@ -96,6 +97,7 @@ class ResponsesBody(SamplingFields):
     storage_routing: Ignored = None
     stream_options: Ignored = None
     user: Ignored = None
+    request_id: Ignored = None
     client_metadata: Ignored = None
     safety_identifier: Ignored = None
     access_programs: Ignored = None
@@ -115,7 +117,7 @@ class ResponsesBody(SamplingFields):
             clamp_max_tokens=True,
             logprobs=self.top_logprobs if wants_logprobs else None,
             json_format=self.text.format.to_json_format(),
-            background=self.service_tier == "flex",
+            background=self.service_tier == "flex" or self.priority > 0,
             **self.sampling(),
         )
 

@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import PlainValidator
 
 from router.api.asgi import Json
-from router.api.blocks.fields import by_type, one_of
+from router.api.blocks.fields import by_type, one_of, read_by_type
 from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most
 from router.inputs.conversation import ToolChoice, ToolDefinition
 from router.inputs.validation import MAX_TOOLS
@@ -146,12 +146,9 @@ class AllowedToolsParam(JsonModel):
     ]
 
 
-_read_choice_object = by_type(_NAMED | {"allowed_tools": AllowedToolsParam}, advice=_NOT_HOSTED).func
-
-
 def _read_choice(choice: object) -> object:
     if isinstance(choice, dict):
-        return _read_choice_object(choice)  # type: ignore[call-arg]
+        return read_by_type(choice, _NAMED | {"allowed_tools": AllowedToolsParam}, advice=_NOT_HOSTED)
     if choice in list(ToolChoice):
         return ToolChoice(str(choice))
     raise ValueError('must be "none", "auto", "required" or an object that names tools')
