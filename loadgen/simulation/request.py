@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from cluster.errors import BatonError, InvalidRequest, Overloaded
+from cluster.errors import BatonError, ContextExceeded, InvalidRequest, Overloaded
 from cluster.requests import TokenRequest
 from loadgen.records import STAGES, Record
 from loadgen.simulation.clock import VirtualClock
@@ -14,7 +14,11 @@ from router.inputs.request import GenerationRequest
 from router.inputs.validation import LengthLimit
 
 # A record names a refusal as the HTTP client would.
-_REFUSALS: dict[type[BatonError], str] = {InvalidRequest: "http_400", Overloaded: "http_429"}
+_REFUSALS: dict[type[BatonError], str] = {
+    InvalidRequest: "http_400",
+    ContextExceeded: "http_400",
+    Overloaded: "http_429",
+}
 
 
 class SimulatedRequest:
