@@ -93,6 +93,11 @@ def test_a_line_that_vllm_would_refuse_is_still_refused(run, line):
     assert run(line).exit_code == 2
 
 
+def test_a_bare_command_and_its_help_still_work(run):
+    assert run("") == Settings()
+    assert "Start a cluster" in run("m --help").output
+
+
 def test_vllms_config_file_is_read(run, tmp_path, caplog):
     (path := tmp_path / "vllm.yaml").write_text(
         "model: m\nport: 6379\ntensor-parallel-size: 2\nmax-model-len: 4K\nserved-model-name: [a, b]\n"

@@ -113,6 +113,7 @@ async def test_routers_share_their_ports_only_if_told_to():
     await second.stop(0)
 
 
+@pytest.mark.slow
 async def test_a_grpc_client_may_send_keepalive_pings_while_it_waits_for_a_token(server):
     server.backend.script = [[50], last_token := asyncio.Event(), [EOS]]
     options = {
@@ -124,6 +125,6 @@ async def test_a_grpc_client_may_send_keepalive_pings_while_it_waits_for_a_token
         f"127.0.0.1:{server.listeners.grpc_port}", [*options.items()]
     ) as channel:
         call = InferenceStub(channel).Complete(GenerateRequest(prompt="a"))
-        await asyncio.sleep(1)  # By default, the server hangs up at the third ping.
+        await asyncio.sleep(5)  # This client pings once a second, and a default server hangs up within 4 s.
         last_token.set()
         assert (await call).usage.completion_tokens == 2
