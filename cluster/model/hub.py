@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,7 +17,7 @@ from cluster.errors import SetupError
 from cluster.model.json_files import MODELOPT_FILE
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-TEMPLATES_FOLDER = "additional_chat_templates"
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"  # No other subfolder is fetched.
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
 DOWNLOAD_THREADS = 8
@@ -66,7 +66,11 @@ def _gguf_refusal(model: str) -> SetupError:
 def _download(model: str, patterns: list[str]) -> Path:
     try:
         model_info(model)  # Without a network this fails at once, whereas the listing would retry for 20 s.
-        names = filter_repo_objects(list_repo_files(model), allow_patterns=patterns, ignore_patterns="*/*")
+        stored = list_repo_files(model)
+        names = [
+            *filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns="*/*"),
+            *filter_repo_objects(stored, allow_patterns=MORE_TEMPLATES),
+        ]
         folders = _download_files(model, names)
     except GatedRepoError:
         problem = "is gated: accept its licence on huggingface.co, then run `hf auth login` or set HF_TOKEN"
@@ -88,11 +92,11 @@ def _download(model: str, patterns: list[str]) -> Path:
     raise SetupError(f"the model {model!r} {problem}")
 
 
-def _download_files(model: str, names: Iterable[str]) -> set[Path]:
+def _download_files(model: str, names: list[str]) -> set[Path]:
     """Returns their folders. Asks by branch: `snapshot_download` asks by commit, which a mirror may lack."""
     with _progress_bars() as bar, ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
         paths = pool.map(partial(hf_hub_download, model, tqdm_class=bar), names)
-        return {Path(str(path)).parent for path in paths}
+        return {Path(str(path)).parents[name.count("/")] for name, path in zip(names, paths, strict=True)}
 
 
 @contextmanager

@@ -50,12 +50,18 @@ class ModelSpec:
         """Workers of one checkpoint hold the same weights if this is the same."""
         return self.quantization.name if self.quantization else "none"
 
+    @property
+    def eos_token_id(self) -> object:
+        """As config.json gives it. A vision-language model may set its own, over its text model's."""
+        given = (getattr(config, "eos_token_id", None) for config in (self.whole_config, self.config))
+        return next((ids for ids in given if ids is not None), None)
+
     def scheme_of(self, module: str) -> WeightScheme | None:
         return self.quantization.scheme_of(module) if self.quantization else None
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    return spec_from_config(read_model_config(folder))
+    return spec_from_config(with_known_type(read_model_config(folder)))
 
 
 def read_model_config(folder: Path) -> dict[str, object]:
@@ -68,6 +74,24 @@ def read_model_config(folder: Path) -> dict[str, object]:
     if not config.get("quantization_config") and (folder / AUTOGPTQ_FILE).is_file():
         config["quantization_config"] = {"quant_method": "gptq"} | read_json_object(folder / AUTOGPTQ_FILE)
     return config
+
+
+def with_known_type(config: Mapping[str, object]) -> dict[str, object]:
+    """A config may have a `model_type` of its own, yet name one of transformers' classes, as Kimi-K2 does."""
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        return dict(config)
+    for known, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if config.get("architectures") == [name]:
+            return {**config, "model_type": known}
+    raise SetupError(
+        f"transformers {transformers.__version__} does not know the model_type {model_type!r} in "
+        "config.json, and Baton runs no code from a model's repository. "
+        "Upgrade transformers, or choose another model"
+    )
 
 
 def spec_from_config(

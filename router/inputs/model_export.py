@@ -11,13 +11,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from cluster.errors import SetupError
+from cluster.model.spec import read_model_spec
+
 
 def export_model(folder: Path, tokenizer: Path | None = None) -> dict[str, Any]:
     """The folder `tokenizer` replaces the model's own tokenizer and chat templates."""
-    from cluster.errors import SetupError  # Not at the top, because the script imports nothing of Baton.
-
-    # With -P, modules in the script's folder cannot shadow libraries.
-    command = [sys.executable, "-P", __file__, str(folder), *([str(tokenizer)] if tokenizer else [])]
+    # With -P, modules in the current folder cannot shadow libraries.
+    command = [sys.executable, "-P", "-m", __name__, str(folder), *([str(tokenizer)] if tokenizer else [])]
     child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if child.returncode != 0:
         lines = child.stderr.decode(errors="replace").splitlines() or [f"exit status {child.returncode}"]
@@ -33,10 +34,12 @@ def describe_model(folder: str, tokenizer: str | None = None) -> str:
 
 
 def describe_limits(folder: str) -> dict[str, object]:
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    return {key: getattr(config, key) for key in ("vocab_size", "max_position_embeddings", "eos_token_id")}
+    spec = read_model_spec(Path(folder))
+    return {
+        "vocab_size": spec.vocab_size,
+        "max_position_embeddings": spec.max_positions,
+        "eos_token_id": spec.eos_token_id,
+    }
 
 
 def describe_tokenizer(folder: str) -> dict[str, object]:

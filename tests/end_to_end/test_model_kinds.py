@@ -23,7 +23,9 @@ long = pytest.mark.long
         pytest.param("mistral", 1, 2, marks=long),
     ],
 )
-def test_answers_stay_exact_through_the_cache_preemption_and_a_death(tmp_path, model_type, prefill_tp, decode_tp):
+def test_answers_stay_exact_through_the_cache_preemption_and_a_death(
+    tmp_path, model_type, prefill_tp, decode_tp
+):
     folder = any_checkpoint(tmp_path, model_type, max_position_embeddings=512)
     shape = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "disaggregate": "always"}
     with Bare(folder, kv_tokens=256, max_step_tokens=64, **shape) as bare:

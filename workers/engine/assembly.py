@@ -120,7 +120,7 @@ class AssembledRank:
     def _build_engine(self, inbox: Inbox) -> Engine:
         folder, spec = self._runner.options.folder, self._runner.spec
         scheduler = build_scheduler(self._settings, self._limits)
-        eos_ids = read_eos_ids(folder, spec.config.eos_token_id)
+        eos_ids = read_eos_ids(folder, spec.eos_token_id)
         processors = LogitsProcessorFactory(
             Path(self._settings.tokenizer or folder), spec.vocab_size, eos_ids
         )

@@ -12,7 +12,7 @@ from cluster.errors import SetupError
 from cluster.model.memory import ShardSize
 from cluster.model.quantization_config import refusal
 from cluster.model.sharding import Shard, shard_of, shards_of
-from cluster.model.spec import ModelSpec, Unsupported, read_model_config, spec_from_config
+from cluster.model.spec import ModelSpec, Unsupported, read_model_config, spec_from_config, with_known_type
 from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import DTYPES
@@ -63,7 +63,7 @@ def choose_spec(
                 raise SetupError(f"{error}. Leave out --model-impl native") from None
     from workers.models.generic import skeleton  # transformers' modelling code takes seconds to import.
 
-    config = skeleton.with_known_type(config)
+    config = with_known_type(config)
     model_type, multimodal = str(config["model_type"]), "text_config" in config
     skeleton.class_name(model_type, config.get("architectures"), multimodal=multimodal)
     try:

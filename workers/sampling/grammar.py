@@ -18,8 +18,7 @@ class Vocabulary:
 
     def __init__(self, folder: Path, size: int, eos_ids: frozenset[int]) -> None:
         self._size, self._eos_ids = size, eos_ids
-        text = (folder / "tokenizer.json").read_text("utf-8").lstrip()
-        self._tokenizer = LLTokenizer(text, eos_token=sorted(self._eos_ids))
+        self._tokenizer = LLTokenizer(_tokenizer_json(folder), eos_token=sorted(self._eos_ids))
         self._text_bits = self.bits(range(min(size, self._tokenizer.vocab_size))) & ~self.bits(self._eos_ids)
 
     def compile(self, source: str, stop_ids: frozenset[int]) -> "Grammar":
@@ -37,6 +36,15 @@ class Vocabulary:
         """One of llguidance's masks at the model's size, and without the end of the sequence."""
         count = len(self._text_bits)
         return np.frombuffer(mask.ljust(count, b"\0"), np.uint8, count) & self._text_bits
+
+
+def _tokenizer_json(folder: Path) -> str:
+    if (folder / "tokenizer.json").is_file():
+        return (folder / "tokenizer.json").read_text("utf-8").lstrip()
+    from transformers import AutoTokenizer  # It converts a tokenizer.model, as it does for the router.
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return tokenizer.backend_tokenizer.to_str()
 
 
 class Grammar:

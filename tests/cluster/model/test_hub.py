@@ -65,6 +65,13 @@ def test_only_what_is_needed_is_downloaded_and_then_serves_without_the_hub(mirro
     assert fetch_model("a/b", weights=True) == folder
 
 
+def test_further_chat_templates_are_downloaded(mirror):
+    mirror.files["additional_chat_templates/tool_use.jinja"] = b"tools"
+    folder = fetch_model("a/b", weights=False)
+    assert (folder / "additional_chat_templates" / "tool_use.jinja").read_bytes() == b"tools"
+    assert names_in(folder) == ["additional_chat_templates", "config.json"]
+
+
 def test_a_cached_model_does_not_wait_for_a_hub_that_is_down(mirror, monkeypatch):
     folder, waits = fetch_model("a/b", weights=True), []
     mirror.shutdown()

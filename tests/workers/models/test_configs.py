@@ -116,7 +116,13 @@ def test_a_family_has_exactly_the_weights_of_transformers_model(given):
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, given, named):
     with pytest.raises(SetupError, match=named):
-        size_worker(read_supported_spec(config_folder(tmp_path, {"model_type": "qwen2"} | given), model_impl="native"), 1, "auto")
+        size_worker(
+            read_supported_spec(
+                config_folder(tmp_path, {"model_type": "qwen2"} | given), model_impl="native"
+            ),
+            1,
+            "auto",
+        )
 
 
 @pytest.mark.parametrize("content", [b"{", b"[]", b"\xff\xfe\xfd"])

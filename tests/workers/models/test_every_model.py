@@ -48,7 +48,9 @@ def is_served(folder, model_type):
 
 
 def _tensors(modules):
-    return {id(each): each for module in modules for each in module.state_dict(keep_vars=True).values()}.values()
+    return {
+        id(each): each for module in modules for each in module.state_dict(keep_vars=True).values()
+    }.values()
 
 
 @pytest.mark.long

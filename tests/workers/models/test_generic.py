@@ -86,7 +86,9 @@ def test_rope_types(tmp_path, model_type, rope, context):
     assert (spec.model_impl, spec.max_positions, model.capturable) == ("transformers", context, True)
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("deepseek_v3", "fp8-block"), ("qwen3_next", "w4a16-asymmetric")])
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("deepseek_v3", "fp8-block"), ("qwen3_next", "w4a16-asymmetric")]
+)
 def test_a_quantised_checkpoint_equals_its_dequantised_weights(tiny, tmp_path, model_type, name):
     def quantizes(module):
         return "proj" in module and not module.endswith("in_proj_ba")
@@ -100,9 +102,13 @@ def test_gpt_oss_reads_its_stacked_mxfp4_experts(tiny, tmp_path):
     wide, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
     narrow = dict(wide)
     for key in [key for key in wide if key.endswith("_proj")]:
-        parts, weights = zip(*(random_module(FORMATS["mxfp4"], e.T.shape, generator) for e in narrow.pop(key)), strict=True)
+        parts, weights = zip(
+            *(random_module(FORMATS["mxfp4"], e.T.shape, generator) for e in narrow.pop(key)), strict=True
+        )
         wide[key] = torch.stack(weights).mT.contiguous()
-        narrow |= {f"{key}_{x}": torch.stack([each[f"weight_{x}"] for each in parts]) for x in ("blocks", "scales")}
+        narrow |= {
+            f"{key}_{x}": torch.stack([each[f"weight_{x}"] for each in parts]) for x in ("blocks", "scales")
+        }
     save_file(narrow, folder / "model.safetensors")
     save_file(wide, dequantized / "model.safetensors")
     declare(folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]})
@@ -130,7 +136,10 @@ def test_kimis_own_model_type_is_served_as_the_class_that_it_names(tiny, tmp_pat
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "roberta", "is_decoder": True}, "would differ from transformers'"),  # Positions start at 2.
+        (
+            {"model_type": "roberta", "is_decoder": True},
+            "would differ from transformers'",
+        ),  # Positions start at 2.
         ({"model_type": "falcon", "alibi": True, "head_dim": None}, "mask|differ|attention takes"),
         ({"model_type": "bert"}, "neither causal nor a sliding window"),
         ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "Mamba or convolution"),

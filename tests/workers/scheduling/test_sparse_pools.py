@@ -32,11 +32,19 @@ class SparseWorker(FakeWorker):
         sparse = []
         for retention in retentions:
             capacity = sequences * retention.kept_pages(PAGE)
-            pages = 1 + capacity + step_pages(retention, PAGE, limits["max_batch_size"], limits["max_step_tokens"])
-            sparse.append(SparseLimits(retention, pages, capacity, 0 if limits.get("cache_pages") == 0 else pages))
+            pages = (
+                1
+                + capacity
+                + step_pages(retention, PAGE, limits["max_batch_size"], limits["max_step_tokens"])
+            )
+            sparse.append(
+                SparseLimits(retention, pages, capacity, 0 if limits.get("cache_pages") == 0 else pages)
+            )
         groups = [TransferGroup(n, STATE_TOKENS if r.recurrent else 1) for n, r in enumerate(retentions)]
         super().__init__(sparse=tuple(sparse), groups=(TransferGroup(), *groups), **limits)
-        self._pools = [np.full(each.pages * (1 if each.retention.recurrent else PAGE), UNWRITTEN) for each in sparse]
+        self._pools = [
+            np.full(each.pages * (1 if each.retention.recurrent else PAGE), UNWRITTEN) for each in sparse
+        ]
 
     def execute(self, stores, sends, batch, draws):
         for store in (store for store in stores if store.group):
@@ -53,7 +61,9 @@ class SparseWorker(FakeWorker):
                 if limits.retention.recurrent:
                     self._recur(self._pools[number], table, context, len(context) - len(rows))
                 else:
-                    self._attend(self._pools[number], table, context, batch.sparse_slots[number, rows], limits)
+                    self._attend(
+                        self._pools[number], table, context, batch.sparse_slots[number, rows], limits
+                    )
         return step
 
     def _recur(self, states, table, context, start):
@@ -67,7 +77,9 @@ class SparseWorker(FakeWorker):
         assert slots.min() >= PAGE
         entries[slots] = [checksum(context[: position + 1]) for position in range(start, len(context))]
         for position in range(max(0, start + 1 - limits.retention.window), len(context)):
-            assert entries[table[position // PAGE] * PAGE + position % PAGE] == checksum(context[: position + 1])
+            assert entries[table[position // PAGE] * PAGE + position % PAGE] == checksum(
+                context[: position + 1]
+            )
 
     def held(self):
         pools = zip(self.limits.sparse, self.scheduler.pool.sparse, strict=True)
@@ -75,7 +87,9 @@ class SparseWorker(FakeWorker):
 
     def assert_clean(self):
         super().assert_clean()
-        assert not any(self.held()) and all(pool.free_sequences is None for pool in self.scheduler.pool.sparse)
+        assert not any(self.held()) and all(
+            pool.free_sequences is None for pool in self.scheduler.pool.sparse
+        )
 
     def ask(self, attempt_id, prompt, max_tokens):
         """Returns the tokens that came from the prefix cache."""
@@ -104,7 +118,11 @@ def test_a_long_sequence_holds_only_its_window_and_two_states():
 
 
 def test_only_the_window_and_the_last_state_are_sent():
-    prefill, decode, prompt, sent = *(SparseWorker([WINDOW, RECURRENT]) for _ in "pd"), text(150, 1), [0, 0, 0]
+    prefill, decode, prompt, sent = (
+        *(SparseWorker([WINDOW, RECURRENT]) for _ in "pd"),
+        text(150, 1),
+        [0, 0, 0],
+    )
     decode.submit(1, prompt, 9, awaits_kv=True)
     decode.run()
     hand_off(prefill, decode, 1, prompt, 9)
@@ -166,7 +184,9 @@ def test_any_traffic_gives_exact_answers_and_leaves_nothing_held(kind, seed):
     for turn in range(3000):
         if turn < 240 and turn % 8 == 0:
             base = rng.choice(history)
-            prompt = (base[: rng.choice([len(base), rng.randrange(len(base))])] + text(rng.randint(1, 20), turn))[:70]
+            prompt = (
+                base[: rng.choice([len(base), rng.randrange(len(base))])] + text(rng.randint(1, 20), turn)
+            )[:70]
             count, remote, number = rng.randint(2, 40), rng.random() < 0.7, turn + 1
             history.append(prompt + answer(prompt, count))
             wanted[number] = prompt, count

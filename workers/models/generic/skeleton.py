@@ -1,13 +1,12 @@
 """transformers' own model for a config, with no weights. No code from a model's repository is ever run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from copy import deepcopy
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -24,20 +23,6 @@ LINEAR_TYPES = (nn.Linear, Conv1D)
 def refusal(model_type: object, reason: str) -> SetupError:
     return SetupError(
         f"Baton cannot serve this {model_type} model: {reason}. Choose a model that docs/models.md lists"
-    )
-
-
-def with_known_type(config: Mapping[str, object]) -> dict[str, object]:
-    """A config may have a `model_type` of its own, and yet name one of transformers' classes, as Kimi-K2 does."""
-    model_type, classes = config.get("model_type"), config.get("architectures")
-    if isinstance(model_type, str) and model_type in CONFIG_MAPPING_NAMES:
-        return dict(config)
-    for known, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
-        if classes == [name]:
-            return {**config, "model_type": known}
-    raise SetupError(
-        f"transformers {transformers.__version__} does not know the model_type {model_type!r} in config.json, "
-        "and Baton runs no code from a model's repository. Upgrade transformers, or choose another model"
     )
 
 
@@ -74,7 +59,9 @@ def freeze_rope(model: nn.Module) -> None:
     for module in model.modules():
         match rope_type := getattr(module, "rope_type", None):
             case dict():
-                rope_type.update({key: "default" for key, kind in rope_type.items() if kind in GROWING_ROPE_TYPES})
+                rope_type.update(
+                    {key: "default" for key, kind in rope_type.items() if kind in GROWING_ROPE_TYPES}
+                )
             case str() if rope_type in GROWING_ROPE_TYPES:
                 module.rope_type = "default"  # type: ignore[assignment]
 
