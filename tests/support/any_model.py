@@ -57,8 +57,8 @@ OVERRIDES = {
 }
 
 
-def any_checkpoint(folder, model_type, *, seed=0, **overrides) -> Path:
-    """Raises if the family's config cannot be made small."""
+def any_checkpoint(folder, model_type, *, seed=0, gain=1.5, **overrides) -> Path:
+    """Raises if the family's config cannot be made small. At the usual `gain`, small errors grow fast."""
     kind = transformers.CONFIG_MAPPING[model_type]
     given = _shrunk(kind().to_dict(), OVERRIDES.get(model_type, {}) | overrides)
     config = kind(**given)
@@ -73,7 +73,7 @@ def any_checkpoint(folder, model_type, *, seed=0, **overrides) -> Path:
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            tensor.copy_(_lively(name, torch.randn(tensor.shape, generator=generator)))
+            tensor.copy_(_lively(name, torch.randn(tensor.shape, generator=generator), gain))
     model.generation_config = transformers.GenerationConfig(eos_token_id=EOS_ID)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
@@ -95,7 +95,7 @@ def _shrunk(config, overrides):
     return small if "text_config" in small else small | overrides
 
 
-def _lively(name, noise):
+def _lively(name, noise, gain):
     """With transformers' own initial values, attention is flat and a mistake in it would not show."""
     if name.endswith("bias"):
         return 0.2 * noise
@@ -103,4 +103,4 @@ def _lively(name, noise):
         return noise  # Mixed signs in the last norm keep a tied head from echoing its input.
     if noise.dim() < 2:
         return 1 + 0.3 * noise if "A_log" not in name else noise - 2
-    return 1.5 * noise / noise.shape[-1] ** 0.5
+    return gain * noise / noise.shape[-1] ** 0.5

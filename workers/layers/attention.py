@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cluster.errors import SetupError
 from cluster.model.spec import ModelSpec, unsupported
-from workers.kernels.interface import UNSCALED, AttentionMetadata, HeadNorm, KvScales, Scoring
+from workers.kernels.interface import PLAIN_SCORING, UNSCALED, AttentionMetadata, HeadNorm, KvScales, Scoring
 from workers.layers.context import BuildContext, CacheEntry
 from workers.layers.linear import Axis, Projection
 from workers.layers.norm import RMSNorm
@@ -47,20 +47,13 @@ class Attention:
         self._head_norm = (
             HeadNorm(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
         )
-        self._entry = context.add_cache("kv", Axis(spec.kv_heads, shard.kv_heads), spec.head_dim, window)
-        self._kv_scales = _read_kv_scales(context, name)
-        self._kernels, self._group, self._cos_sin, self._window = (
-            context.kernels,
-            context.group,
-            cos_sin,
-            window,
-        )
+        kv_heads = Axis(spec.kv_heads, shard.kv_heads)
+        self._paged = PagedAttention(context, name, kv_heads, spec.head_dim, window, PLAIN_SCORING)
+        self._group, self._cos_sin = context.group, cos_sin
 
     def attend(self, qkv: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]) -> Tensor:
         """The result of `self.qkv` `-> [T, heads * head_dim]`. Writes the keys and values to the cache."""
-        (pages, metadata), scales = self._entry.select(cache, metadata), self._kv_scales
-        queries = self._kernels.rope_and_store(qkv, self._cos_sin, self._head_norm, pages, metadata, scales)
-        return self._kernels.attention(queries, pages, metadata, self._window, scales)
+        return self._paged.rotated(qkv, self._cos_sin, self._head_norm, metadata, cache)
 
     def project(self, attended: Tensor) -> Tensor:
         """`[T, heads * head_dim] -> [T, hidden]`."""
@@ -68,7 +61,7 @@ class Attention:
 
 
 class PagedAttention:
-    """Attention alone, for a model that makes its own queries, keys and values."""
+    """One layer's part of the cache, and attention over it."""
 
     def __init__(
         self,
@@ -105,6 +98,19 @@ class PagedAttention:
             queries.contiguous(), pages, metadata, self._window, self._scales, self._scoring
         ).view_as(queries)
         return out if value_dim == keys.shape[2] else out[:, :, :value_dim].contiguous()
+
+    def rotated(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norm: HeadNorm | None,
+        metadata: AttentionMetadata,
+        cache: Sequence[Tensor],
+    ) -> Tensor:
+        """Rotates first, as `Kernels.rope_and_store` does: `-> [T, heads * head_dim]`."""
+        pages, metadata = self._entry.select(cache, metadata)
+        queries = self._kernels.rope_and_store(qkv, cos_sin, norm, pages, metadata, self._scales)
+        return self._kernels.attention(queries, pages, metadata, self._window, self._scales, self._scoring)
 
 
 def _read_kv_scales(context: BuildContext, name: str) -> KvScales:

@@ -12,7 +12,7 @@ from tests.support.any_model import WINDOW, any_checkpoint
 from tests.support.checkpoints import TINY_CONFIG, assert_equals_reference, config_folder, reference_logits
 from tests.support.in_process import Worker, disaggregated
 from tests.support.quantized_checkpoints import FORMATS, declare, quantized_checkpoint, random_module
-from tests.support.runner_driver import random_prompts
+from tests.support.runner_driver import make_batch, poisoned_runner, random_prompts
 from workers.models.generic.trial import recipe_for
 from workers.models.loader import read_supported_spec, size_worker
 
@@ -36,14 +36,6 @@ def tiny(tmp_path_factory):
 def assert_served_right(folder, prefill, decode, count=20, tolerance=5e-4):
     for prompt, *found in zip(PROMPTS, *disaggregated(prefill, decode, PROMPTS, count), strict=True):
         assert_equals_reference(folder, prompt, *found, tolerance)
-
-
-def logprob_error(folder, reference, **options):
-    """The mean error in the logprobs of a prompt's greedy answer."""
-    worker = Worker(folder, **options)
-    [answer] = worker.generate(PROMPTS[:1], 12)
-    expected = reference_logits(reference, PROMPTS[0] + answer[:-1])[-12:].log_softmax(1)[range(12), answer]
-    return (torch.tensor(worker.logprobs[0]) - expected).abs().mean()
 
 
 @pytest.mark.parametrize("model_type", KINDS)
@@ -121,11 +113,28 @@ def test_gpt_oss_reads_its_stacked_mxfp4_experts(tiny, tmp_path):
         ("gpt_oss", {"quantization": "int8", "dtype": "bfloat16"}),
         ("gpt2", {"quantization": "int8"}),
         ("deepseek_v3", {"kv_cache_dtype": "fp8"}),
-        ("qwen3_next", {"kv_cache_dtype": "fp8", "dtype": "float16"}),
+        ("qwen3_5_text", {"dtype": "float16"}),
     ],
 )
-def test_narrow_types_stay_close(tiny, model_type, options):
-    assert 0 < logprob_error(tiny(model_type), tiny(model_type), **options) < 0.2
+def test_narrow_types_stay_close(tmp_path, model_type, options):
+    folder, prompt = any_checkpoint(tmp_path, model_type, gain=0.5), PROMPTS[1]
+    logits = poisoned_runner(folder, **options).logits(make_batch([(0, 0, prompt)], range(len(prompt))))
+    expected = reference_logits(folder, prompt)
+    # The median passes over the few tokens that a rounding sends to another expert.
+    assert 1e-4 < ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("config", "fuses"),
+    [
+        ({"model_type": "granite"}, True),
+        ({"model_type": "olmo", "clip_qkv": 8.0}, False),
+        ({"model_type": "ministral3", "max_position_embeddings": 1 << 18}, False),  # It scales late queries.
+    ],
+)
+def test_attention_is_fused_only_if_it_is_the_same_at_any_size_and_position(tmp_path, config, fuses):
+    spec = read_supported_spec(config_folder(tmp_path, TINY_CONFIG | config))
+    assert recipe_for(spec, 1).fuses_attention == fuses
 
 
 def test_kimis_own_model_type_is_served_as_the_class_that_it_names(tiny, tmp_path):

@@ -18,14 +18,15 @@ from workers.layers.latent_attention import LatentAttention
 from workers.layers.linear import Axis
 from workers.layers.parallel import all_reduce
 from workers.models.generic.builder import Builder
+from workers.models.generic.fused_attention import FusedAttention
 from workers.models.generic.step import Attend
 from workers.models.generic.survey import AttentionCall, is_latent
 
 SERVING = "baton"  # No mask function has this name, so transformers makes no masks.
 
 
-def build_attention(builder: Builder, model: nn.Module) -> list[Attend]:
-    """One for each call of a forward pass. The modules' own tensors have been loaded."""
+def build_attention(builder: Builder, model: nn.Module, fused: set[str]) -> list[Attend]:
+    """One for each call of a pass, except in the `fused` modules. The modules' own tensors have been loaded."""
     layers: list[Any] = []
     attends = []
     for call in builder.survey.attention:
@@ -33,18 +34,20 @@ def build_attention(builder: Builder, model: nn.Module) -> list[Attend]:
         module.__dict__["baton_step"] = builder.step
         in_block = any(f"{call.module}.{name}" in builder.blocks for name, _ in module.named_children())
         rank, size = (shard.rank, shard.size) if in_block or builder.splits_all else (0, 1)
-        heads, kv_heads = (
-            heads_of(call.heads, call.kv_heads, rank, size),
-            kv_heads_of(call.kv_heads, rank, size),
-        )
+        heads = heads_of(call.heads, call.kv_heads, rank, size)
+        kv_heads = kv_heads_of(call.kv_heads, rank, size)
         if is_latent(module):
             layers.append(_latent(builder, call, module, heads))
             kv_heads = range(1)
         else:
             reads = None if call.shares_kv_of is None else layers[call.shares_kv_of]
             layers.append(_paged(builder, call, module, heads, kv_heads, reads))
-        is_own = in_block or size == 1
-        attends.append(layers[-1] if is_own else _of_own_heads(layers[-1], heads, kv_heads, builder))
+        if call.module in fused:
+            module.forward = FusedAttention(builder, call, module, layers[-1])
+        elif in_block or size == 1:
+            attends.append(layers[-1])
+        else:
+            attends.append(_of_own_heads(layers[-1], heads, kv_heads, builder))
     return attends
 
 
@@ -58,11 +61,8 @@ def _paged(
 ) -> PagedAttention:
     sinks = None
     if call.sinks:
-        sinks = (
-            module.get_parameter(call.sinks)
-            .data.flatten()[heads.start : heads.stop]
-            .to(torch.float32, copy=True)
-        )
+        every_head = module.get_parameter(call.sinks).data.flatten()
+        sinks = every_head[heads.start : heads.stop].to(torch.float32, copy=True)
     stored = builder.names.module(f"{call.module}.k_proj").rpartition(".")[0]
     scoring = Scoring(call.scale, call.soft_cap, sinks)
     return PagedAttention(

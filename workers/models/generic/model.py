@@ -16,6 +16,7 @@ from workers.models.generic.attention import SERVING, build_attention
 from workers.models.generic.builder import Builder
 from workers.models.generic.delta_net import DeltaNet, is_delta_net
 from workers.models.generic.experts import swap_experts
+from workers.models.generic.fused_attention import PROJECTIONS, is_fusable
 from workers.models.generic.names import StoredNames
 from workers.models.generic.splitting import Block, split_blocks
 from workers.models.generic.survey import Survey, is_latent
@@ -26,6 +27,7 @@ class Recipe:
     """How a model is to be swapped. A trial settles it, and all ranks come to the same."""
 
     survey: Survey
+    fuses_attention: bool = True
     fuses_mlps: bool = True
     freezes_rope: bool = True
     blocks: tuple[Block, ...] = ()  # the kinds that are split over the ranks
@@ -47,8 +49,9 @@ class TransformersModel:
         self._in_decoder = set(decoder.modules())
         self._float32_names = [re.compile(pattern) for pattern in model._keep_in_fp32_modules_strict or ()]
         self._swapped = self._swap_vocabulary()
+        self._fused: set[str] = set()
         self._swap("", model)
-        self._attention = build_attention(self._builder, model)
+        self._attention = build_attention(self._builder, model, self._fused)
         skeleton.use_attention(model, SERVING)
         if recipe.freezes_rope:
             skeleton.freeze_rope(model)
@@ -70,11 +73,11 @@ class TransformersModel:
     ) -> Tensor:
         step = self._step
         step.metadata, step.cache, step.attention = metadata, cache, iter(self._attention)
+        step.rotations = {}
         ids, positions = token_ids.long().unsqueeze(1), metadata.positions.long().unsqueeze(1)
-        with torch.no_grad():
-            return self._decode(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state[
-                :, 0
-            ]
+        with torch.inference_mode():
+            output = self._decode(input_ids=ids, position_ids=positions, use_cache=False)
+        return output.last_hidden_state[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         with torch.no_grad():
@@ -108,6 +111,9 @@ class TransformersModel:
             return
         elif name in called or module in self._in_decoder:  # A vision tower is neither.
             self._load_tensors(name, module)
+        if self._recipe.fuses_attention and is_fusable(builder, name, module):
+            self._fused.add(name)
+            children = {key: child for key, child in children.items() if key not in PROJECTIONS}
         if is_latent(module):
             del children["kv_b_proj"]
         for child_name, child in children.items():

@@ -16,3 +16,4 @@ class Step:
     metadata: AttentionMetadata
     cache: Sequence[Tensor]
     attention: Iterator[Attend]  # A module may attend several times, so layers go by the order of the calls.
+    rotations: dict[int, tuple[Tensor, Tensor, AttentionMetadata]]  # See `FusedAttention`.

@@ -20,8 +20,9 @@ from cluster.model.spec import ModelSpec
 from workers.models.generic import skeleton
 
 TOKEN_IDS = torch.tensor([17, 9, 30, 12, 25, 9, 21])
-EMBEDDING_ROWS = 64
-FAR_POSITION = 1 << 21  # A window is measured at this position, or at the model's last.
+EMBEDDING_ROWS = 64  # A large embedding has only these.
+MOST_NUMBERS = 1 << 25  # in a made-up tensor
+FAR_POSITION = 1 << 21  # The model is also tried at this position, or at its last if that is sooner.
 SURVEYING = "baton_survey"
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "attention"}
 TENSOR_ARGUMENTS = {"position_ids", "cache_position", "s_aux"}
@@ -70,18 +71,26 @@ class MadeUpWeights:
             self._matrices[shape] = random(str(shape), *shape) * shape[-1] ** -0.5
         return self._matrices[shape]
 
-    def table(self, width: int) -> Tensor:
-        """The first rows of every embedding."""
-        return self.tensor("", (EMBEDDING_ROWS, width)) * width**0.5
+    def embedding(self, rows: int, width: int) -> Tensor:
+        return self.tensor("", (rows if rows * width <= MOST_NUMBERS else EMBEDDING_ROWS, width))
 
 
 @dataclass
 class Recording:
-    """What the stand-ins were given, by module and then by call. Every tensor has a row for each token."""
+    """One pass over `TOKEN_IDS`. Every tensor has a row for each token."""
 
+    positions: Tensor
+    # What the stand-ins were given, by module and then by call.
     inputs: dict[str, list[tuple[Tensor, ...]]] = field(default_factory=lambda: defaultdict(list))
-    weights: MadeUpWeights = field(default_factory=MadeUpWeights)
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
+
+
+@dataclass
+class Evidence:
+    """What a trial needs beside the survey."""
+
+    weights: MadeUpWeights = field(default_factory=MadeUpWeights)
+    recordings: list[Recording] = field(default_factory=list)
 
 
 def random(seed: str, *shape: int) -> Tensor:
@@ -89,10 +98,10 @@ def random(seed: str, *shape: int) -> Tensor:
 
 
 def answer(name: str, call: int, width: int) -> Tensor:
-    """A stand-in's output. In an MLP a few numbers are large, so that a clamp shows."""
+    """A stand-in's output. For the last token a few numbers are large, so that a clamp shows."""
     out = 1.5 * random(f"{name} {call}", len(TOKEN_IDS), width)
-    if name.endswith(("gate_proj", "up_proj")):
-        out[0, ::2] *= 100
+    if name.endswith(("gate_proj", "up_proj", "q_proj", "k_proj", "v_proj")):
+        out[-1, ::8] *= 100
     return out
 
 
@@ -100,9 +109,9 @@ def is_latent(module: nn.Module) -> bool:
     return hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj")
 
 
-def survey_model(spec: ModelSpec) -> tuple[Survey, Recording]:
+def survey_model(spec: ModelSpec) -> tuple[Survey, Evidence]:
     model = skeleton.build(spec.whole_config, torch.float32, torch.device("cpu"))
-    decoder, found, recording = skeleton.decoder_of(model), Survey(), Recording()
+    decoder, found, evidence = skeleton.decoder_of(model), Survey(), Evidence()
     _check_parts(decoder)
     if unknown := set(getattr(spec.config, "layer_types", None) or ()) - LAYER_TYPES:
         raise Mismatch(f"it has layers of the type {min(unknown)}")
@@ -113,15 +122,19 @@ def survey_model(spec: ModelSpec) -> tuple[Survey, Recording]:
     }
     expansions = {module.kv_b_proj for module in names if is_latent(module)}
     for module, name in names.items():
-        _stand_in(module, name, recording, found, real=module in expansions)
+        _stand_in(module, name, evidence, found, real=module in expansions)
         module.register_forward_hook(partial(_note_call, found, name, names[decoder]))
     with torch.no_grad():
-        recording.logits = model(input_ids=TOKEN_IDS[None], use_cache=False).logits[0]
-        inputs, recording.inputs = recording.inputs, defaultdict(list)
-        _watch_attention(spec, model, names, found)
+        near, far = torch.arange(len(TOKEN_IDS)), min(spec.max_positions - 1, FAR_POSITION)
+        # In the first pass the model numbers the tokens itself.
+        for positions, given in ((near, {}), (late := far - near.flip(0), {"position_ids": late[None]})):
+            evidence.recordings.append(recording := Recording(positions))
+            recording.logits = model(input_ids=TOKEN_IDS[None], use_cache=False, **given).logits[0]
+        evidence.recordings.append(Recording(near))
+        _watch_attention(model, names, far, found)
+        evidence.recordings.pop()  # That pass had no real attention.
         found.rms_norms = {name: eps for module, name in names.items() if (eps := _rms_epsilon(module))}
-    recording.inputs = inputs
-    return found, recording
+    return found, evidence
 
 
 def _check_parts(decoder: nn.Module) -> None:
@@ -143,13 +156,13 @@ def _check_parts(decoder: nn.Module) -> None:
     check(decoder)
 
 
-def _stand_in(module: nn.Module, name: str, recording: Recording, found: Survey, *, real: bool) -> None:
+def _stand_in(module: nn.Module, name: str, evidence: Evidence, found: Survey, *, real: bool) -> None:
     """Gives a module made-up tensors, unless it is a linear layer or experts."""
 
     def note(width: int, x: Tensor, *routing: Tensor) -> Tensor:
         if x.numel() != len(TOKEN_IDS) * x.shape[-1]:
             raise Mismatch(f"{name} is not applied once to each token")
-        calls = recording.inputs[name]
+        calls = evidence.recordings[-1].inputs[name]
         calls.append(tuple(each.reshape(len(TOKEN_IDS), -1).clone() for each in (x, *routing)))
         if routing:
             found.experts_per_token[name] = routing[0].shape[-1]
@@ -158,18 +171,19 @@ def _stand_in(module: nn.Module, name: str, recording: Recording, found: Survey,
     if skeleton.is_experts(module):
         module.forward = lambda x, *routing, **named: note(x.shape[-1], x, *routing, *named.values())
         return
+    weights = evidence.weights
     is_stand_in = type(module) in skeleton.LINEAR_TYPES and not real
     if is_stand_in:
         module.forward = partial(note, skeleton.widths(module)[1])  # type: ignore[arg-type]
     for own_name, like in list(skeleton.stored_tensors(module)):
         if isinstance(module, nn.Embedding) and own_name == "weight":
-            tensor, module.padding_idx = recording.weights.table(like.shape[1]), None
+            tensor, module.padding_idx = weights.embedding(*like.shape), None
         elif not like.is_floating_point():
             tensor = torch.zeros_like(like, device="cpu")
-        elif like.numel() > 1 << 25 or (is_stand_in and len(like) > 1 << 10):  # It takes no memory.
+        elif like.numel() > MOST_NUMBERS or (is_stand_in and len(like) > 1 << 10):  # It takes no memory.
             tensor = torch.zeros(()).expand(like.shape)
         else:
-            tensor = recording.weights.tensor(f"{name}.{own_name}", tuple(like.shape))
+            tensor = weights.tensor(f"{name}.{own_name}", tuple(like.shape))
         skeleton.set_tensor(module, own_name, tensor)
 
 
@@ -184,7 +198,7 @@ def _note_call(
             found.body, found.body_output, found.hidden_size = name, type(output), hidden.shape[-1]
 
 
-def _watch_attention(spec: ModelSpec, model: Any, names: dict[nn.Module, str], found: Survey) -> None:
+def _watch_attention(model: Any, names: dict[nn.Module, str], far: int, found: Survey) -> None:
     """Runs the decoder again, with functions that note what attention is asked for."""
     keys_of: list[tuple[Tensor, Tensor]] = []
 
@@ -199,6 +213,8 @@ def _watch_attention(spec: ModelSpec, model: Any, names: dict[nn.Module, str], f
         if q.shape[2] != k.shape[2] or k.shape[3] % 2 or v.shape[3] > k.shape[3]:
             raise Mismatch(f"its keys are {list(k.shape[1:])} and its values {list(v.shape[1:])}")
         window = int(mask.min()) - 1 if mask is not None else given.get("sliding_window") or 0
+        if window and is_latent(module):
+            raise Mismatch("its latent attention has a window")
         sinks = (name for name, tensor in module.named_parameters() if tensor is given.get("s_aux"))
         same = (n for n, kv in enumerate(keys_of) if kv[0] is k and kv[1] is v)
         found.attention.append(
@@ -222,7 +238,7 @@ def _watch_attention(spec: ModelSpec, model: Any, names: dict[nn.Module, str], f
     for module in names:
         module.__dict__["survey_attention"] = attend
         if hasattr(module, "config"):
-            module.config.__dict__["survey_position"] = min(spec.max_positions - 1, FAR_POSITION)
+            module.config.__dict__["survey_position"] = far
     skeleton.decoder_of(model)(input_ids=TOKEN_IDS[None], use_cache=False)
     if not found.attention:
         raise Mismatch("its layers do not use transformers' attention interface")

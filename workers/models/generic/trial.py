@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ from workers.models.generic.model import Recipe, TransformersModel
 from workers.models.generic.splitting import Block
 from workers.models.generic.survey import (
     TOKEN_IDS,
+    Evidence,
+    MadeUpWeights,
     Mismatch,
     Recording,
     Survey,
@@ -42,19 +45,29 @@ from workers.models.generic.survey import (
 CPU = torch.device("cpu")
 CHUNKS = slice(0, 3), slice(3, len(TOKEN_IDS))
 TOLERANCE = 2e-4  # of a row's length
+# The shortcuts to do without, in the order of trying.
+WITHOUT = [
+    (),
+    ("fuses_attention",),
+    ("fuses_attention", "fuses_mlps"),
+    ("fuses_attention", "fuses_mlps", "freezes_rope"),
+]
 SPLITS: list[tuple[Block, ...]] = [("attention", "mlp"), ("mlp",), ("attention",)]
 
 
-@lru_cache(maxsize=8)
 def recipe_for(spec: ModelSpec, tp: int) -> Recipe:
     """Raises if the model cannot be served."""
+    return _recipe_for(replace(spec, quantization=None, kv_cache_dtype="auto"), tp)
+
+
+@lru_cache(maxsize=8)
+def _recipe_for(spec: ModelSpec, tp: int) -> Recipe:
     try:
-        survey, recording = survey_model(spec)
+        survey, evidence = survey_model(spec)
         if not survey.body:
             raise Mismatch("it has no decoder that gives hidden states")
-        shortcuts = [(True, True), (False, True), (False, False)]
-        recipes = [Recipe(survey=survey, fuses_mlps=mlps, freezes_rope=rope) for mlps, rope in shortcuts]
-        recipe = _first_to_pass(spec, recording, 1, recipes)
+        recipes = [Recipe(survey=survey, **dict.fromkeys(without, False)) for without in WITHOUT]
+        recipe = _first_to_pass(spec, evidence, 1, recipes)
     except SetupError:
         raise
     except Mismatch as error:
@@ -65,50 +78,52 @@ def recipe_for(spec: ModelSpec, tp: int) -> Recipe:
     if tp == 1:
         return recipe
     try:
-        return _first_to_pass(spec, recording, tp, [replace(recipe, blocks=blocks) for blocks in SPLITS])
+        return _first_to_pass(spec, evidence, tp, [replace(recipe, blocks=blocks) for blocks in SPLITS])
     except SetupError:
         raise
     except Exception:  # With no blocks, each layer's result is gathered, which suits every model.
         return recipe
 
 
-def _first_to_pass(spec: ModelSpec, recording: Recording, tp: int, recipes: list[Recipe]) -> Recipe:
+def _first_to_pass(spec: ModelSpec, evidence: Evidence, tp: int, recipes: list[Recipe]) -> Recipe:
     try:
-        return replace(recipes[0], capturable=_run(spec, recipes[0], recording, tp))
+        return replace(recipes[0], capturable=_run(spec, recipes[0], evidence, tp))
     except Exception:
         if len(recipes) == 1:
             raise
-    return _first_to_pass(spec, recording, tp, recipes[1:])
+    return _first_to_pass(spec, evidence, tp, recipes[1:])
 
 
-def _run(spec: ModelSpec, recipe: Recipe, recording: Recording, tp: int) -> bool:
+def _run(spec: ModelSpec, recipe: Recipe, evidence: Evidence, tp: int) -> bool:
     """Runs the last of `tp` ranks. Returns whether a CUDA graph could hold it."""
-    spec = replace(spec, quantization=None, kv_cache_dtype="auto")
     context = _TrialContext(
         spec=spec,
         shard=replace(shard_of(spec, tp - 1, tp), vocab=range(spec.vocab_size)),
         group=None,
         kernels=_UnwatchedKernels(),
-        reader=WeightReader(_TrialWeights(recording), torch.float32, CPU),
+        reader=WeightReader(_TrialWeights(evidence.weights), torch.float32, CPU),
         max_positions=PAGE_SIZE,
-        recording=recording,
+        weights=evidence.weights,
+        recording=evidence.recordings[0],
         survey=recipe.survey,
     )
     model = TransformersModel(context, recipe, on_trial=True)
     cache_spec = context.size().cache
     cache = KvCache(cache_spec, 2, PAGE_SIZE, context.kernels, CPU, [2] * len(cache_spec.retentions))
     watch = _SyncWatch()
-    for context.rows in CHUNKS:
+    for context.recording, context.rows in product(evidence.recordings, CHUNKS):
         context.calls.clear()
-        positions = torch.arange(len(TOKEN_IDS), dtype=torch.int32)[context.rows]
+        # Far positions go into the first page all the same.
+        places = torch.arange(len(TOKEN_IDS), dtype=torch.int32)[context.rows]
+        positions = context.recording.positions[context.rows].int()
         starts, table = torch.tensor([0, len(positions)]).int(), torch.ones(1, 1, dtype=torch.int32)
         metadata = AttentionMetadata(
-            positions, positions + PAGE_SIZE, starts, positions[-1:] + 1, table, 0, len(positions)
+            positions, places + PAGE_SIZE, starts, places[-1:] + 1, table, 0, len(positions)
         )
         metadata = replace(metadata, sparse=(metadata,) * len(cache_spec.retentions))
         with watch:
             hidden = model.forward(TOKEN_IDS[context.rows], metadata, cache.layers, None)
-        _compare(model.logits(hidden), recording.logits[context.rows], "its logits")
+        _compare(model.logits(hidden), context.recording.logits[context.rows], "its logits")
     return not watch.waits
 
 
@@ -124,6 +139,7 @@ def _compare(found: Tensor, expected: Tensor, what: str) -> None:
 
 @dataclass(kw_only=True)
 class _TrialContext(BuildContext):
+    weights: MadeUpWeights
     recording: Recording
     survey: Survey
     rows: slice = field(default_factory=lambda: slice(0))  # the tokens of the chunk that is running
@@ -133,8 +149,8 @@ class _TrialContext(BuildContext):
         self, name: str, *shape: int, keep: range | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         if name in self.survey.embeddings:
-            return self.recording.weights.table(shape[1])
-        return self.recording.weights.tensor(name, shape)
+            return self.weights.embedding(*shape)
+        return self.weights.tensor(name, shape)
 
     def linear(self, *projections: Projection, gated: bool = False) -> Linear:
         def stand_in(x: Tensor) -> Tensor:
@@ -177,14 +193,14 @@ class _TrialContext(BuildContext):
 
 @dataclass
 class _TrialWeights:
-    recording: Recording
+    weights: MadeUpWeights
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def fill(self, out: Tensor, wanted: WeightSlice) -> None:
         kept = tuple(slice(keep.start, keep.stop) for keep in wanted.kept)
-        out.copy_(self.recording.weights.tensor(wanted.name, wanted.shape)[kept])
+        out.copy_(self.weights.tensor(wanted.name, wanted.shape)[kept])
 
     def whole(self, name: str) -> Tensor:
         raise KeyError(name)
