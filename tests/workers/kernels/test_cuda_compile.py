@@ -4,13 +4,14 @@ import importlib.util
 import itertools
 import re
 from collections import Counter
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests.support.cuda_compile import CARDS, compiler, misfits
-from workers.kernels.interface import AttentionMetadata, FusingLinear, HeadNorm
+from workers.kernels.interface import AttentionMetadata, FusingLinear, HeadNorm, Scoring
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,10 +32,20 @@ MODELS = {
     "groups-of-seven": {"hidden": 3584, "mlp": 18944, "heads": 28, "kv_heads": 4, "dtype": torch.float16},
     "heads-of-64": {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "dim": 64},
     "heads-of-256": {"hidden": 3072, "mlp": 9216, "heads": 12, "kv_heads": 4, "dim": 256},
+    "heads-of-512": {"hidden": 5376, "mlp": 21504, "heads": 32, "kv_heads": 4, "dim": 512},
     "float32": {"hidden": 576, "mlp": 1536, "heads": 9, "kv_heads": 3, "dim": 64, "dtype": torch.float32},
     "float32-8b": {"hidden": 4096, "mlp": 14336, "heads": 32, "kv_heads": 8, "dtype": torch.float32},
 }
 MODELS |= {f"{name}-fp8-kv": model | {"kv": torch.float8_e4m3fn} for name, model in MODELS.items()}
+MODELS |= {
+    "heads-of-80": MODELS["llama-8b"] | {"dim": 80},
+    "heads-of-96": MODELS["llama-8b"] | {"dim": 96, "kv_heads": 32},
+    "heads-of-192": MODELS["llama-8b"] | {"dim": 192},
+    "a-group-of-71": MODELS["heads-of-64"] | {"heads": 71, "kv_heads": 1},
+    "sinks": MODELS["heads-of-64"] | {"heads": 64, "kv_heads": 8, "window": 128, "sinks": True},
+    "soft-cap": MODELS["heads-of-256"] | {"window": 4096, "cap": 50},
+    "float32-512": MODELS["heads-of-512"] | {"dtype": torch.float32},
+}
 QUICK = [("sm_80", "llama-70b-tp2-fp8-kv"), ("sm_90", "llama-70b-tp2"), ("sm_90", "float32")]
 TARGETS = [
     pytest.param(
@@ -55,41 +66,52 @@ PRODUCT_FORMATS = [  # Those that differ in their kernels.
 ]
 
 
-def launch_step(
-    decodes, chunks, hidden, mlp, heads, kv_heads, window=0, head_norm=False, dim=128, dtype=None, kv=None
-):
-    from workers.kernels.cuda import CudaKernels
+# Decodes and chunks of many shapes. The last is a graph's bucket, whose decodes the host cannot count.
+BATCHES = [(1, []), (16, []), (256, []), (0, [2048]), (1, [2]), (3, [5, 33, 700]), (None, [1, 63])]
 
-    activations = dtype or torch.bfloat16
 
-    def empty(*shape, dtype=None):
-        return torch.empty(shape, dtype=dtype or activations, device="meta")
+def on_meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
+
+def step_metadata(decodes, chunks):
     def ints(*shape):  # at any alignment, like slices of one upload
-        return empty(1 + len(chunks), *shape, dtype=torch.int32)[-1]
+        return on_meta(1 + len(chunks), *shape, dtype=torch.int32)[-1]
 
-    kernels, tokens, sequences = CudaKernels(), (decodes or 0) + sum(chunks), (decodes or 0) + len(chunks)
+    tokens, sequences = (decodes or 0) + sum(chunks), (decodes or 0) + len(chunks)
     table = ints(sequences, tokens)
-    metadata = AttentionMetadata(
+    return AttentionMetadata(
         ints(tokens), ints(tokens), ints(sequences + 1), ints(sequences), table, decodes, tokens
     )
+
+
+def launch_step(
+    metadata, hidden, mlp, heads, kv_heads,
+    window=0, head_norm=False, dim=128, dtype=torch.bfloat16, kv=None, cap=0, sinks=False,
+):  # fmt: skip
+    from workers.kernels.cuda import CudaKernels
+
+    def empty(*shape, dtype=dtype):
+        return on_meta(*shape, dtype=dtype)
+
+    kernels, tokens, kv = CudaKernels(), len(metadata.slots), kv or dtype
+    scoring = Scoring(None, cap, empty(heads, dtype=torch.float32) if sinks else None)
     cache = empty(32, 2, 20_000, kv_heads, 16, dim, dtype=kv)
     norm = HeadNorm(empty(dim), empty(dim), 1e-6) if head_norm else None
     qkv, cos_sin = empty(tokens, (heads + 2 * kv_heads) * dim), empty(8192, dim, dtype=torch.float32)
     kernels.add_rms_norm(empty(tokens, hidden), None, empty(hidden), 1e-5)
     kernels.add_rms_norm(empty(tokens, hidden), empty(tokens, hidden), empty(hidden), 1e-5)
-    kernels.attention(
-        kernels.rope_and_store(qkv, cos_sin, norm, cache[1], metadata), cache[1], metadata, window
-    )
+    queries = kernels.rope_and_store(qkv, cos_sin, norm, cache[1], metadata)
+    kernels.store(empty(tokens, kv_heads, dim), empty(tokens, kv_heads, dim), cache[1], metadata)
+    kernels.attention(queries, cache[1], metadata, window, scoring=scoring)
     kernels.silu_mul(empty(tokens, 2 * mlp))
-    kernels.gather(cache, ints(tokens), empty(kv_heads, 32, 2, tokens, dim, dtype=kv))
-    kernels.scatter(cache, ints(tokens), len(chunks) % kv_heads, empty(1, 32, 2, tokens, dim, dtype=kv))
+    kernels.gather(cache, metadata.slots, empty(kv_heads, 32, 2, tokens, dim, dtype=kv))
+    kernels.scatter(cache, metadata.slots, tokens % kv_heads, empty(1, 32, 2, tokens, dim, dtype=kv))
 
 
 def launch_steps(model):
-    """Batches of many shapes. The last is a graph's bucket, whose decodes the host cannot count."""
-    for batch in [(1, []), (16, []), (256, []), (0, [2048]), (1, [2]), (3, [5, 33, 700]), (None, [1, 63])]:
-        launch_step(*batch, **model)
+    for batch in BATCHES:
+        launch_step(step_metadata(*batch), **model)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +133,7 @@ def builds(build, target):
 
 def test_no_batch_shape_compiles_a_kernel_again(builds):
     twice = ["add_rms_norm", "copy"]  # with and without an update; to and from the wire
-    once = ["decode", "merge", "prefill", "rope_and_store", "silu_mul"]
+    once = ["decode", "merge", "prefill", "rope_and_store", "silu_mul", "store"]
     assert sorted(each.kernel.removesuffix("_kernel") for each in builds) == sorted(2 * twice + once)
 
 
@@ -125,7 +147,8 @@ def test_attention_uses_the_matrix_units_unless_they_would_round_float32(builds,
     if MODELS[model].get("dtype") == torch.float32:
         assert not [kernel for kernel in ptx if "tf32" in ptx[kernel]]
         return
-    assert ("wgmma.mma_async" if card == "sm_90" else "mma.sync") in ptx["prefill_kernel"]
+    tall = MODELS[model].get("dim", 128) <= 256  # Hopper's own products take 64 rows.
+    assert ("wgmma.mma_async" if card == "sm_90" and tall else "mma.sync") in ptx["prefill_kernel"]
     assert "mma.sync" in ptx["decode_kernel"]
     for kernel in ("prefill_kernel", "decode_kernel"):
         assert re.search(r"cp\.async\.cg\.shared\.global .* 0x10", ptx[kernel]), "no 16-byte prefetch"
@@ -203,3 +226,112 @@ def test_quantised_products_fit_the_card(build, card, name, dtype):
     for each in builds:
         assert "tf32" not in each.ptx, each.kernel
         assert not re.search(r"(mul|fma\.rn)\.ftz", each.ptx), "small FP8 codes pass through subnormal floats"
+
+
+def long_except(quick, cases):
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.long) for case in cases]
+
+
+def launch_latents(heads, dtype, kv):
+    from workers.kernels.cuda import CudaKernels
+
+    cache = on_meta(20_000, 16, 576, dtype=kv)
+    for metadata in itertools.starmap(step_metadata, BATCHES):
+        queries, latents = (
+            on_meta(len(metadata.slots), *rest, dtype=dtype) for rest in [(heads, 576), (576,)]
+        )
+        CudaKernels().latent_attention(queries, latents, cache, metadata, 512, 0.1)
+
+
+LATENT_SHAPES = [  # heads, and the dtypes of the activations and of the cache
+    (16, torch.bfloat16, torch.bfloat16),
+    (128, torch.bfloat16, torch.bfloat16),
+    (64, torch.float16, torch.float8_e4m3fn),
+    (16, torch.float32, torch.float32),
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("heads", "dtype", "kv"), LATENT_SHAPES, ids=str)
+@pytest.mark.parametrize("card", CARDS)
+def test_latent_attention_compiles_once_and_fits_the_card(build, card, heads, dtype, kv):
+    builds = build(card, launch_latents, heads, dtype, kv)
+    assert misfits(builds) == []
+    assert sorted(each.kernel for each in builds) == [
+        f"{name}_kernel" for name in ("decode", "merge", "prefill", "store")
+    ]
+
+
+def launch_deltas(ratio, dtype):
+    from tests.gpu.delta_errors import DeltaCase
+    from workers.kernels.cuda import CudaKernels
+
+    case = DeltaCase([], key_heads=16, ratio=ratio, key_dim=128, value_dim=128)
+    rule, states = case.rule("meta"), on_meta(600, 16, case.head_floats, dtype=torch.float32)
+    for metadata in itertools.starmap(step_metadata, BATCHES):
+        qkv, gates = (
+            on_meta(len(metadata.slots), width, dtype=dtype) for width in (case.channels, 16 * ratio)
+        )
+        CudaKernels().gated_delta(qkv, gates, gates, rule, states, metadata)
+
+
+DELTA_SHAPES = [(1, torch.float32), (2, torch.bfloat16), (3, torch.float16), (4, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    ("card", "ratio", "dtype"),
+    long_except([("sm_90", 2, torch.bfloat16)], [(card, *shape) for card in CARDS for shape in DELTA_SHAPES]),
+    ids=str,
+)
+def test_gated_delta_compiles_once_and_fits_the_card(build, card, ratio, dtype):
+    builds = build(card, launch_deltas, ratio, dtype)
+    assert misfits(builds) == []
+    assert sorted(each.kernel for each in builds) == ["convolve_kernel", "recur_kernel"]
+
+
+MIXTURES = {
+    "qwen3-next": {"count": 512, "choices": 10, "hidden": 2048, "inner": 512},
+    "mixtral": {"count": 8, "choices": 2, "hidden": 4096, "inner": 14336},
+    "gpt-oss": {"count": 32, "choices": 4, "hidden": 2880, "inner": 2880, "bias": True, "clamped": True},
+}
+EXPERT_SHAPES = [
+    ("qwen3-next", None, torch.bfloat16),
+    ("qwen3-next", "fp8 in blocks", torch.bfloat16),
+    ("qwen3-next", "int4 with zeros", torch.float16),
+    ("mixtral", None, torch.float32),
+    ("mixtral", "fp8 by row", torch.bfloat16),
+    ("mixtral", "int8 by row", torch.float16),
+    ("mixtral", "int4", torch.bfloat16),
+    ("gpt-oss", None, torch.float16),
+    ("gpt-oss", "mxfp4", torch.bfloat16),
+    ("gpt-oss", "mxfp4", torch.float32),
+]
+
+
+def launch_experts(model, form, dtype, batches):
+    """The meta device holds no values, so a call that waited for one would fail."""
+    from tests.gpu.expert_errors import Mixture
+    from workers.kernels.cuda import CudaKernels
+
+    mixture = Mixture(form=form, **MIXTURES[model])
+    up, down = (layers * mixture.count for layers in replace(mixture, count=1).weights(dtype, "meta"))
+    layer = CudaKernels().experts(mixture.count, up, down, mixture.activation, dtype)
+    for tokens in batches:
+        layer(*mixture.batch(tokens, dtype, "meta"))
+
+
+@pytest.mark.parametrize(
+    ("card", "model", "form", "dtype"),
+    long_except(
+        [("sm_90", "qwen3-next", None, torch.bfloat16)],
+        [(card, *shape) for card in CARDS for shape in EXPERT_SHAPES],
+    ),
+    ids=str,
+)
+def test_experts_fit_the_card_and_compile_nothing_after_one_call(build, card, model, form, dtype):
+    first, builds = (
+        build(card, launch_experts, model, form, dtype, batches) for batches in ([1], [1, 16, 77, 1024, 8192])
+    )
+    assert misfits(builds) == []
+    assert builds == first
+    assert not [each.kernel for each in builds if re.search(r"tf32|\b(atom|red)\.", each.ptx)]

@@ -39,10 +39,8 @@ def experts(
 
     def mix(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         (tokens, hidden), choices = x.shape, ids.shape[1]
-        order, starts = (
-            ids.new_empty(ids.numel(), dtype=torch.int32),
-            ids.new_empty(count + 1, dtype=torch.int32),
-        )
+        order = ids.new_empty(ids.numel(), dtype=torch.int32)
+        starts = order.new_empty(count + 1)
         sort_pairs_kernel[(count,)](ids.contiguous(), ids.numel(), order, starts, num_warps=4)
         load = SKEW * ids.numel() // count
         inner = (activation or rowwise.silu_mul)(ups(x, choices, order, starts, load))
@@ -86,17 +84,11 @@ class _GroupedLinear:
 
     def __call__(self, x: Tensor, pairs_per_row: int, order: Tensor, starts: Tensor, load: int) -> Tensor:
         """A row of results for each pair. `load` is the number of pairs to expect of a busy expert."""
-        codes, (scales, zeros, bias) = (
-            self._stacks["codes"],
-            map(self._stacks.get, ("scales", "zeros", "bias")),
-        )
+        codes = self._stacks["codes"]
+        scales, zeros, bias = map(self._stacks.get, ("scales", "zeros", "bias"))
         (count, outputs, row_length), pairs = codes.shape, len(order)
-        if scales is None:
-            tile = tiling.plain_product_tile(load, x.itemsize)
-        else:
-            tile = tiling.product_tile(
-                load, x.itemsize, tiling.card_of(x.device), scale_last=self._scale_last
-            )
+        card = tiling.card_of(x.device)
+        tile = tiling.expert_tile(load, x.itemsize, card, plain=scales is None, scale_last=self._scale_last)
         # At worst, each expert that has any pairs has a tile with only one.
         tiles = (pairs + min(pairs, count) * (tile.tokens - 1)) // tile.tokens
         out = x.new_empty(pairs, outputs)

@@ -1,6 +1,6 @@
 """How the kernels divide their work, from what the host knows without asking the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -86,8 +86,8 @@ def prefill_tile(head_dim: int, itemsize: int, card: Card) -> Tile:
         return Tile(rows=32 if head_dim <= 256 else 16, keys=16, warps=8, stages=1, registers=ALL_REGISTERS)
     if head_dim > 256:  # The sums of 64 rows would spill registers.
         return Tile(rows=32, keys=16, warps=8, stages=3, registers=ALL_REGISTERS)
-    if head_dim > 128:
-        return Tile(rows=64, keys=16, warps=8, stages=3)
+    if head_dim > 128:  # On an A100, widening FP8 KV spills with three stages, but not with five.
+        return Tile(rows=64, keys=16, warps=8, stages=3 if card.has_fp8 else 5)
     if card.shared_bytes < 160 * 1024:
         return Tile(rows=64, keys=32, warps=4, stages=3)
     # Before Hopper, operands pass through registers, and 64 keys of a large head would spill them.
@@ -104,18 +104,6 @@ def decode_parts(sequences: int, head_tiles: int, card: Card, *, exact: bool) ->
     return filling, max(min(filling, MAX_SPLITS * sequences), spare * sequences)
 
 
-def plain_product_tile(tokens: int, itemsize: int) -> ProductTile:
-    """For weights that are not quantised. They go from shared memory to the matrix units as they are."""
-    _, several, many = PRODUCT_TOKENS
-    if itemsize == 4:
-        return ProductTile(tokens=16, outputs=32, inputs=32, warps=4, stages=2)
-    if tokens < several:
-        return ProductTile(tokens=16, outputs=64, inputs=128, warps=4, stages=4)
-    if tokens < many:
-        return ProductTile(tokens=64, outputs=128, inputs=64, warps=4, stages=4)
-    return ProductTile(tokens=128, outputs=128, inputs=64, warps=8, stages=3)
-
-
 def product_tile(tokens: int, itemsize: int, card: Card, *, scale_last: bool) -> ProductTile:
     """A few tokens wait for the weights, so their tiles are narrow enough to give every processor one."""
     _, several, many = PRODUCT_TOKENS
@@ -129,3 +117,17 @@ def product_tile(tokens: int, itemsize: int, card: Card, *, scale_last: bool) ->
         return ProductTile(tokens=128, outputs=128, inputs=128, warps=8, stages=2)
     # Before Hopper, 128 outputs and the scales that each step applies would not all fit in registers.
     return ProductTile(tokens=128, outputs=64, inputs=128, warps=8, stages=2, registers=ALL_REGISTERS)
+
+
+def expert_tile(tokens: int, itemsize: int, card: Card, *, plain: bool, scale_last: bool) -> ProductTile:
+    """`tokens` are one expert's. `plain` weights are not quantised, and need no registers to be widened."""
+    _, several, many = PRODUCT_TOKENS
+    if itemsize == 4 or not plain:
+        tile = product_tile(tokens, itemsize, card, scale_last=scale_last)
+        # Left to itself, ptxas spills a few registers for 4-bit codes. This limit still fits three programs.
+        return replace(tile, registers=168) if itemsize == 2 and tokens < several else tile
+    if tokens < several:
+        return ProductTile(tokens=16, outputs=64, inputs=128, warps=4, stages=4)
+    if tokens < many:
+        return ProductTile(tokens=64, outputs=128, inputs=64, warps=4, stages=4)
+    return ProductTile(tokens=128, outputs=128, inputs=64, warps=8, stages=3)
