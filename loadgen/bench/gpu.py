@@ -34,9 +34,10 @@ WORKER_CHECKS = [
     Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
     Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
-CHECKS = [*RANK_CHECKS, *WORKER_CHECKS]
+FAMILY_CHECKS = [Part("families", 35, RUN_TESTS, (f"{TESTS}/test_families.py",))]
+CHECKS = [*RANK_CHECKS, *FAMILY_CHECKS, *WORKER_CHECKS]
 # Each group's limits add up to less than ten minutes, for machines that cap a job's time.
-GROUPS = {"rank": RANK_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}
+GROUPS = {"rank": RANK_CHECKS, "families": FAMILY_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}
 PYTEST_FLAGS = [
     *("-m", "gpu", "-q", "--tb=short"),
     "--capture=no",  # The report keeps the workers' log, which says which transport they chose.

@@ -29,7 +29,9 @@ CASES = {
     "a mixed batch in a graph's bucket": replace(
         MIXED, bucket=(sum(new for _, new in MIXED.sequences) + 30, 256 if ON_GPU else 8)
     ),
-    "window and head norm": replace(MIXED, window=CONTEXT // 3, head_norm=True),
+    "window, head norm, soft cap and sinks": replace(
+        MIXED, window=CONTEXT // 3, head_norm=True, scale=0.06, soft_cap=5.0, sinks=True
+    ),
     "an FP8 cache": replace(MIXED, fp8_scales=(0.013, 0.007)),
     "a large pool": MIXED.beyond(LARGE_POOL, layers=1),
 }
