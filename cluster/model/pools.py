@@ -12,6 +12,7 @@ from cluster.model.cache_spec import CacheSpec, Retention
 LEAST_SEQUENCES = 4
 # The sparse pools are worth filling up to this many batches, since idle pages there are the prefix cache.
 MOST_BATCHES = 4
+SHORT_CONVERSATION = 1024  # Beyond one batch, the full pool must have this many tokens for each sequence.
 SPARE_STATES = 2  # Without these a full pool could save no state in the middle of a prompt.
 MOST_PAGES = 1 << 26  # A slot's number must fit 31 bits.
 
@@ -41,6 +42,7 @@ class PoolPlan:
         sequence = sum(count * cache.page_bytes(r, size, whole_model=True) for r, count in kept.items())
         sequences = MOST_BATCHES * self.max_batch_size
         if sequence and (full := cache.page_bytes(None, size, whole_model=True)):
+            sequences = min(sequences, max(self.max_batch_size, pages * size // SHORT_CONVERSATION))
             sequences = min(sequences, max(LEAST_SEQUENCES, pages * full // sequence))
         return [min(sequences * count, pages) for count in kept.values()]
 

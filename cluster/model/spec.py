@@ -1,7 +1,8 @@
 """The sizes that every decoder has, read from its config.json by transformers.
 
 What only some families have, such as biases or sliding windows, is read by the family's file in
-`workers/models/`, or by transformers' own model. Reading a spec imports transformers, and with it torch, so the router never does it.
+`workers/models/`, or by transformers' own model. Reading a spec imports transformers, so the router does it
+only in a short-lived process.
 """
 
 import hashlib

@@ -21,11 +21,11 @@ USABLE_MACHINE = replace(MACHINE, function="loadgen.bench.gpu:check_machine")
 RUN_TESTS = "loadgen.bench.gpu:run_tests"
 RANK_CHECKS = [
     Part("kernels", 50, RUN_TESTS, (f"{TESTS}/test_kernels.py",)),
-    Part("products", 120, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "not model")),
+    Part("products", 100, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "not model")),
     Part("quantised", 90, RUN_TESTS, (f"{TESTS}/test_products.py", "-k", "model")),
     Part("sampler", 40, RUN_TESTS, (f"{TESTS}/test_sampler.py",)),
     Part("graphs", 40, RUN_TESTS, (f"{TESTS}/test_graphs.py",)),
-    Part("memory", 150, RUN_TESTS, (f"{TESTS}/test_memory.py",)),
+    Part("memory", 130, RUN_TESTS, (f"{TESTS}/test_memory.py",)),
     Part("logits", 55, RUN_TESTS, (f"{TESTS}/test_logits.py",)),
 ]
 WORKER_CHECKS = [
@@ -34,7 +34,7 @@ WORKER_CHECKS = [
     Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
     Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
-FAMILY_CHECKS = [Part("families", 35, RUN_TESTS, (f"{TESTS}/test_families.py",))]
+FAMILY_CHECKS = [Part("families", 75, RUN_TESTS, (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py"))]
 CHECKS = [*RANK_CHECKS, *FAMILY_CHECKS, *WORKER_CHECKS]
 # Each group's limits add up to less than ten minutes, for machines that cap a job's time.
 GROUPS = {"rank": RANK_CHECKS, "families": FAMILY_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}

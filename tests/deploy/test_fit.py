@@ -32,7 +32,9 @@ def test_it_agrees_with_the_model_and_with_transformers(tmp_path, config):
     half = sum(p.numel() * (2 if "norm" in name else 1) for name, p in whole.named_parameters())
     for size in size_worker(read_model_spec(tmp_path), 2, "bfloat16"):
         assert size.weight_bytes == answer["weight_bytes_per_gpu"] == half
-        assert KvCache(size.cache, 1, 1, None, "meta").tensors[0].nbytes == answer["kv_bytes_per_token_per_gpu"]
+        assert (
+            KvCache(size.cache, 1, 1, None, "meta").tensors[0].nbytes == answer["kv_bytes_per_token_per_gpu"]
+        )
     assert answer["fits"] and answer["kv_bytes_per_token"] == 320 * 1024
     pool = answer["kv_tokens"] * answer["kv_bytes_per_token_per_gpu"]
     filled = (pool + sum(answer["bytes_per_gpu"].values())) / answer["gpu_bytes"]

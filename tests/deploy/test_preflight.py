@@ -13,6 +13,7 @@ from deploy.ray.devices import Devices
 from deploy.ray.interfaces import address_on
 from deploy.ray.replicas import worker
 from loadgen.clients.local_cluster import free_ports
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.fake_driver import install_driver, install_torch
 from workers.process.ranks import Placement
 
@@ -46,9 +47,7 @@ def test_files_become_absolute_and_a_model_id_is_left_for_each_node(join, tmp_pa
 
 @pytest.mark.slow
 def test_a_model_folder_keeps_the_name_that_it_was_given(join, tmp_path):
-    config = '{"model_type": "llama", "vocab_size": 9, "hidden_size": 64, "intermediate_size": 64, '
-    config += '"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}'
-    Path("config.json").write_text(config)
+    tiny_checkpoint(tmp_path)
     settings = join(model=".")
     assert (settings.model, settings.model_name) == (str(tmp_path), ".")
 

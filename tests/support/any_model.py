@@ -22,8 +22,8 @@ SIZES = {
     64: "hidden_size d_model n_embd embed_dim word_embed_proj_dim embedding_size out_hidden_size",
     96: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff "
     "dense_intermediate_size intermediate_size_mlp prefix_dense_intermediate_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank global_head_dim",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank global_head_dim",
     16: "head_dim v_head_dim qk_nope_head_dim swa_head_dim hidden_size_per_layer_input linear_value_head_dim",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim "
     "linear_key_head_dim linear_num_value_heads",
@@ -46,9 +46,9 @@ OVERRIDES = {
     "gemma4_text": {"num_kv_shared_layers": 2},
     "cohere_compass_text": {"rope_parameters": {"full_attention": MROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
-    "dory": dict.fromkeys(["n_input_layers", "n_output_layers"], 1) | {"n_recurrent_layers": 2},
     "dots1": {"n_shared_experts": 1},
-    # Every published LFM2 has convolutions, but the default config has none.
+    # The published models have layers that the default configs lack.
+    "minimax_m3_vl_text": {"layer_types": ["minimax_m3_sparse", "full_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "youtu": {"pad_token_id": None},  # transformers would zero that token's embedding as it loads.

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from cluster.prefixes import extend_keys
@@ -13,7 +13,7 @@ from workers.kv_cache.sparse_pool import SparseLimits, SparsePool
 TEMPLATE_TAIL_TOKENS = 8
 
 
-class PageHolder(Protocol):
+class PageHolder(Hashable, Protocol):
     """What the pool reads and writes of a sequence. `workers.scheduling.sequence` explains the fields."""
 
     tokens: list[int]
@@ -85,7 +85,7 @@ class PagePool:
         return page is not None and self._pages.holders[page] > 0
 
     def can_promise(self, *wanted: tuple[PageHolder | None, int]) -> bool:
-        """Whether the sparse pools have room for these sequences to reach these lengths. None is a new one."""
+        """Whether the sparse pools have room for these sequences at these lengths. None is a new one."""
         return all(
             pool.can_promise(sum(pool.shortfall(owner, self.pages_for(tokens)) for owner, tokens in wanted))
             for pool in self.sparse

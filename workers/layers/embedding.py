@@ -59,7 +59,7 @@ class OutputHead:
         """`[R, hidden] -> [R, vocabulary]`, whole on every rank."""
         # bfloat16 would round a likely token's logit by up to a sixteenth.
         logits = self._linear(hidden.float() if isinstance(self._linear, MixedPrecisionLinear) else hidden)
-        return logits if self._group is None else all_gather_columns(logits, self._vocab_size, self._group)
+        return all_gather_columns(logits, self._vocab_size, self._group)
 
 
 def _check_tied(context: BuildContext, name: str, embedding: Embedding) -> None:

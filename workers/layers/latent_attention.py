@@ -40,7 +40,7 @@ class LatentAttention:
         metadata: AttentionMetadata,
         cache: Sequence[Tensor],
     ) -> Tensor:
-        """`queries [T, heads, key_dim] -> [T, heads, value_dim]`. The latents and rotary keys have one head."""
+        """`queries [T, heads, key_dim] -> [T, heads, value_dim]`. Latents and rotary keys have one head."""
         absorbed = torch.bmm(queries[:, :, : self._unrotated].transpose(0, 1), self._to_keys).transpose(0, 1)
         mixed = self._kernels.latent_attention(
             torch.cat([absorbed, queries[:, :, self._unrotated :]], dim=2).contiguous(),

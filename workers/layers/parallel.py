@@ -19,8 +19,10 @@ def _all_reduce(partial: Tensor, group: Group) -> Tensor:
     return partial
 
 
-def all_gather_columns(own: Tensor, columns: int, group: Group) -> Tensor:
+def all_gather_columns(own: Tensor, columns: int, group: Group | None) -> Tensor:
     """`[rows, own columns] -> [rows, columns]`, in rank order. Only the last rank may have fewer."""
+    if group is None:
+        return own
     rows, width = len(own), -(-columns // group.size())
     if own.shape[1] < width:
         own = F.pad(own, (0, width - own.shape[1]))

@@ -94,9 +94,9 @@ def agree_on_pages(
         remedy = "a lower --kv-tokens" if options.kv_tokens and pages else _smaller_weights(options.device)
         raise SetupError(
             f"not enough memory on {options.device}: {tokens:,} KV tokens take "
-            f"{size_text(pools.bytes_of(needed))}, but there is room for {pages * options.page_size:,} beside "
-            f"{size_text(used.weights)} of weights and {size_text(used.total - used.weights)} of working "
-            f"memory, with {options.sharers} rank(s) on the device. Try {remedy}"
+            f"{size_text(pools.bytes_of(needed))}, but there is room for {pages * options.page_size:,} "
+            f"beside {size_text(used.weights)} of weights and {size_text(used.total - used.weights)} of "
+            f"working memory, with {options.sharers} rank(s) on the device. Try {remedy}"
         )
     if options.kv_tokens:
         return needed

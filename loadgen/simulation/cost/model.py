@@ -15,7 +15,7 @@ from loadgen.simulation.cost.shape import ModelShape
 
 # Between its products, a layer reads or writes each token's hidden state about this many times.
 HIDDEN_PASSES = 10
-# A guess at the recurrent kernel's rate, as a share of attention's. It goes token by token, off the tensor cores.
+# A guess at the recurrent kernel's share of attention's rate. It goes token by token, off the tensor cores.
 STATE_FLOPS_SHARE = 0.02
 
 
@@ -87,7 +87,7 @@ class WorkerCost:
             )
             for group in self.cache.token_groups
         ]
-        # A step reads and writes each sequence's recurrent state, and each token takes three products with it.
+        # A step reads and writes each sequence's state, and each token takes three products with it.
         state_bytes = self.cache.page_bytes(RECURRENT, PAGE_SIZE)
         self._sequence_s = 2 * state_bytes / kv_rate
         self._token_s += 6 * state_bytes / ITEM_BYTES["float32"] / (STATE_FLOPS_SHARE * flops)

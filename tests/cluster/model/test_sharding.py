@@ -73,4 +73,6 @@ def test_routes_bring_each_target_its_heads_once(heads, kv_heads):
 
 
 def test_replicas_share_the_sending():
-    assert kv_routes([2], 4, 4) == [Route(rank, rank, (range(rank // 2, rank // 2 + 1),)) for rank in range(4)]
+    assert kv_routes([2], 4, 4) == [
+        Route(rank, rank, (range(rank // 2, rank // 2 + 1),)) for rank in range(4)
+    ]

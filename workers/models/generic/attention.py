@@ -5,7 +5,6 @@ attention and the recurrent layers can carry anything from one token to another.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from workers.layers.linear import Axis
 from workers.layers.parallel import all_reduce
 from workers.models.generic.builder import Builder
 from workers.models.generic.fused_attention import FusedAttention
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.step import Attend
 from workers.models.generic.survey import AttentionCall, is_latent
 
@@ -26,8 +26,8 @@ SERVING = "baton"  # No mask function has this name, so transformers makes no ma
 
 
 def build_attention(builder: Builder, model: nn.Module, fused: set[str]) -> list[Attend]:
-    """One for each call of a pass, except in the `fused` modules. The modules' own tensors have been loaded."""
-    layers: list[Any] = []
+    """One for each call of a pass, except in the `fused` modules. The modules' tensors are loaded."""
+    layers: list[Foreign] = []
     attends = []
     for call in builder.survey.attention:
         module, shard = model.get_submodule(call.module), builder.context.shard
@@ -70,7 +70,7 @@ def _paged(
     )
 
 
-def _latent(builder: Builder, call: AttentionCall, module: Any, heads: range) -> LatentAttention:
+def _latent(builder: Builder, call: AttentionCall, module: Foreign, heads: range) -> LatentAttention:
     module.expand_kv = lambda latents, rotary: (latents, rotary)
     linear: nn.Linear = module.kv_b_proj
     outputs = Axis.of_heads(call.heads, heads, linear.out_features // call.heads)
@@ -95,7 +95,9 @@ def _of_own_heads(attend: Attend, heads: range, kv_heads: range, builder: Builde
     return gathered
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
+def _attention(
+    module: Foreign, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object
+) -> tuple[Tensor, None]:
     """`[T, heads, 1, dim] -> [T, 1, heads, value_dim]`."""
     step = module.baton_step
     out = next(step.attention)(q.squeeze(2), k.squeeze(2), v.squeeze(2), step.metadata, step.cache)

@@ -3,8 +3,6 @@
 Each rank holds some key heads with their value heads, and the ranks sum their output projections.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from workers.layers.linear import Axis, Projection
 from workers.layers.parallel import all_reduce
 from workers.layers.weights import WeightSlice
 from workers.models.generic.builder import Builder
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.survey import Mismatch
 
 PARTS = {"conv1d", "norm", "out_proj"}
@@ -22,14 +21,14 @@ SEPARATE = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}  # Qwen3.5
 BY_HEAD = {"in_proj_qkvz", "in_proj_ba"}  # Qwen3-Next, whose outputs come key head by key head
 
 
-def is_delta_net(module: Any) -> bool:
+def is_delta_net(module: Foreign) -> bool:
     return type(module).__name__.endswith("GatedDeltaNet")
 
 
 class DeltaNet:
     """Its call replaces the module's `forward`, and uses the module's gated norm."""
 
-    def __init__(self, builder: Builder, name: str, module: Any) -> None:
+    def __init__(self, builder: Builder, name: str, module: Foreign) -> None:
         context, shard, self._step = builder.context, builder.context.shard, builder.step
         inputs = {child for child, _ in module.named_children()} - PARTS
         if inputs not in (SEPARATE, BY_HEAD) or module.conv1d.bias is not None:

@@ -4,7 +4,6 @@ Every rank holds a part of every expert's inner width, so all ranks have the sam
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +15,11 @@ from workers.layers.context import Expert
 from workers.layers.linear import Axis
 from workers.layers.parallel import all_reduce
 from workers.models.generic.builder import Builder
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.survey import random
 
 
-def swap_experts(builder: Builder, name: str, module: Any) -> None:
+def swap_experts(builder: Builder, name: str, module: Foreign) -> None:
     context, shard = builder.context, builder.context.shard
     _, hidden, width = module.down_proj.mT.shape if module.is_transposed else module.down_proj.shape
     inner = Axis(width, inner_part(context.spec, width, shard.rank, shard.size))
@@ -49,7 +49,7 @@ def swap_experts(builder: Builder, name: str, module: Any) -> None:
 
 
 def _activation(
-    name: str, module: Any, pieces: int, outputs: Axis, inner: Axis
+    name: str, module: Foreign, pieces: int, outputs: Axis, inner: Axis
 ) -> Callable[[Tensor], Tensor] | None:
     """The family's own function, or None if that is the SiLU gate which the kernels have built in."""
     own: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn

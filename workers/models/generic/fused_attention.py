@@ -4,7 +4,6 @@ Most families have this kind. The model's own code still computes the rotary ang
 """
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +13,14 @@ from workers.layers.attention import PagedAttention
 from workers.layers.parallel import all_reduce
 from workers.models.generic.builder import Builder
 from workers.models.generic.modules import projection_of
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.survey import AttentionCall
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 NORMS = ("q_norm", "k_norm")
 
 
-def is_fusable(builder: Builder, name: str, module: Any) -> bool:
+def is_fusable(builder: Builder, name: str, module: Foreign) -> bool:
     """Whether it looks like that kind. Only the trial can tell that it is."""
     parts = {part for part, _ in module.named_children()}
     if parts not in ({*PROJECTIONS}, {*PROJECTIONS, *NORMS}):
@@ -41,7 +41,7 @@ def is_fusable(builder: Builder, name: str, module: Any) -> bool:
 class FusedAttention:
     """Its call replaces the module's `forward`. The module's norms have been loaded."""
 
-    def __init__(self, builder: Builder, call: AttentionCall, module: Any, paged: PagedAttention) -> None:
+    def __init__(self, builder: Builder, call: AttentionCall, module: Foreign, paged: PagedAttention) -> None:
         *qkv, output = (projection_of(builder, f"{call.module}.{x}", getattr(module, x)) for x in PROJECTIONS)
         self._qkv, self._output = builder.context.linear(*qkv), builder.context.linear(output)
         self._paged, self._step, self._group, self._norm = paged, builder.step, builder.context.group, None
@@ -57,7 +57,7 @@ class FusedAttention:
         cos, sin = position_embeddings
         if (known := self._step.rotations.get(id(cos))) is None:  # Keeping `cos` there keeps its id unique.
             known = self._step.rotations[id(cos)] = (cos, *_by_row(cos, sin, self._step.metadata))
-        _, cos_sin, metadata = known
+        cos_sin, metadata = known[1:]
         qkv = self._qkv(hidden_states.flatten(0, 1).contiguous())
         attended = self._paged.rotated(qkv, cos_sin, self._norm, metadata, self._step.cache)
         return all_reduce(self._output(attended), self._group).unsqueeze(1), None

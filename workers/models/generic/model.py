@@ -1,9 +1,9 @@
 """One rank of a transformers model, with Baton's layers swapped in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from workers.models.generic.delta_net import DeltaNet, is_delta_net
 from workers.models.generic.experts import swap_experts
 from workers.models.generic.fused_attention import PROJECTIONS, is_fusable
 from workers.models.generic.names import StoredNames
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.splitting import Block, split_blocks
 from workers.models.generic.survey import Survey, is_latent
 
@@ -66,9 +67,9 @@ class TransformersModel:
     def forward(
         self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor], rows: Tensor | None
     ) -> Tensor:
-        return _forward(token_ids, metadata, rows, lambda: (self, cache))
+        return _forward(token_ids, metadata, rows, partial(self._hidden_states, cache=cache))
 
-    def hidden_states(
+    def _hidden_states(
         self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor]
     ) -> Tensor:
         step = self._step
@@ -93,7 +94,7 @@ class TransformersModel:
         modules.swap_head(builder, names[head], head, embedding if is_tied else None)
         return {table, head}
 
-    def _swap(self, name: str, module: Any) -> None:
+    def _swap(self, name: str, module: Foreign) -> None:
         builder, called = self._builder, self._builder.survey.called
         children = dict(module.named_children())
         if module in self._swapped:
@@ -131,8 +132,9 @@ class TransformersModel:
 
 
 @recordable
-def _forward(token_ids: Tensor, metadata: AttentionMetadata, rows: Tensor | None, bound: Any) -> Tensor:
+def _forward(
+    token_ids: Tensor, metadata: AttentionMetadata, rows: Tensor | None, run: Callable[..., Tensor]
+) -> Tensor:
     """One operation to a recording, since transformers' code needs real tensors."""
-    model, cache = bound()
-    hidden = model.hidden_states(token_ids, metadata, cache)
+    hidden = run(token_ids, metadata)
     return hidden if rows is None else hidden.index_select(0, rows)

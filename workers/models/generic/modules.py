@@ -17,6 +17,7 @@ from workers.layers.linear import Axis, Projection
 from workers.layers.parallel import all_gather_columns, all_reduce
 from workers.models.generic import skeleton
 from workers.models.generic.builder import Builder
+from workers.models.generic.skeleton import Foreign
 
 GATED_MLP_PARTS = {"gate_proj", "up_proj", "down_proj"}
 
@@ -30,7 +31,7 @@ def projection_of(builder: Builder, name: str, linear: nn.Linear | Conv1D) -> Pr
     return builder.projection(stored, *axes, linear.bias is not None)
 
 
-def swap_linear(builder: Builder, name: str, linear: nn.Linear | Conv1D) -> None:
+def swap_linear(builder: Builder, name: str, linear: Foreign) -> None:
     """Outside a block, each rank computes some of the outputs, which are then gathered."""
     context, projection = builder.context, projection_of(builder, name, linear)
     shard, group, outputs = context.shard, context.group, projection.outputs.size
@@ -41,7 +42,7 @@ def swap_linear(builder: Builder, name: str, linear: nn.Linear | Conv1D) -> None
         part = context.linear(
             builder.projection(projection.name, projection.inputs, Axis(outputs, keep), projection.bias)
         )
-        linear.forward = _by_rows(lambda x: all_gather_columns(part(x), outputs, group).contiguous())  # type: ignore[arg-type]
+        linear.forward = _by_rows(lambda x: all_gather_columns(part(x), outputs, group).contiguous())
     elif len(projection.inputs.keep) < projection.inputs.size:
         part = context.linear(projection)
         linear.forward = _by_rows(lambda x: all_reduce(part(x), group))
@@ -92,13 +93,13 @@ def swap_embedding(builder: Builder, name: str, module: nn.Embedding) -> Embeddi
     return embedding
 
 
-def swap_head(builder: Builder, name: str, linear: nn.Linear, tied_to: Embedding | None) -> None:
+def swap_head(builder: Builder, name: str, linear: Foreign, tied_to: Embedding | None) -> None:
     builder.names.alias(HEAD, name)
     inputs, outputs = map(Axis.whole, skeleton.widths(linear))
     head = OutputHead(
         builder.context, tied_to, builder.projection(HEAD, inputs, outputs, linear.bias is not None)
     )
-    linear.forward = _by_rows(head)  # type: ignore[method-assign]
+    linear.forward = _by_rows(head)
 
 
 def _by_rows(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,7 @@
 """Where a checkpoint keeps the tensors of transformers' modules.
 
-Many families are stored under older names, which transformers' conversion tables translate. Experts are stored
-one by one or stacked, and Baton reads a stack through views that make it look like the former.
+Many families are stored under older names, which transformers' conversion tables translate. Experts are
+stored one by one or stacked, and Baton reads a stack through views that make it look like the former.
 """
 
 from collections import defaultdict

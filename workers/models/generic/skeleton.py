@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -15,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from cluster.errors import SetupError
 
-# These change their frequencies only at lengths beyond `ModelSpec.max_positions`, and look for them each step.
+# One of transformers' objects. Each family gives them attributes of its own, so no type describes them.
+Foreign: TypeAlias = Any
+# These change their frequencies only beyond `ModelSpec.max_positions`, but look for that in each step.
 GROWING_ROPE_TYPES = ("dynamic", "longrope")
 LINEAR_TYPES = (nn.Linear, Conv1D)
 
@@ -52,7 +55,8 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """The part that turns token ids into hidden states."""
     while (inner := model.get_decoder()) is not model and isinstance(inner, PreTrainedModel):
         model = inner
-    return model if model.base_model is model else decoder_of(model.base_model)
+    base: Foreign = model.base_model
+    return model if base is model else decoder_of(base)
 
 
 def freeze_rope(model: nn.Module) -> None:

@@ -37,7 +37,7 @@ def split_blocks(
     for parent, module in decoder.named_modules(prefix=prefix):
         call = calls.get(parent)
         sizes = {
-            f"{parent}.{name}": skeleton.widths(child)  # type: ignore[arg-type]
+            f"{parent}.{name}": skeleton.widths(child)
             for name, child in module.named_children()
             if type(child) in skeleton.LINEAR_TYPES
         }

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from cluster.model.spec import ModelSpec
 from workers.models.generic import skeleton
+from workers.models.generic.skeleton import Foreign
 
 TOKEN_IDS = torch.tensor([17, 9, 30, 12, 25, 9, 21])
 EMBEDDING_ROWS = 64  # A large embedding has only these.
@@ -148,7 +149,12 @@ def _check_parts(decoder: nn.Module) -> None:
             return
         if "Mamba" in kind or any(isinstance(child, nn.Conv1d) for child in module.children()):
             raise Mismatch(f"it has a Mamba or convolution layer ({kind})")
-        if any(tensor.squeeze().dim() > 2 for tensor in module.parameters(recurse=False)):
+        own = (
+            []
+            if isinstance(module, (nn.Embedding, *skeleton.LINEAR_TYPES))
+            else module.parameters(recurse=False)
+        )
+        if kind.endswith("Experts") or any(t.squeeze().dim() > 2 or t.numel() > MOST_NUMBERS for t in own):
             raise Mismatch(f"its {kind} is neither a linear layer nor a standard layer of experts")
         for child in module.children():
             check(child)
@@ -190,20 +196,19 @@ def _stand_in(module: nn.Module, name: str, evidence: Evidence, found: Survey, *
 def _note_call(
     found: Survey, name: str, decoder: str, module: nn.Module, args: object, output: object
 ) -> None:
-    """An outer module ends after those inside it."""
+    """An outer module ends after those inside it, so the last body to be noted is the outermost."""
     found.called.add(name)
     hidden = getattr(output, "last_hidden_state", None)
     if name and f"{decoder}.".startswith(f"{name}.") and hidden is not None:
-        if not found.body or len(name) < len(found.body):
-            found.body, found.body_output, found.hidden_size = name, type(output), hidden.shape[-1]
+        found.body, found.body_output, found.hidden_size = name, type(output), hidden.shape[-1]
 
 
-def _watch_attention(model: Any, names: dict[nn.Module, str], far: int, found: Survey) -> None:
+def _watch_attention(model: Foreign, names: dict[nn.Module, str], far: int, found: Survey) -> None:
     """Runs the decoder again, with functions that note what attention is asked for."""
     keys_of: list[tuple[Tensor, Tensor]] = []
 
     def attend(
-        module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **given: Any
+        module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **given: Foreign
     ) -> Tensor:
         tensors = {key for key, value in given.items() if isinstance(value, Tensor)}
         if unknown := tensors - TENSOR_ARGUMENTS:
@@ -244,13 +249,13 @@ def _watch_attention(model: Any, names: dict[nn.Module, str], far: int, found: S
         raise Mismatch("its layers do not use transformers' attention interface")
 
 
-def _attention(module: Any, *args: Any, **given: Any) -> tuple[Tensor, None]:
+def _attention(module: Foreign, *args: Foreign, **given: Foreign) -> tuple[Tensor, None]:
     if "attention_mask" in given:
         args = (*args, given.pop("attention_mask"))
     return module.survey_attention(module, *args, **given), None
 
 
-def _mask(mask_function: Callable[..., Tensor], config: Any, **_: object) -> Tensor:
+def _mask(mask_function: Callable[..., Tensor], config: Foreign, **_: object) -> Tensor:
     """Not a real mask: every number in it is one more than the window that it stands for."""
     far, zero = config.survey_position, torch.zeros((), dtype=torch.long)
     keys, queries = torch.arange(far + 1), torch.tensor([[far - 1], [far]])
@@ -261,7 +266,7 @@ def _mask(mask_function: Callable[..., Tensor], config: Any, **_: object) -> Ten
     return torch.full((1, 1, len(TOKEN_IDS), len(TOKEN_IDS)), window + 1.0)
 
 
-def _rms_epsilon(module: Any) -> float | None:
+def _rms_epsilon(module: Foreign) -> float | None:
     """Families spell their norms in many ways, so this tries whether the module is the plain kind."""
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not type(module).__name__.endswith("RMSNorm") or not isinstance(eps, float):

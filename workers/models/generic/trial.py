@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import product
-from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -30,6 +30,7 @@ from workers.layers.linear import Axis, Projection
 from workers.layers.weights import WeightReader, WeightSlice
 from workers.models.generic import skeleton
 from workers.models.generic.model import Recipe, TransformersModel
+from workers.models.generic.skeleton import Foreign
 from workers.models.generic.splitting import Block
 from workers.models.generic.survey import (
     TOKEN_IDS,
@@ -45,19 +46,17 @@ from workers.models.generic.survey import (
 CPU = torch.device("cpu")
 CHUNKS = slice(0, 3), slice(3, len(TOKEN_IDS))
 TOLERANCE = 2e-4  # of a row's length
-# The shortcuts to do without, in the order of trying.
-WITHOUT = [
-    (),
-    ("fuses_attention",),
-    ("fuses_attention", "fuses_mlps"),
-    ("fuses_attention", "fuses_mlps", "freezes_rope"),
-]
 SPLITS: list[tuple[Block, ...]] = [("attention", "mlp"), ("mlp",), ("attention",)]
 
 
 def recipe_for(spec: ModelSpec, tp: int) -> Recipe:
     """Raises if the model cannot be served."""
-    return _recipe_for(replace(spec, quantization=None, kv_cache_dtype="auto"), tp)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would warn of slow kernels that only the survey uses.
+    try:
+        return _recipe_for(replace(spec, quantization=None, kv_cache_dtype="auto"), tp)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 @lru_cache(maxsize=8)
@@ -66,7 +65,12 @@ def _recipe_for(spec: ModelSpec, tp: int) -> Recipe:
         survey, evidence = survey_model(spec)
         if not survey.body:
             raise Mismatch("it has no decoder that gives hidden states")
-        recipes = [Recipe(survey=survey, **dict.fromkeys(without, False)) for without in WITHOUT]
+        recipes = [  # Each does without one more shortcut.
+            Recipe(survey=survey),
+            Recipe(survey=survey, fuses_attention=False),
+            Recipe(survey=survey, fuses_attention=False, fuses_mlps=False),
+            Recipe(survey=survey, fuses_attention=False, fuses_mlps=False, freezes_rope=False),
+        ]
         recipe = _first_to_pass(spec, evidence, 1, recipes)
     except SetupError:
         raise
@@ -168,11 +172,11 @@ class _TrialContext(BuildContext):
         def stand_in(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             call, (wanted, wanted_ids, wanted_weights) = self._next_call(name, name)
             _compare(x, wanted, f"the input of {name}")
-            shares = [
+            found, expected = [
                 x.new_zeros(len(x), len(experts)).scatter_add(1, chosen.long(), share.float())
                 for chosen, share in ((ids, weights), (wanted_ids, wanted_weights))
             ]
-            _compare(*shares, f"the routing of {name}")  # type: ignore[call-arg]
+            _compare(found, expected, f"the routing of {name}")
             return answer(name, call, x.shape[1])[self.rows]
 
         return stand_in
@@ -206,7 +210,7 @@ class _TrialWeights:
         raise KeyError(name)
 
 
-def _unwatched(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _unwatched(kernel: Callable[..., Foreign]) -> Callable[..., Foreign]:
     def call(*args: object) -> object:
         with _disable_current_modes():
             return kernel(*args)
@@ -228,7 +232,9 @@ class _SyncWatch(TorchDispatchMode):
 
     waits = False
 
-    def __torch_dispatch__(self, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Foreign, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         masks = [i for i in args[1] if i is not None and i.dtype == torch.bool] if op in _INDEXING else []
         on_host = torch.Tag.data_dependent_output in op.tags or op is torch.ops.aten.lift_fresh.default
         changes_shape = torch.Tag.dynamic_output_shape in op.tags and op not in _INDEXING
