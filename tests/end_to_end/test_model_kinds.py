@@ -4,11 +4,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from cluster.model.hub import fetch_model
-from tests.end_to_end.cases import STORY, tiny_cases
+from tests.end_to_end.cases import STORY
 from tests.support.any_model import any_checkpoint
 from tests.support.bare import Bare
 from tests.support.checkpoints import is_reference_answer, reference_tokens
-from tests.support.live import Live, concurrently, greedy, tokens_of
+from tests.support.live import Live, fresh_salt, greedy, tokens_of
+from tests.support.runner_driver import random_prompts
 
 long = pytest.mark.long
 
@@ -29,29 +30,26 @@ def test_answers_stay_exact_through_the_cache_preemption_and_a_death(
     folder = any_checkpoint(tmp_path, model_type, max_position_embeddings=512)
     shape = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "disaggregate": "always"}
     with Bare(folder, kv_tokens=256, max_step_tokens=64, **shape) as bare:
-        moved = bare.rise("baton_kv_transfer_bytes_total")
-        bare.assert_matches(tiny_cases(folder, count=3, longest=150), bare.over_grpc)
-        assert moved(awaiting=1) > 0
+        moved, [long_prompt, prompt] = bare.rise("baton_kv_transfer_bytes_total"), random_prompts(200, 100)
+        first = bare.over_grpc(prompt, 60)
+        assert is_reference_answer(folder, prompt, first) and moved(awaiting=1) > 0
 
-        prompts, count = [[number] * 40 for number in (3, 4, 5)], 90
-        first = bare.over_grpc(prompts[0], count)
-        turn = [*prompts[0], *first, 7, 8]
+        turn = [*prompt, *first, 7, 8]
         second = bare.grpc.Complete(greedy(turn, 4))
-        assert second.usage.cached_tokens >= 32 and is_reference_answer(folder, turn, list(second.token_ids))
+        assert second.usage.cached_tokens >= 80 and is_reference_answer(folder, turn, list(second.token_ids))
 
-        # A worker expects a stop token to come, so it admits more than fits.
-        expected = [reference_tokens(folder, prompt, count) for prompt in prompts]
-        never = [min(set(range(259)).difference(*expected))]
-        for _ in range(8):
-            bare.over_grpc([9], 2, stop_token_ids=reference_tokens(folder, [9], 2)[1:], ignore_eos=True)
-        preempted = bare.rise("baton_preemptions_total")
-        assert concurrently(lambda ids: bare.over_grpc(ids, count, stop_token_ids=never), prompts) == expected
-        assert preempted(awaiting=1) > 0 and first == expected[0]
+        # The pool cannot hold both, so the background request gives way.
+        preempted, request = bare.rise("baton_preemptions_total"), greedy(prompt, 150, fresh_salt())
+        request.background = True
+        stream, begun, _ = bare.begin_decoding(request)
+        assert is_reference_answer(folder, long_prompt, bare.over_grpc(long_prompt, 4))
+        assert is_reference_answer(folder, prompt, whole := begun + tokens_of(stream))
+        assert preempted(awaiting=1) > 0
 
         migrated = bare.rise("baton_request_migrations_total")
-        stream, begun, worker = bare.begin_decoding(greedy(prompts[0], count))
+        stream, begun, worker = bare.begin_decoding(greedy(prompt, 150))
         bare.ranks_of(worker)[0].kill()
-        assert begun + tokens_of(stream) == first
+        assert begun + tokens_of(stream) == whole
         assert migrated(awaiting=1) > 0
         bare.assert_clean()
 
