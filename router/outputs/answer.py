@@ -80,9 +80,22 @@ class ParsedAnswer(Answer):
     def stop_string(self) -> str | None:
         return self.parser.parts.stops.matched or self._stops.matched
 
+    def take_plain(self, token_id: int) -> str | None:
+        """Takes one token. Returns its text if that could skip the parser, which saves most of the work."""
+        parser, text = self.parser, Answer._take(self, token_id)
+        if self.finish or not parser.needs_parsing or parser.needs_parsing(text):
+            self._parse(text)
+            return None
+        self.reasoning_tokens += parser.is_thinking
+        return text
+
     def _take(self, token_id: int) -> str:
+        self._parse(super()._take(token_id))
+        return ""
+
+    def _parse(self, text: str) -> None:
         parser, was_thinking = self.parser, self.parser.is_thinking
-        parser.push(super()._take(token_id))
+        parser.push(text)
         self.reasoning_tokens += was_thinking or parser.is_thinking
         if self.finish:
             parser.end()
@@ -91,4 +104,3 @@ class ParsedAnswer(Answer):
         if self.finish is Finish.STOP and parser.call_count:
             # Clients run a call only if it is whole, and LENGTH is how they learn that one was cut.
             self.finish = Finish.LENGTH if parser.is_in_arguments else Finish.TOOL_CALLS
-        return ""

@@ -79,7 +79,7 @@ class Choice:
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         answer, echoed = self._answer, self._prompt_logprobs_ready is None
         size = LOGPROBS_SLICE_TOKENS if self._logprobs is not None else SLICE_TOKENS
-        parts = answer.parser.parts if isinstance(answer, ParsedAnswer) else None
+        parsed = answer if isinstance(answer, ParsedAnswer) else None
         async for arrived in self.stream:
             if not echoed:
                 echoed = True
@@ -91,12 +91,20 @@ class Choice:
                 return
             start = 0
             while True:
-                if self._logprobs is None:
-                    delta = Delta(self._index, *answer.extend(arrived[start : start + size]), answer.finish)
-                else:
+                if self._logprobs is not None:
                     delta = self._read_with_logprobs(answer, arrived[start : start + size])
-                if parts:
-                    *earlier, last = parts.take()
+                elif not parsed or len(arrived) != 1:
+                    delta = Delta(self._index, *answer.extend(arrived[start : start + size]), answer.finish)
+                elif (text := parsed.take_plain(arrived[0])) is None:
+                    delta = Delta(self._index, "", arrived, answer.finish)
+                else:
+                    delta = Delta(self._index, text, arrived)
+                    if parsed.parser.is_thinking and not parsed.parser.inline:
+                        delta.reasoning, delta.text = text, ""
+                    yield delta
+                    break
+                if parsed:
+                    *earlier, last = parsed.parser.parts.take()
                     for part in earlier:
                         yield Delta(self._index, part.text, (), calls=part.calls, reasoning=part.reasoning)
                     delta.reasoning, delta.text, delta.calls = last.reasoning, last.text, last.calls

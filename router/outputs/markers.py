@@ -38,7 +38,9 @@ class Markers:
         self._by_first: dict[str, list[Marker]] = {}
         for marker in markers:
             self._by_first.setdefault(marker.first, []).append(marker)
-        self.find_candidate = re.compile("|".join(map(re.escape, self._by_first)) or "(?!)").search
+        firsts = "|".join(map(re.escape, self._by_first)) or "(?!)"
+        self.find_candidate = re.compile(firsts).search
+        self.find_candidate_or_last_space = re.compile(rf"{firsts}|\s\Z").search
 
     def beginning_with(self, character: str) -> Sequence[Marker]:
         return self._by_first.get(character, ())

@@ -32,8 +32,10 @@ class MessageParser:
         """With `inline`, thinking stays in the text with its marks. It is still not searched for calls."""
         self.parts = parts
         self.is_thinking = start is AnswerStart.IN_THINKING
+        self.inline = inline
+        # Most tokens change nothing. While this is set, text in which it finds nothing need not be pushed.
+        self.needs_parsing: Callable[[str], object] | None = None
         self._calls = calls
-        self._inline = inline
         self._header = thinking.header
         self._markers = answer_markers(thinking, calls and calls.format)
         self._text_markers = self._markers.before_text
@@ -62,13 +64,19 @@ class MessageParser:
         while text and not self.parts.stops.matched and (rest := self._state(text)) is not None:
             text = rest
         self._unread = text
+        self.needs_parsing = None
+        if not (text or self._space or self._skips_newlines or self.parts.stops.has_stops):
+            if self._state == self._in_thinking:
+                self.needs_parsing = self._markers.in_thinking.find_candidate_or_last_space
+            elif self._state == self._in_text and self._text_markers is self._markers.in_text:
+                self.needs_parsing = self._markers.in_text.find_candidate_or_last_space
 
     def end(self) -> None:
         self._ended = True
         self.push("")
         if self._state == self._in_object:
             self._add_text("".join(self._object) + self._unread)
-        if self._space and (self._inline or not self.is_thinking):
+        if self._space and (self.inline or not self.is_thinking):
             self.parts.add_text(self._space)
         self.parts.end_text()
 
@@ -130,11 +138,11 @@ class MessageParser:
         if kind is not Kind.DROPPED:
             self.is_thinking = kind is Kind.THINKING_OPENS
             self._state = self._in_thinking if self.is_thinking else self._in_text
-            if self._inline:
+            if self.inline:
                 self.parts.add_text(self._space + mark.removeprefix(self._header))
             else:
                 self.parts.end_text()
-            self._space, self._skips_newlines = "", not self._inline
+            self._space, self._skips_newlines = "", not self.inline
         return rest
 
     def _in_arguments(self, text: str) -> str | None:
@@ -184,7 +192,7 @@ class MessageParser:
         self.parts.add_call(call)
 
     def _add_reasoning(self, text: str) -> None:
-        if self._inline:
+        if self.inline:
             self.parts.add_text(text)
         elif text := self._trimmed(text, "\n"):
             self.parts.add_reasoning(text)

@@ -8,6 +8,7 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str], *, keeps_stop: bool = False) -> None:
         self.keeps_stop = keeps_stop  # whether the text ends with its stop string
+        self.has_stops = bool(stops)
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""

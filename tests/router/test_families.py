@@ -16,6 +16,9 @@ from router.inputs.conversation import (
     ToolDefinition,
 )
 from router.inputs.request import JsonFormat, TextFormat
+from router.inputs.schemas.enforcer import GrammarEnforcer
+from router.inputs.schemas.grammar import constraints_of, write_grammar
+from router.inputs.thinking import AnswerStart
 from tests.support.families import FAMILIES, Message, asking, model
 
 SCHEMA = {
@@ -223,3 +226,49 @@ def test_the_token_after_a_call_ends_the_answer_and_gpt_oss_gets_an_effort_that_
         THOUGHT, "", [("get", {})], "tool_calls"
     )
     assert served.format.render(replace(CHAT, reasoning_effort="xhigh")).text.startswith("high[")
+
+
+@pytest.mark.parametrize("family", ["qwen3-coder", "gemma"])
+async def test_no_schema_of_a_tool_that_is_not_strict_is_refused(family):
+    words = [
+        "string",
+        "object",
+        "array",
+        "null",
+        "#",
+        "#/$defs/a",
+        "#/anyOf/0",
+        "(",
+        "",
+        "a",
+        0,
+        -1,
+        2,
+        None,
+        True,
+    ]
+    keywords = ["type", "enum", "const", "minLength", "maxLength", "pattern", "required", "$ref", "format"]
+
+    def schema(depth):
+        made = {key: rng.choice([rng.choice(words), rng.sample(words, 2)]) for key in rng.sample(keywords, 1)}
+        for key in rng.sample(
+            ["properties", "properties", "$defs", "anyOf", "items", "additionalProperties"], depth
+        ):
+            child = schema(depth - 1) if rng.random() < 0.9 else rng.choice(words)
+            made[key] = (
+                [child] if key == "anyOf" else {"a": child} if key in ("properties", "$defs") else child
+            )
+        return made
+
+    wide = {f"p{i}": {"$ref": "#/$defs/a"} for i in range(300)}
+    endless = {"properties": wide, "$defs": {"a": {"type": "object", "properties": wide}}}
+    rng, served, enforcer = random.Random(0), model(family), GrammarEnforcer()
+
+    async def write(constraints):
+        return write_grammar(constraints, served.format, served.tokenizer.added_tokens)
+
+    for value in [endless, *(schema(2) for _ in range(15))]:
+        request = asking(
+            Conversation([QUESTION], [ToolDefinition("f", "", json.dumps(value))], ToolChoice.REQUIRED)
+        )
+        assert await enforcer.grammar(request, constraints_of(request, AnswerStart.IN_TEXT), write)

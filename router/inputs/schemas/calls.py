@@ -138,27 +138,9 @@ class _Arguments:
         return f'"{{" {members} "}}"'
 
     def _json(self, schema: dict) -> str:
-        """A part of the schema as JSON. It takes along whatever its references could point at."""
-        if "$ref" in repr(schema):
-            schema = {
-                "$defs": {"root": _rebased(self._root), "part": _rebased(schema)},
-                "$ref": "#/$defs/part",
-            }
-        return self._rules.json(schema, self._schema.strict)
+        return self._rules.json(properties.standing_alone(schema, self._root), self._schema.strict)
 
 
 def _beyond_a_plain_object(schema: Mapping[str, object]) -> list[str]:
     faults = sorted(properties.keywords(schema) - _OBJECT_KEYWORDS)
     return faults if isinstance(schema.get("properties", {}), dict) else [*faults, "properties"]
-
-
-def _rebased(value: object) -> object:
-    """Points references into the copy of the whole schema that `_Arguments._json` makes."""
-    if isinstance(value, list):
-        return [_rebased(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    copy = {key: _rebased(item) for key, item in value.items()}
-    if isinstance(reference := copy.get("$ref"), str) and reference.startswith("#"):
-        copy["$ref"] = f"#/$defs/root{reference[1:]}"
-    return copy

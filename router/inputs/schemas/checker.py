@@ -18,7 +18,6 @@ import orjson
 from cluster.errors import Unavailable
 from router.inputs.tokenizer_pool import BoundedExecutor
 
-MAX_GRAMMAR_CHARS = 512 * 1024
 COMPILE_CPU_S = 0.5
 PRUNE_CPU_S = 2.0  # Finding a keyword takes several compilations.
 MAX_WAITING = 256
@@ -38,8 +37,6 @@ class GrammarChecker:
 
     async def fault_of(self, grammar: str) -> str:
         """Returns "" if the grammar compiles."""
-        if len(grammar) > MAX_GRAMMAR_CHARS:
-            return f"it is too complex: its grammar has over {MAX_GRAMMAR_CHARS} characters"
         fault = await self._run("fault_of", grammar, COMPILE_CPU_S)
         return TOO_COMPLEX if fault is None else fault
 

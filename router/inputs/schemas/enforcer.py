@@ -14,7 +14,7 @@ from router.inputs.request import GenerationRequest
 from router.inputs.schemas.calls import Schema
 from router.inputs.schemas.checker import GrammarChecker
 from router.inputs.schemas.grammar import Constraints
-from router.inputs.schemas.rules import json_options
+from router.inputs.schemas.rules import MAX_GRAMMAR_CHARS, GrammarTooLarge, json_options
 
 MAX_REASON_CHARS = 300
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
@@ -40,17 +40,26 @@ class GrammarEnforcer:
                 raise _refusal(field, converted["fault"])
             constraints = replace(constraints, text_format=replace(text, grammar=converted["lark"]))
 
-        if not (fault := await self._checker.fault_of(grammar := await write(constraints))):
+        grammar, fault = await self._try(constraints, write)
+        if not fault:
             return grammar
         has_tools = any(schema.tool for schema in constraints.schemas)
         if has_tools or "too complex" not in fault:
             schemas = await self._pruned(constraints.schemas, field)
             bare = [replace(s, value=_ANY_ARGUMENTS) if s.tool and not s.strict else s for s in schemas]
             for relaxed in (schemas, bare):
-                grammar = await write(replace(constraints, schemas=relaxed))
-                if not (fault := await self._checker.fault_of(grammar)):
+                grammar, fault = await self._try(replace(constraints, schemas=relaxed), write)
+                if not fault:
                     return grammar
         raise _refusal("tools" if any(s.tool and s.strict for s in constraints.schemas) else field, fault)
+
+    async def _try(self, constraints: Constraints, write: Write) -> tuple[str, str]:
+        """Returns a grammar and its fault, which is "" if it compiles."""
+        try:
+            grammar = await write(constraints)
+        except GrammarTooLarge:
+            return "", f"it is too complex: its grammar has over {MAX_GRAMMAR_CHARS} characters"
+        return grammar, await self._checker.fault_of(grammar)
 
     async def _pruned(self, schemas: Sequence[Schema], field: str) -> Sequence[Schema]:
         results = await self._checker.prune(

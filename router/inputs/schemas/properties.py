@@ -5,6 +5,8 @@ both ask `bare_text`, so they agree.
 """
 
 from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
 
 from router.inputs.client_json import read_object
 from router.inputs.conversation import ToolDefinition
@@ -95,12 +97,36 @@ def listed_values(schema: dict) -> list | None:
     return values if isinstance(values := schema.get("enum"), list) else None
 
 
+def standing_alone(schema: dict, root: dict) -> dict:
+    """Copies a part of `root`, with definitions of its own for all that its references reach."""
+    names: dict[str, str] = {}
+    pending: list[tuple[str, object]] = []
+
+    def copy(value: Any) -> Any:  # noqa: ANN401
+        if not isinstance(value, dict):
+            return list(map(copy, value)) if isinstance(value, list) else value
+        copied = {key: copy(item) for key, item in value.items()}
+        if (target := _target(reference := value.get("$ref"), root)) is not None:
+            if (reference := str(reference)) not in names:
+                names[reference] = str(len(names))
+                pending.append((names[reference], target))
+            copied["$ref"] = f"#/$defs/{names[reference]}"
+        return copied
+
+    alone, definitions = copy(schema), {}
+    for name, target in pending:  # It grows as it is read.
+        definitions[name] = copy(target)
+    return alone | {"$defs": definitions} if definitions else alone
+
+
 def _target(reference: object, root: dict) -> object:
-    if not (isinstance(reference, str) and reference.startswith("#/")):
+    if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
         return None
     target: object = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
 
 

@@ -7,11 +7,16 @@ import orjson
 
 from router.inputs.call_formats import TAG
 
+MAX_GRAMMAR_CHARS = 512 * 1024
 ANY_TEXT = "/(?s:.*)/"
 # Allow only one space after a comma or colon, because small models would pad with white space for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ID = "/[A-Za-z0-9]{1,9}/"
 _PARTS = re.compile(rf"({TAG.pattern}|\$id|\$name)")
+
+
+class GrammarTooLarge(Exception):
+    pass
 
 
 class Rules:
@@ -24,15 +29,16 @@ class Rules:
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
         self._names: dict[tuple[str, str], str] = {}
+        self._chars = self._work = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
 
     def rule(self, body: str) -> str:
-        return self._names.setdefault(("rule", body), f"rule_{len(self._names)}")
+        return self._named("rule", body)
 
     def terminal(self, body: str) -> str:
-        return self._names.setdefault(("terminal", body), f"TEXT_{len(self._names)}")
+        return self._named("TEXT", body)
 
     def token(self, tag: str) -> str:
         """Returns "" if the tag is not one token."""
@@ -54,6 +60,16 @@ class Rules:
 
     def json(self, schema: dict, strict: bool) -> str:
         return self.rule("%json " + orjson.dumps(schema | {"x-guidance": json_options(strict)}).decode())
+
+    def _named(self, kind: str, body: str) -> str:
+        """A schema's references can multiply its rules, so repeated ones count against a limit too."""
+        self._work += len(body)
+        if (kind, body) not in self._names:
+            self._names[kind, body] = f"{kind}_{len(self._names)}"
+            self._chars += len(body)
+        if self._chars > MAX_GRAMMAR_CHARS or self._work > 2 * MAX_GRAMMAR_CHARS:
+            raise GrammarTooLarge
+        return self._names[kind, body]
 
     def _pieces(self, pattern: str, name: str) -> list[str]:
         pieces, text = [], ""

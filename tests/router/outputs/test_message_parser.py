@@ -9,7 +9,7 @@ from router.inputs.call_formats import HERMES as QWEN
 from router.inputs.conversation import ToolDefinition
 from router.inputs.thinking import THINK, AnswerStart
 from router.outputs.message_parser import MessageParser
-from router.outputs.parts import Parts
+from router.outputs.parts import Part, Parts
 from router.outputs.stops import StopMatcher
 from router.outputs.tool_parser import ToolCalls, merge_call_deltas
 
@@ -35,8 +35,13 @@ def parser_for(call_format, thinking=THINK, start=AnswerStart.BEFORE_THINKING, i
 def message(parser, pieces):
     parts = []
     for piece in pieces:
-        parser.push(piece)
-        parts += parser.parts.take()
+        if parser.needs_parsing and not parser.needs_parsing(piece):  # A lone token takes this short cut.
+            parts.append(
+                Part(reasoning=piece) if parser.is_thinking and not parser.inline else Part(text=piece)
+            )
+        else:
+            parser.push(piece)
+            parts += parser.parts.take()
     parser.end()
     parts += parser.parts.take()
     calls = merge_call_deltas(call for part in parts for call in part.calls)
