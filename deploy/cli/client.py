@@ -147,13 +147,22 @@ def _sampling(
 
 
 def _print_answer(client: "GrpcClient", request: "GenerateRequest", chunks: list[str]) -> None:
-    """Adds to `chunks` as it goes, so that the caller keeps an answer that was interrupted."""
+    """Adds to `chunks` as it goes, so that the caller keeps an answer that was interrupted.
+
+    Thinking goes to stderr, so that a pipe gets the answer alone.
+    """
     from protos.inference_pb2 import FINISH_REASON_LENGTH
 
-    on_terminal = sys.stdout.isatty()
+    on_terminal, is_thinking = sys.stdout.isatty(), False
     try:
         with closing(client.generate(request)) as responses:
             for response in responses:
+                if response.reasoning:
+                    is_thinking = True
+                    print(printable(response.reasoning), end="", file=sys.stderr, flush=True)
+                if is_thinking and (response.text or response.finish_reason):
+                    is_thinking = False
+                    print("\n", file=sys.stderr, flush=True)
                 chunks.append(response.text)
                 print(printable(response.text) if on_terminal else response.text, end="", flush=True)
     finally:

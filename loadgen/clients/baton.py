@@ -72,8 +72,8 @@ class GrpcClient(Client):
                 record.output_tokens += len(reply.token_ids)
                 if reply.finish_reason:
                     _read_last(reply, record)
-                if reply.token_ids or reply.text:
-                    yield reply.text
+                if reply.token_ids or reply.text or reply.reasoning:
+                    yield reply.reasoning + reply.text
             if not record.finish_reason:
                 record.fail("truncated", "the stream closed with no finish reason")
         except grpc.aio.AioRpcError as error:

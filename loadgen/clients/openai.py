@@ -149,10 +149,8 @@ def _read_event(payload: bytes, record: Record) -> str:
         if reason in ("error", "abort"):
             record.fail("stream_error", f"the finish reason is {reason!r}")
     delta = choice.get("delta") or {}
-    text = (
-        choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
-    )
-    return str(text or "")
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+    return str(reasoning or "") + str(choice.get("text") or delta.get("content") or "")
 
 
 def error_message(body: bytes) -> str:

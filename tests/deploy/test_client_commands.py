@@ -17,7 +17,7 @@ from cluster.requests import Sampling
 from deploy.cli.connection import Endpoint
 from tests.router.api.harness import PATIENCE_S, serving
 from tests.support.fake_backend import HANG
-from tests.support.tokenizers import EOS, byte_tokens, folder, load_tokenizer, tokens
+from tests.support.tokenizers import EOS, byte_tokens, encoded, folder, load_tokenizer, tokens
 
 KIND = "byte_level"
 
@@ -106,6 +106,11 @@ async def test_generate_passes_its_flags_on(server):
 async def test_generate_applies_the_template_and_its_default_length_fits_a_small_context(server):
     assert await baton(grpc_url(server), "generate", "-", "--chat", typed="hi") == (0, "hello world\n", "")
     assert last_prompt(server) == "[user] hi[assistant]"
+
+
+async def test_thinking_goes_to_stderr(server):
+    server.backend.play([*encoded(KIND, "<think>hm</think>ok"), EOS])
+    assert await baton(grpc_url(server), "generate", "hi", "--chat") == (0, "ok\n", "hm\n\n")
 
 
 async def test_a_models_text_cannot_drive_the_terminal(server):
