@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import Counter
 from typing import Literal
 
@@ -83,3 +84,15 @@ async def test_two_hundred_sampled_answers_meet_their_schemas(real_cluster):
     print(sorted(endings.items()))
     assert endings.total() == 200
     assert all(endings[name, "stop"] >= 10 for name in SCHEMAS), "too few whole answers to prove anything"
+
+
+def test_vllms_constraints_and_prompt_logprobs(real_cluster):
+    def reply(**extras):
+        return real_cluster.openai.chat.completions.create(**settings(real_cluster), extra_body=extras)
+
+    assert reply(guided_choice=["Japan", "France"]).choices[0].message.content in ("Japan", "France")
+    grammar = 'root ::= "In " country "."\ncountry ::= "Japan" | "France"'
+    assert reply(structured_outputs={"grammar": grammar}).choices[0].message.content == "In France."
+    scored = reply(guided_regex="[0-9]{2}", prompt_logprobs=1)
+    assert re.fullmatch("[0-9]{2}", scored.choices[0].message.content)
+    assert len(scored.prompt_logprobs) == scored.usage.prompt_tokens

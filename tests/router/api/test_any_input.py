@@ -27,6 +27,7 @@ COMMON = {
     **SAMPLING,
     **{"model": "org/tiny", "logit_bias": {"7": 1}, "cache_salt": "a", "service_tier": "flex", "best_of": 2},
     **{"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True},
+    **{"prompt_logprobs": 1, "truncate_prompt_tokens": 900, "priority": 0, "skip_special_tokens": False},
     "response_format": {
         "type": "json_schema",
         "json_schema": {"name": "a", "schema": SCHEMA, "strict": True},
@@ -36,12 +37,12 @@ CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{
 CHAT = {
     "messages": [
         {"role": "user", "content": [{"type": "text", "text": "a"}], "name": "a"},
-        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "a"},
         {"role": "tool", "content": "a", "tool_call_id": "a"},
     ],
     "tools": [{"type": "function", "function": {"name": "f", "description": "a", "parameters": SCHEMA}}],
     "tool_choice": {"type": "function", "function": {"name": "f"}},
-    "parallel_tool_calls": True,
+    **{"parallel_tool_calls": True, "reasoning_effort": "low", "continue_final_message": False},
     "chat_template_kwargs": {"eos_token": "a"},
 }
 BODIES = {
