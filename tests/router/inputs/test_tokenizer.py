@@ -49,7 +49,10 @@ def test_a_real_model_agrees_on_its_template_and_on_every_token():
     path = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
     ours, theirs = ModelTokenizer(export_model(path)), AutoTokenizer.from_pretrained(path)
     expected = theirs.apply_chat_template(CONVERSATION[1:], add_generation_prompt=True)["input_ids"]
-    assert ours.encode(ours.render(Conversation(CHAT.messages[1:])), add_special_tokens=False).ids == expected
+    assert (
+        ours.encode(ours.render(Conversation(CHAT.messages[1:])).text, add_special_tokens=False).ids
+        == expected
+    )
 
     every_token = list(range(len(theirs)))
     detokenizer = Detokenizer(ours.spellings, continues=False)
