@@ -36,7 +36,8 @@ def scheduler_limits(
             for group, spec in zip(groups, cache.groups, strict=True)
             if group.pool == pool
         )
-        return settings.cache_pages(pages, max(page_bytes, 1), on_gpu)
+        sharers = len({group.pool for group in groups})  # The pools share a CPU's limit equally.
+        return settings.cache_pages(pages, max(page_bytes * sharers, 1), on_gpu)
 
     sizes = zip(
         cache.retentions, pools.sparse_pages(page_count), pools.sparse_capacities(page_count), strict=True

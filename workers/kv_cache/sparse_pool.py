@@ -4,10 +4,12 @@ A sequence's table here is numbered like its table in the full pool, but holds o
 tokens read, and 0 elsewhere. A page that it lets go stays in the prefix cache, and is the first to be evicted
 unless it belongs to a checkpoint: a page border from which another request is likely to go on.
 
-Taking a page for a step never fails, because a sequence is first promised the most that it can hold.
+Taking a page for a step never fails, because a sequence is first promised the most that it can hold. Sequences
+too short to let a page go count their common prefix once. A longer one will need pages of its own in its place.
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -29,6 +31,7 @@ class _Holding:
     table: "array[int]" = field(default_factory=lambda: array("i"))
     first: int = 0  # It holds no page before this one.
     checkpoints: set[int] = field(default_factory=set)  # each as the number of pages before it
+    borrowed: list[int] = field(default_factory=list)  # its cache hits, while it is too short to let one go
 
 
 class SparsePool:
@@ -38,6 +41,7 @@ class SparsePool:
         self._kept = limits.retention.kept_pages(page_size)
         self._holdings: dict[Hashable, _Holding] = {}
         self._promised = 0
+        self._borrowers: Counter[int] = Counter()
 
     @property
     def free_sequences(self) -> int | None:
@@ -48,15 +52,21 @@ class SparsePool:
 
     def shortfall(self, owner: Hashable, pages: int) -> int:
         """How many more pages must be promised for a sequence that is `pages` long."""
-        holding = self._holdings.get(owner)
-        return max(0, min(pages, self._kept) - (holding.promised if holding else 0))
+        if not (holding := self._holdings.get(owner)):
+            return min(pages, self._kept)
+        if pages < self._kept:
+            return max(0, pages - holding.promised)
+        return self._kept - holding.promised + sum(self._borrowers[page] > 1 for page in holding.borrowed)
 
     def can_promise(self, pages: int) -> bool:
         return self._promised + pages <= self._capacity
 
     def promise(self, owner: Hashable, pages: int) -> None:
+        holding = self._holding(owner)
+        if pages >= self._kept:
+            self._borrow(holding, [])
         more = self.shortfall(owner, pages)
-        self._holding(owner).promised += more
+        holding.promised += more
         self._promised += more
 
     def table(self, owner: Hashable) -> "array[int]":
@@ -80,6 +90,7 @@ class SparsePool:
         self._drop_before(holding, len(holding.table))
         holding.table, holding.first = array("i", [0] * first + hits), first
         holding.checkpoints.add(pages)
+        self._borrow(holding, hits if holding.promised < self._kept else [])
 
     def mark(self, owner: Hashable, pages: int) -> None:
         """Makes a checkpoint of the border after `pages`."""
@@ -116,6 +127,7 @@ class SparsePool:
     def release(self, owner: Hashable) -> None:
         """A sequence's last border is a checkpoint, since the conversation's next turn goes on from there."""
         if holding := self._holdings.pop(owner, None):
+            self._borrow(holding, [])
             self._promised -= holding.promised
             for page in filter(None, holding.table[holding.first :]):
                 self.allocator.drop(page)
@@ -124,6 +136,16 @@ class SparsePool:
         if owner not in self._holdings:
             self._holdings[owner] = _Holding()
         return self._holdings[owner]
+
+    def _borrow(self, holding: _Holding, pages: list[int]) -> None:
+        """Of all sequences that borrow a page, only one counts it in its promise."""
+        for page in holding.borrowed:
+            self._borrowers[page] -= 1
+            self._promised += self._borrowers[page] > 0
+        for page in pages:
+            self._promised -= self._borrowers[page] > 0
+            self._borrowers[page] += 1
+        holding.borrowed = pages
 
     def _first_page(self, border: int) -> int:
         return self.retention.first_page(border * self._size, self._size)

@@ -19,7 +19,12 @@ from workers.scheduling.limits import TransferGroup
 
 PAGE, STATE_TOKENS = 4, 10
 WINDOW = Retention(10)
-KINDS = {"window": [WINDOW], "state": [RECURRENT], "all": [Retention(3), RECURRENT, WINDOW]}
+KINDS = {
+    "window": [WINDOW],
+    "wide window": [Retention(50)],
+    "state": [RECURRENT],
+    "all": [Retention(3), RECURRENT, WINDOW],
+}
 
 
 def checksum(context):
@@ -87,9 +92,8 @@ class SparseWorker(FakeWorker):
 
     def assert_clean(self):
         super().assert_clean()
-        assert not any(self.held()) and all(
-            pool.free_sequences is None for pool in self.scheduler.pool.sparse
-        )
+        assert not any(self.held())
+        assert all(pool.free_sequences is None for pool in self.scheduler.pool.sparse)
 
     def ask(self, attempt_id, prompt, max_tokens):
         """Returns the tokens that came from the prefix cache."""
@@ -149,6 +153,18 @@ def test_a_shared_prefix_is_kept_from_its_second_use_on(kind):
     worker, system = SparseWorker(KINDS[kind], page_count=400), text(41, 5)
     hits = [worker.ask(number, system + text(90, number), 2) for number in range(1, 5)]
     assert hits[2:] == [40, 40]
+
+
+def test_sequences_inside_the_window_count_their_common_prefix_once():
+    worker, system = SparseWorker([Retention(100)], sequences=2, page_count=400), text(64, 8)
+    worker.ask(1, [*system, 0], 1)
+    for number in range(2, 8):
+        worker.submit(number, [*system, number], 8)
+    for _ in range(6):
+        worker.step()
+    assert all(worker.tokens.get(number) for number in range(2, 8))
+    worker.run()
+    worker.assert_clean()
 
 
 def test_a_foreground_request_takes_a_background_ones_states():
