@@ -1,6 +1,7 @@
 """The transformers back end, on one tiny model of each kind. `test_every_model.py` tries all the others."""
 
 import json
+import shutil
 from functools import cache
 
 import pytest
@@ -112,6 +113,7 @@ def test_gpt_oss_reads_its_stacked_mxfp4_experts(tiny, tmp_path):
     [
         ("gpt_oss", {"quantization": "int8", "dtype": "bfloat16"}),
         ("gpt2", {"quantization": "int8"}),
+        ("hunyuan_v1_moe", {"dtype": "bfloat16"}),  # Its router is a float32 linear layer.
         ("deepseek_v3", {"kv_cache_dtype": "fp8"}),
         ("qwen3_5_text", {"dtype": "float16"}),
     ],
@@ -135,6 +137,15 @@ def test_narrow_types_stay_close(tmp_path, model_type, options):
 def test_attention_is_fused_only_if_it_is_the_same_at_any_size_and_position(tmp_path, config, fuses):
     spec = read_supported_spec(config_folder(tmp_path, TINY_CONFIG | config))
     assert recipe_for(spec, 1).fuses_attention == fuses
+
+
+def test_a_tied_pair_may_be_stored_as_the_head_and_the_config_may_ask_for_tuples(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma2"), tmp_path / "odd")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    config_folder(folder, json.loads((folder / "config.json").read_text()) | {"return_dict": False})
+    assert_served_right(tiny("gemma2"), Worker(folder), Worker(folder), count=4)
 
 
 def test_kimis_own_model_type_is_served_as_the_class_that_it_names(tiny, tmp_path):

@@ -100,7 +100,9 @@ class TransformersModel:
         if module in self._swapped:
             return
         self._swapped.add(module)
-        if name in called and type(module) in skeleton.LINEAR_TYPES:
+        is_linear = type(module) in skeleton.LINEAR_TYPES
+        # Some families keep their router in float32, so it stays their own.
+        if name in called and is_linear and module.weight.dtype == builder.context.reader.dtype:
             modules.swap_linear(builder, name, module)
         elif name in called and skeleton.is_experts(module):
             swap_experts(builder, name, module)

@@ -38,7 +38,8 @@ class StoredNames:
         self._views: dict[str, View] = {}
         self._checkpoint = weights.with_views(self._views) if isinstance(weights, Checkpoint) else None
         self.weights = self._checkpoint or weights
-        self._tied = dict(model.all_tied_weights_keys)
+        tied = model.all_tied_weights_keys  # A checkpoint may hold either tensor of a pair.
+        self._tied = {source: copy for copy, source in tied.items()} | tied
         self._stored: dict[str, str] = {}
         self._converted: dict[str, tuple[WeightConverter, dict[str, list[str]]]] = {}
         self._parts: dict[str, list[str]] = defaultdict(list)  # the tensors of each stored module

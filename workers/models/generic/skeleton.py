@@ -45,8 +45,10 @@ def build(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) ->
     """Its weights are on the meta device. The buffers that no checkpoint holds are computed, on `device`."""
     multimodal = hasattr(config, "text_config")
     kind = getattr(transformers, class_name(config.model_type, config.architectures, multimodal=multimodal))
+    config = deepcopy(config)
+    config.return_dict = config.get_text_config().return_dict = True
     with torch.device("meta"):
-        model: PreTrainedModel = kind._from_config(deepcopy(config), dtype=dtype, attn_implementation="eager")
+        model: PreTrainedModel = kind._from_config(config, dtype=dtype, attn_implementation="eager")
     _compute_buffers(model, model, device)
     return model.eval().requires_grad_(False)
 

@@ -122,15 +122,18 @@ def survey_model(spec: ModelSpec) -> tuple[Survey, Evidence]:
         f"{name}.weight" for module, name in names.items() if isinstance(module, nn.Embedding)
     }
     expansions = {module.kv_b_proj for module in names if is_latent(module)}
+    hooks = []
     for module, name in names.items():
         _stand_in(module, name, evidence, found, real=module in expansions)
-        module.register_forward_hook(partial(_note_call, found, name, names[decoder]))
+        hooks.append(module.register_forward_hook(partial(_note_call, found, name, names[decoder])))
     with torch.no_grad():
         near, far = torch.arange(len(TOKEN_IDS)), min(spec.max_positions - 1, FAR_POSITION)
         # In the first pass the model numbers the tokens itself.
         for positions, given in ((near, {}), (late := far - near.flip(0), {"position_ids": late[None]})):
             evidence.recordings.append(recording := Recording(positions))
             recording.logits = model(input_ids=TOKEN_IDS[None], use_cache=False, **given).logits[0]
+        for hook in hooks:  # The next pass runs only the decoder, which may lie inside the body.
+            hook.remove()
         evidence.recordings.append(Recording(near))
         _watch_attention(model, names, far, found)
         evidence.recordings.pop()  # That pass had no real attention.
