@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, NamedTuple
 
@@ -141,9 +142,10 @@ def _suggestions(worker: WorkerFit) -> list[str]:
     suggestions = [f"--max-model-len {worker.kv_tokens} states the real limit"] if worker.fits else []
     for changes in kinds:
         for flags, changed in changes.items():
-            if changed.kv_tokens >= context if worker.fits else changed.fits:
-                suggestions.append(f"{flags} leaves {changed.kv_tokens:,} KV tokens")
-                break
+            with suppress(SetupError):  # The model may not allow that change.
+                if changed.kv_tokens >= context if worker.fits else changed.fits:
+                    suggestions.append(f"{flags} leaves {changed.kv_tokens:,} KV tokens")
+                    break
     return suggestions or ["no single change is enough: use a whole node of larger GPUs, or a smaller model"]
 
 

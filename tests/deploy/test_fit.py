@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from cluster.errors import SetupError
 from cluster.model.spec import read_model_spec
 from deploy.cli.main import app
-from tests.support.checkpoints import LLAMA_70B, QWEN_72B, config_folder
+from tests.support.checkpoints import LLAMA_70B, QWEN_72B, TINY_CONFIG, config_folder
 from workers.kv_cache.tensors import KvCache
 from workers.models.loader import size_worker
 
@@ -57,6 +57,12 @@ def test_fp8_weights_and_kv_give_a_pair_of_h100s_half_a_million_tokens(tmp_path)
     assert fit_json(tmp_path, *flags) == by_flag | {"quantization": "modelopt fp8"}
     lost = by_flag["kv_tokens"] - fit_json(tmp_path, *flags, "--gpu-memory-utilization", "0.88")["kv_tokens"]
     assert lost == pytest.approx(0.1 * by_flag["gpu_bytes"] / (80 * 1024), abs=16)
+
+
+def test_a_tp_that_the_model_does_not_allow_is_not_suggested(tmp_path):
+    config = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 1}
+    answer = fit_json(config_folder(tmp_path, TINY_CONFIG | config), "--gpu", "2")
+    assert not answer["fits"] and not any("--tp" in each for each in answer["suggestions"])
 
 
 def test_a_worker_never_spans_nodes(tmp_path):

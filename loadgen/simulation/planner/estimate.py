@@ -12,6 +12,7 @@ from itertools import chain, product, zip_longest
 import numpy as np
 
 from cluster.config.settings import Settings
+from cluster.errors import SetupError
 from loadgen.load.experiment import GOOD_FRACTION
 from loadgen.load.summary import Targets
 from loadgen.simulation.cost.model import CostModel
@@ -77,8 +78,9 @@ class Estimator:
     def shapes(self, gpus: int) -> list[Layout]:
         """Each division of the GPUs whose workers can start, with its best limits. The best comes first."""
         per_node = self._cost.hardware.gpus_per_node
+        tps = [tp for tp in tp_choices(gpus, per_node, self._cost.shape.spec.heads) if self._splits(tp)]
         shapes = []
-        for pools in divisions(gpus, per_node, tp_choices(gpus, per_node, self._cost.shape.spec.heads)):
+        for pools in divisions(gpus, per_node, tps):
             default = Layout(pools)
             steps = sorted(default.step_choices, key=lambda n: abs(math.log(n / Layout.max_step_tokens)))
             choices = (
@@ -128,6 +130,16 @@ class Estimator:
         room = min(self.kv_tokens(layout).values())
         limit = self._base.context_limit(self._cost.shape.spec.max_positions)
         return limit if room >= limit else room // CONTEXT_ROUNDING * CONTEXT_ROUNDING
+
+    def _splits(self, tp: int) -> bool:
+        """A model may have a layer with fewer heads than that. One that fits no single rank is an error."""
+        try:
+            self._worker(tp)
+        except SetupError:
+            if tp == 1:
+                raise
+            return False
+        return True
 
     def _batch_sizes(self, default: Layout) -> list[int]:
         """The default comes first. A smaller batch needs less memory, which may let a worker start."""
