@@ -41,3 +41,4 @@ class TokenRequest:
     cache_salt: str = ""  # only requests with the same salt share cached pages
     background: bool = False  # the lower priority class, which yields to all other requests
     deadline_s: float | None = None  # counted from acceptance; replaces --worker-wait
+    generation: str = ""  # whose tokenizer made the ids, and so whose workers must serve them

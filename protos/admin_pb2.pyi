@@ -10,23 +10,51 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "workers", "waiting_for_worker", "max_model_len", "pools", "decisions")
+    __slots__ = ("model", "workers", "waiting_for_worker", "max_model_len", "pools", "decisions", "generation", "rollout")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     waiting_for_worker: int
     max_model_len: int
     pools: _containers.RepeatedCompositeFieldContainer[PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[ScalingDecision]
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[ScalingDecision, _Mapping]]] = ...) -> None: ...
+    generation: str
+    rollout: RolloutStatus
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[ScalingDecision, _Mapping]]] = ..., generation: _Optional[str] = ..., rollout: _Optional[_Union[RolloutStatus, _Mapping]] = ...) -> None: ...
+
+class RolloutRequest(_message.Message):
+    __slots__ = ("model", "revision")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class RolloutStatus(_message.Message):
+    __slots__ = ("number", "model", "state", "detail", "generation", "commit")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    model: str
+    state: str
+    detail: str
+    generation: str
+    commit: str
+    def __init__(self, number: _Optional[int] = ..., model: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., generation: _Optional[str] = ..., commit: _Optional[str] = ...) -> None: ...
 
 class PoolStatus(_message.Message):
-    __slots__ = ("role", "min_workers", "max_workers", "target_workers", "unplaced_workers", "unplaced_reason", "demand")
+    __slots__ = ("role", "min_workers", "max_workers", "target_workers", "unplaced_workers", "unplaced_reason", "demand", "start_failure")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
     MAX_WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +62,7 @@ class PoolStatus(_message.Message):
     UNPLACED_WORKERS_FIELD_NUMBER: _ClassVar[int]
     UNPLACED_REASON_FIELD_NUMBER: _ClassVar[int]
     DEMAND_FIELD_NUMBER: _ClassVar[int]
+    START_FAILURE_FIELD_NUMBER: _ClassVar[int]
     role: str
     min_workers: int
     max_workers: int
@@ -41,7 +70,8 @@ class PoolStatus(_message.Message):
     unplaced_workers: int
     unplaced_reason: str
     demand: float
-    def __init__(self, role: _Optional[str] = ..., min_workers: _Optional[int] = ..., max_workers: _Optional[int] = ..., target_workers: _Optional[int] = ..., unplaced_workers: _Optional[int] = ..., unplaced_reason: _Optional[str] = ..., demand: _Optional[float] = ...) -> None: ...
+    start_failure: str
+    def __init__(self, role: _Optional[str] = ..., min_workers: _Optional[int] = ..., max_workers: _Optional[int] = ..., target_workers: _Optional[int] = ..., unplaced_workers: _Optional[int] = ..., unplaced_reason: _Optional[str] = ..., demand: _Optional[float] = ..., start_failure: _Optional[str] = ...) -> None: ...
 
 class ScalingDecision(_message.Message):
     __slots__ = ("number", "unix_time", "role", "from_workers", "to_workers", "reason")
@@ -60,7 +90,7 @@ class ScalingDecision(_message.Message):
     def __init__(self, number: _Optional[int] = ..., unix_time: _Optional[float] = ..., role: _Optional[str] = ..., from_workers: _Optional[int] = ..., to_workers: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels", "kv_pages_cached", "kv_channels")
+    __slots__ = ("id", "role", "state", "node", "tp", "pids", "waiting", "running", "kv_pages_held", "kv_pages_total", "device", "dtype", "kernels", "kv_pages_cached", "kv_channels", "weights", "generation")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +106,8 @@ class WorkerStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_CACHED_FIELD_NUMBER: _ClassVar[int]
     KV_CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -91,7 +123,9 @@ class WorkerStatus(_message.Message):
     kernels: str
     kv_pages_cached: int
     kv_channels: _containers.RepeatedCompositeFieldContainer[KvChannel]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., kv_pages_cached: _Optional[int] = ..., kv_channels: _Optional[_Iterable[_Union[KvChannel, _Mapping]]] = ...) -> None: ...
+    weights: str
+    generation: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., tp: _Optional[int] = ..., pids: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., kv_pages_held: _Optional[int] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., kv_pages_cached: _Optional[int] = ..., kv_channels: _Optional[_Iterable[_Union[KvChannel, _Mapping]]] = ..., weights: _Optional[str] = ..., generation: _Optional[str] = ...) -> None: ...
 
 class KvChannel(_message.Message):
     __slots__ = ("peer", "rank", "peer_rank", "transport", "fallback")

@@ -49,6 +49,11 @@ class AdminStub(object):
                 request_serializer=protos_dot_admin__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=protos_dot_admin__pb2.PoolStatus.FromString,
                 _registered_method=True)
+        self.Rollout = channel.unary_unary(
+                '/baton.v1.Admin/Rollout',
+                request_serializer=protos_dot_admin__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=protos_dot_admin__pb2.RolloutStatus.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -75,6 +80,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rollout(self, request, context):
+        """Begins to move the cluster to other weights. Returns at once; Status shows how the rollout goes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +104,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=protos_dot_admin__pb2.ScaleRequest.FromString,
                     response_serializer=protos_dot_admin__pb2.PoolStatus.SerializeToString,
+            ),
+            'Rollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollout,
+                    request_deserializer=protos_dot_admin__pb2.RolloutRequest.FromString,
+                    response_serializer=protos_dot_admin__pb2.RolloutStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +192,33 @@ class Admin(object):
             '/baton.v1.Admin/Scale',
             protos_dot_admin__pb2.ScaleRequest.SerializeToString,
             protos_dot_admin__pb2.PoolStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/Rollout',
+            protos_dot_admin__pb2.RolloutRequest.SerializeToString,
+            protos_dot_admin__pb2.RolloutStatus.FromString,
             options,
             channel_credentials,
             insecure,

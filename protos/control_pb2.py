@@ -26,7 +26,7 @@ from protos import admin_pb2 as protos_dot_admin__pb2
 from protos import worker_pb2 as protos_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/control.proto\x12\x0e\x62\x61ton.internal\x1a\x12protos/admin.proto\x1a\x13protos/worker.proto\"\x88\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0c\n\x04pids\x18\x05 \x03(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12(\n\x07profile\x18\x07 \x01(\x0b\x32\x17.baton.internal.Profile\"\xc7\x01\n\x07Profile\x12\x34\n\rcompatibility\x18\x01 \x01(\x0b\x32\x1d.baton.internal.Compatibility\x12\x16\n\x0ekv_pages_total\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x05 \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x06 \x01(\r\x12\x1c\n\x14local_prefill_tokens\x18\x07 \x01(\r\"\xb1\x01\n\rCompatibility\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x14\n\x0cmodel_config\x18\x05 \x01(\t\x12\x0f\n\x07weights\x18\x06 \x01(\t\x12\x10\n\x08kv_cache\x18\x07 \x01(\t\x12\x14\n\x0cquantization\x18\x08 \x01(\t\"!\n\x10RegisterResponse\x12\r\n\x05state\x18\x01 \x01(\t\"B\n\x10HeartbeatRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04load\x18\x02 \x01(\x0b\x32\x14.baton.internal.Load\"\"\n\x11HeartbeatResponse\x12\r\n\x05state\x18\x01 \x01(\t\"0\n\x11\x44\x65registerRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\x14\n\x12\x44\x65registerResponse\"\x0e\n\x0cWatchRequest\"\xbd\x01\n\nMembership\x12\'\n\x07members\x18\x01 \x03(\x0b\x32\x16.baton.internal.Member\x12\x33\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32!.baton.internal.DeregisterRequest\x12#\n\x05pools\x18\x03 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x04 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\"\xb9\x02\n\x08Snapshot\x12\'\n\x07members\x18\x01 \x03(\x0b\x32\x16.baton.internal.Member\x12\x32\n\x05loads\x18\x02 \x03(\x0b\x32#.baton.internal.Snapshot.LoadsEntry\x12\x33\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32!.baton.internal.DeregisterRequest\x12#\n\x05pools\x18\x05 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x06 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x1a\x42\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.baton.internal.Load:\x02\x38\x01J\x04\x08\x03\x10\x04\"\xd8\x01\n\rScalingRecord\x12#\n\x05pools\x18\x01 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x02 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x41\n\nconfigured\x18\x03 \x03(\x0b\x32-.baton.internal.ScalingRecord.ConfiguredEntry\x1a\x31\n\x0f\x43onfiguredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xee\x03\n\x0c\x43ontrolPlane\x12\x44\n\x08Register\x12\x16.baton.internal.Member\x1a .baton.internal.RegisterResponse\x12P\n\tHeartbeat\x12 .baton.internal.HeartbeatRequest\x1a!.baton.internal.HeartbeatResponse\x12S\n\nDeregister\x12!.baton.internal.DeregisterRequest\x1a\".baton.internal.DeregisterResponse\x12\x43\n\x05Watch\x12\x1c.baton.internal.WatchRequest\x1a\x1a.baton.internal.Membership0\x01\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.internal.Snapshot\x12\x35\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x14.baton.v1.PoolStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/control.proto\x12\x0e\x62\x61ton.internal\x1a\x12protos/admin.proto\x1a\x13protos/worker.proto\"\x9c\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0c\n\x04pids\x18\x05 \x03(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12(\n\x07profile\x18\x07 \x01(\x0b\x32\x17.baton.internal.Profile\x12\x12\n\ngeneration\x18\x08 \x01(\t\"}\n\x0fModelGeneration\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rsettings_json\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x04 \x01(\t\x12\x18\n\x10tokenizer_commit\x18\x05 \x01(\t\x12\x0f\n\x07weights\x18\x06 \x01(\t\"\xf1\x01\n\x0bGenerations\x12\x30\n\x07serving\x18\x01 \x01(\x0b\x32\x1f.baton.internal.ModelGeneration\x12-\n\x04next\x18\x02 \x01(\x0b\x32\x1f.baton.internal.ModelGeneration\x12\x31\n\x08retiring\x18\x03 \x03(\x0b\x32\x1f.baton.internal.ModelGeneration\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x14\n\x0cserved_names\x18\x05 \x03(\t\x12(\n\x07rollout\x18\x06 \x01(\x0b\x32\x17.baton.v1.RolloutStatus\"R\n\nAssignment\x12\x33\n\ngeneration\x18\x01 \x01(\x0b\x32\x1f.baton.internal.ModelGeneration\x12\x0f\n\x07serving\x18\x02 \x01(\x08\"\'\n\x0e\x44\x65\x63lareRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65\x63lareResponse\"\xc7\x01\n\x07Profile\x12\x34\n\rcompatibility\x18\x01 \x01(\x0b\x32\x1d.baton.internal.Compatibility\x12\x16\n\x0ekv_pages_total\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x05 \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x06 \x01(\r\x12\x1c\n\x14local_prefill_tokens\x18\x07 \x01(\r\"\xb1\x01\n\rCompatibility\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x14\n\x0cmodel_config\x18\x05 \x01(\t\x12\x0f\n\x07weights\x18\x06 \x01(\t\x12\x10\n\x08kv_cache\x18\x07 \x01(\t\x12\x14\n\x0cquantization\x18\x08 \x01(\t\"!\n\x10RegisterResponse\x12\r\n\x05state\x18\x01 \x01(\t\"B\n\x10HeartbeatRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04load\x18\x02 \x01(\x0b\x32\x14.baton.internal.Load\"\"\n\x11HeartbeatResponse\x12\r\n\x05state\x18\x01 \x01(\t\"0\n\x11\x44\x65registerRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"\x14\n\x12\x44\x65registerResponse\"\x0e\n\x0cWatchRequest\"\x89\x02\n\nMembership\x12\'\n\x07members\x18\x01 \x03(\x0b\x32\x16.baton.internal.Member\x12\x33\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32!.baton.internal.DeregisterRequest\x12#\n\x05pools\x18\x03 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x04 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x30\n\x0bgenerations\x18\x05 \x01(\x0b\x32\x1b.baton.internal.Generations\x12\x18\n\x10\x63ontrol_plane_id\x18\x06 \x01(\t\"\xeb\x02\n\x08Snapshot\x12\'\n\x07members\x18\x01 \x03(\x0b\x32\x16.baton.internal.Member\x12\x32\n\x05loads\x18\x02 \x03(\x0b\x32#.baton.internal.Snapshot.LoadsEntry\x12\x33\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32!.baton.internal.DeregisterRequest\x12#\n\x05pools\x18\x05 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x06 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x30\n\x0bgenerations\x18\x07 \x01(\x0b\x32\x1b.baton.internal.Generations\x1a\x42\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.baton.internal.Load:\x02\x38\x01J\x04\x08\x03\x10\x04\"\x89\x02\n\rScalingRecord\x12#\n\x05pools\x18\x01 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x02 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x41\n\nconfigured\x18\x03 \x03(\x0b\x32-.baton.internal.ScalingRecord.ConfiguredEntry\x12/\n\x08rollouts\x18\x04 \x01(\x0b\x32\x1d.baton.internal.RolloutRecord\x1a\x31\n\x0f\x43onfiguredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x01\n\rRolloutRecord\x12\x30\n\x0bgenerations\x18\x01 \x01(\x0b\x32\x1b.baton.internal.Generations\x12\x15\n\rdeclared_json\x18\x02 \x01(\t\x12\x15\n\rchecking_json\x18\x03 \x01(\t\x12\x12\n\nkeeps_name\x18\x04 \x01(\x08\x32\xb6\x05\n\x0c\x43ontrolPlane\x12\x44\n\x08Register\x12\x16.baton.internal.Member\x1a .baton.internal.RegisterResponse\x12P\n\tHeartbeat\x12 .baton.internal.HeartbeatRequest\x1a!.baton.internal.HeartbeatResponse\x12S\n\nDeregister\x12!.baton.internal.DeregisterRequest\x1a\".baton.internal.DeregisterResponse\x12\x43\n\x05Watch\x12\x1c.baton.internal.WatchRequest\x1a\x1a.baton.internal.Membership0\x01\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.internal.Snapshot\x12\x35\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x14.baton.v1.PoolStatus\x12<\n\x06\x41ssign\x12\x16.baton.internal.Member\x1a\x1a.baton.internal.Assignment\x12<\n\x07Rollout\x12\x18.baton.v1.RolloutRequest\x1a\x17.baton.v1.RolloutStatus\x12J\n\x07\x44\x65\x63lare\x12\x1e.baton.internal.DeclareRequest\x1a\x1f.baton.internal.DeclareResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,33 +38,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCALINGRECORD_CONFIGUREDENTRY']._loaded_options = None
   _globals['_SCALINGRECORD_CONFIGUREDENTRY']._serialized_options = b'8\001'
   _globals['_MEMBER']._serialized_start=82
-  _globals['_MEMBER']._serialized_end=218
-  _globals['_PROFILE']._serialized_start=221
-  _globals['_PROFILE']._serialized_end=420
-  _globals['_COMPATIBILITY']._serialized_start=423
-  _globals['_COMPATIBILITY']._serialized_end=600
-  _globals['_REGISTERRESPONSE']._serialized_start=602
-  _globals['_REGISTERRESPONSE']._serialized_end=635
-  _globals['_HEARTBEATREQUEST']._serialized_start=637
-  _globals['_HEARTBEATREQUEST']._serialized_end=703
-  _globals['_HEARTBEATRESPONSE']._serialized_start=705
-  _globals['_HEARTBEATRESPONSE']._serialized_end=739
-  _globals['_DEREGISTERREQUEST']._serialized_start=741
-  _globals['_DEREGISTERREQUEST']._serialized_end=789
-  _globals['_DEREGISTERRESPONSE']._serialized_start=791
-  _globals['_DEREGISTERRESPONSE']._serialized_end=811
-  _globals['_WATCHREQUEST']._serialized_start=813
-  _globals['_WATCHREQUEST']._serialized_end=827
-  _globals['_MEMBERSHIP']._serialized_start=830
-  _globals['_MEMBERSHIP']._serialized_end=1019
-  _globals['_SNAPSHOT']._serialized_start=1022
-  _globals['_SNAPSHOT']._serialized_end=1335
-  _globals['_SNAPSHOT_LOADSENTRY']._serialized_start=1263
-  _globals['_SNAPSHOT_LOADSENTRY']._serialized_end=1329
-  _globals['_SCALINGRECORD']._serialized_start=1338
-  _globals['_SCALINGRECORD']._serialized_end=1554
-  _globals['_SCALINGRECORD_CONFIGUREDENTRY']._serialized_start=1505
-  _globals['_SCALINGRECORD_CONFIGUREDENTRY']._serialized_end=1554
-  _globals['_CONTROLPLANE']._serialized_start=1557
-  _globals['_CONTROLPLANE']._serialized_end=2051
+  _globals['_MEMBER']._serialized_end=238
+  _globals['_MODELGENERATION']._serialized_start=240
+  _globals['_MODELGENERATION']._serialized_end=365
+  _globals['_GENERATIONS']._serialized_start=368
+  _globals['_GENERATIONS']._serialized_end=609
+  _globals['_ASSIGNMENT']._serialized_start=611
+  _globals['_ASSIGNMENT']._serialized_end=693
+  _globals['_DECLAREREQUEST']._serialized_start=695
+  _globals['_DECLAREREQUEST']._serialized_end=734
+  _globals['_DECLARERESPONSE']._serialized_start=736
+  _globals['_DECLARERESPONSE']._serialized_end=753
+  _globals['_PROFILE']._serialized_start=756
+  _globals['_PROFILE']._serialized_end=955
+  _globals['_COMPATIBILITY']._serialized_start=958
+  _globals['_COMPATIBILITY']._serialized_end=1135
+  _globals['_REGISTERRESPONSE']._serialized_start=1137
+  _globals['_REGISTERRESPONSE']._serialized_end=1170
+  _globals['_HEARTBEATREQUEST']._serialized_start=1172
+  _globals['_HEARTBEATREQUEST']._serialized_end=1238
+  _globals['_HEARTBEATRESPONSE']._serialized_start=1240
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1274
+  _globals['_DEREGISTERREQUEST']._serialized_start=1276
+  _globals['_DEREGISTERREQUEST']._serialized_end=1324
+  _globals['_DEREGISTERRESPONSE']._serialized_start=1326
+  _globals['_DEREGISTERRESPONSE']._serialized_end=1346
+  _globals['_WATCHREQUEST']._serialized_start=1348
+  _globals['_WATCHREQUEST']._serialized_end=1362
+  _globals['_MEMBERSHIP']._serialized_start=1365
+  _globals['_MEMBERSHIP']._serialized_end=1630
+  _globals['_SNAPSHOT']._serialized_start=1633
+  _globals['_SNAPSHOT']._serialized_end=1996
+  _globals['_SNAPSHOT_LOADSENTRY']._serialized_start=1924
+  _globals['_SNAPSHOT_LOADSENTRY']._serialized_end=1990
+  _globals['_SCALINGRECORD']._serialized_start=1999
+  _globals['_SCALINGRECORD']._serialized_end=2264
+  _globals['_SCALINGRECORD_CONFIGUREDENTRY']._serialized_start=2215
+  _globals['_SCALINGRECORD_CONFIGUREDENTRY']._serialized_end=2264
+  _globals['_ROLLOUTRECORD']._serialized_start=2267
+  _globals['_ROLLOUTRECORD']._serialized_end=2398
+  _globals['_CONTROLPLANE']._serialized_start=2401
+  _globals['_CONTROLPLANE']._serialized_end=3095
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pids", "address", "profile")
+    __slots__ = ("id", "role", "state", "node", "pids", "address", "profile", "generation")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Member(_message.Message):
     PIDS_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -23,7 +24,58 @@ class Member(_message.Message):
     pids: _containers.RepeatedScalarFieldContainer[int]
     address: str
     profile: Profile
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    generation: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., generation: _Optional[str] = ...) -> None: ...
+
+class ModelGeneration(_message.Message):
+    __slots__ = ("id", "settings_json", "name", "commit", "tokenizer_commit", "weights")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    settings_json: str
+    name: str
+    commit: str
+    tokenizer_commit: str
+    weights: str
+    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., name: _Optional[str] = ..., commit: _Optional[str] = ..., tokenizer_commit: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
+
+class Generations(_message.Message):
+    __slots__ = ("serving", "next", "retiring", "paused", "served_names", "rollout")
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    RETIRING_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
+    serving: ModelGeneration
+    next: ModelGeneration
+    retiring: _containers.RepeatedCompositeFieldContainer[ModelGeneration]
+    paused: bool
+    served_names: _containers.RepeatedScalarFieldContainer[str]
+    rollout: _admin_pb2.RolloutStatus
+    def __init__(self, serving: _Optional[_Union[ModelGeneration, _Mapping]] = ..., next: _Optional[_Union[ModelGeneration, _Mapping]] = ..., retiring: _Optional[_Iterable[_Union[ModelGeneration, _Mapping]]] = ..., paused: bool = ..., served_names: _Optional[_Iterable[str]] = ..., rollout: _Optional[_Union[_admin_pb2.RolloutStatus, _Mapping]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("generation", "serving")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    generation: ModelGeneration
+    serving: bool
+    def __init__(self, generation: _Optional[_Union[ModelGeneration, _Mapping]] = ..., serving: bool = ...) -> None: ...
+
+class DeclareRequest(_message.Message):
+    __slots__ = ("settings_json",)
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    settings_json: str
+    def __init__(self, settings_json: _Optional[str] = ...) -> None: ...
+
+class DeclareResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens")
@@ -100,19 +152,23 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("members", "failures", "pools", "decisions")
+    __slots__ = ("members", "failures", "pools", "decisions", "generations", "control_plane_id")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_PLANE_ID_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     failures: _containers.RepeatedCompositeFieldContainer[DeregisterRequest]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+    generations: Generations
+    control_plane_id: str
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., generations: _Optional[_Union[Generations, _Mapping]] = ..., control_plane_id: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("members", "loads", "failures", "pools", "decisions")
+    __slots__ = ("members", "loads", "failures", "pools", "decisions", "generations")
     class LoadsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -125,15 +181,17 @@ class Snapshot(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     loads: _containers.MessageMap[str, _worker_pb2.Load]
     failures: _containers.RepeatedCompositeFieldContainer[DeregisterRequest]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ...) -> None: ...
+    generations: Generations
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loads: _Optional[_Mapping[str, _worker_pb2.Load]] = ..., failures: _Optional[_Iterable[_Union[DeregisterRequest, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., generations: _Optional[_Union[Generations, _Mapping]] = ...) -> None: ...
 
 class ScalingRecord(_message.Message):
-    __slots__ = ("pools", "decisions", "configured")
+    __slots__ = ("pools", "decisions", "configured", "rollouts")
     class ConfiguredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,7 +202,21 @@ class ScalingRecord(_message.Message):
     POOLS_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     CONFIGURED_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[_admin_pb2.PoolStatus]
     decisions: _containers.RepeatedCompositeFieldContainer[_admin_pb2.ScalingDecision]
     configured: _containers.ScalarMap[str, str]
-    def __init__(self, pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., configured: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    rollouts: RolloutRecord
+    def __init__(self, pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., configured: _Optional[_Mapping[str, str]] = ..., rollouts: _Optional[_Union[RolloutRecord, _Mapping]] = ...) -> None: ...
+
+class RolloutRecord(_message.Message):
+    __slots__ = ("generations", "declared_json", "checking_json", "keeps_name")
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHECKING_JSON_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_NAME_FIELD_NUMBER: _ClassVar[int]
+    generations: Generations
+    declared_json: str
+    checking_json: str
+    keeps_name: bool
+    def __init__(self, generations: _Optional[_Union[Generations, _Mapping]] = ..., declared_json: _Optional[str] = ..., checking_json: _Optional[str] = ..., keeps_name: bool = ...) -> None: ...

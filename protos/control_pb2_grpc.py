@@ -70,13 +70,28 @@ class ControlPlaneStub(object):
                 request_serializer=protos_dot_admin__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=protos_dot_admin__pb2.PoolStatus.FromString,
                 _registered_method=True)
+        self.Assign = channel.unary_unary(
+                '/baton.internal.ControlPlane/Assign',
+                request_serializer=protos_dot_control__pb2.Member.SerializeToString,
+                response_deserializer=protos_dot_control__pb2.Assignment.FromString,
+                _registered_method=True)
+        self.Rollout = channel.unary_unary(
+                '/baton.internal.ControlPlane/Rollout',
+                request_serializer=protos_dot_admin__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=protos_dot_admin__pb2.RolloutStatus.FromString,
+                _registered_method=True)
+        self.Declare = channel.unary_unary(
+                '/baton.internal.ControlPlane/Declare',
+                request_serializer=protos_dot_control__pb2.DeclareRequest.SerializeToString,
+                response_deserializer=protos_dot_control__pb2.DeclareResponse.FromString,
+                _registered_method=True)
 
 
 class ControlPlaneServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Register(self, request, context):
-        """Adds or updates a member. FAILED_PRECONDITION names the field in which it differs from the others.
+        """Adds or updates a member. FAILED_PRECONDITION names the field in which it differs from its generation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,6 +139,27 @@ class ControlPlaneServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Assign(self, request, context):
+        """Lists a worker that has yet to start, and tells it which generation to load.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rollout(self, request, context):
+        """Begins a rollout. INVALID_ARGUMENT says what is wrong with the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Declare(self, request, context):
+        """Begins a rollout if the deployment's configuration gives other model settings than it last did.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlPlaneServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -161,6 +197,21 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=protos_dot_admin__pb2.ScaleRequest.FromString,
                     response_serializer=protos_dot_admin__pb2.PoolStatus.SerializeToString,
+            ),
+            'Assign': grpc.unary_unary_rpc_method_handler(
+                    servicer.Assign,
+                    request_deserializer=protos_dot_control__pb2.Member.FromString,
+                    response_serializer=protos_dot_control__pb2.Assignment.SerializeToString,
+            ),
+            'Rollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollout,
+                    request_deserializer=protos_dot_admin__pb2.RolloutRequest.FromString,
+                    response_serializer=protos_dot_admin__pb2.RolloutStatus.SerializeToString,
+            ),
+            'Declare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Declare,
+                    request_deserializer=protos_dot_control__pb2.DeclareRequest.FromString,
+                    response_serializer=protos_dot_control__pb2.DeclareResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -352,6 +403,87 @@ class ControlPlane(object):
             '/baton.internal.ControlPlane/Scale',
             protos_dot_admin__pb2.ScaleRequest.SerializeToString,
             protos_dot_admin__pb2.PoolStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Assign(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.ControlPlane/Assign',
+            protos_dot_control__pb2.Member.SerializeToString,
+            protos_dot_control__pb2.Assignment.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.ControlPlane/Rollout',
+            protos_dot_admin__pb2.RolloutRequest.SerializeToString,
+            protos_dot_admin__pb2.RolloutStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Declare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.ControlPlane/Declare',
+            protos_dot_control__pb2.DeclareRequest.SerializeToString,
+            protos_dot_control__pb2.DeclareResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/routers.proto\x12\x0e\x62\x61ton.internal\":\n\x0fPendingRequests\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"\x90\x02\n\x0bRouterState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tunstarted\x18\x02 \x01(\r\x12\x0f\n\x07pending\x18\x03 \x01(\r\x12G\n\x0fpending_by_role\x18\x04 \x03(\x0b\x32..baton.internal.RouterState.PendingByRoleEntry\x12\x1d\n\x15resident_memory_bytes\x18\x05 \x01(\x04\x12\x12\n\nopen_files\x18\x06 \x01(\r\x1aU\n\x12PendingByRoleEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.baton.internal.PendingRequests:\x02\x38\x01\"y\n\rCounterTotals\x12\x39\n\x06series\x18\x01 \x03(\x0b\x32).baton.internal.CounterTotals.SeriesEntry\x1a-\n\x0bSeriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xea\x01\n\x12\x41ggregatedCounters\x12@\n\x07sources\x18\x01 \x03(\x0b\x32/.baton.internal.AggregatedCounters.SourcesEntry\x12.\n\x07retired\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals\x12\x13\n\x0bretirements\x18\x03 \x01(\x04\x1aM\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals:\x02\x38\x01\"\xb3\x01\n\x0cRouterReport\x12*\n\x05state\x18\x01 \x01(\x0b\x32\x1b.baton.internal.RouterState\x12-\n\x06totals\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals\x12\x34\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\".baton.internal.AggregatedCounters\x12\x12\n\nderegister\x18\x04 \x01(\x08\"\x9c\x01\n\x0bRouterReply\x12\x18\n\x10\x63ontrol_plane_id\x18\x01 \x01(\t\x12,\n\x07routers\x18\x02 \x03(\x0b\x32\x1b.baton.internal.RouterState\x12\x34\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\".baton.internal.AggregatedCounters\x12\x0f\n\x07settled\x18\x04 \x01(\x08\x32P\n\x07Routers\x12\x45\n\x08\x45xchange\x12\x1c.baton.internal.RouterReport\x1a\x1b.baton.internal.RouterReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14protos/routers.proto\x12\x0e\x62\x61ton.internal\":\n\x0fPendingRequests\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"\xbe\x02\n\x0bRouterState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tunstarted\x18\x02 \x01(\r\x12\x0f\n\x07pending\x18\x03 \x01(\r\x12G\n\x0fpending_by_role\x18\x04 \x03(\x0b\x32..baton.internal.RouterState.PendingByRoleEntry\x12\x1d\n\x15resident_memory_bytes\x18\x05 \x01(\x04\x12\x12\n\nopen_files\x18\x06 \x01(\r\x12,\n\x06models\x18\x0f \x01(\x0b\x32\x1c.baton.internal.RouterModels\x1aU\n\x12PendingByRoleEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.baton.internal.PendingRequests:\x02\x38\x01\"\x9d\x01\n\x0cRouterModels\x12\x0e\n\x06loaded\x18\x01 \x03(\t\x12\x0e\n\x06in_use\x18\x02 \x03(\t\x12<\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32*.baton.internal.RouterModels.FailuresEntry\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"y\n\rCounterTotals\x12\x39\n\x06series\x18\x01 \x03(\x0b\x32).baton.internal.CounterTotals.SeriesEntry\x1a-\n\x0bSeriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xea\x01\n\x12\x41ggregatedCounters\x12@\n\x07sources\x18\x01 \x03(\x0b\x32/.baton.internal.AggregatedCounters.SourcesEntry\x12.\n\x07retired\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals\x12\x13\n\x0bretirements\x18\x03 \x01(\x04\x1aM\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals:\x02\x38\x01\"\xb3\x01\n\x0cRouterReport\x12*\n\x05state\x18\x01 \x01(\x0b\x32\x1b.baton.internal.RouterState\x12-\n\x06totals\x18\x02 \x01(\x0b\x32\x1d.baton.internal.CounterTotals\x12\x34\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\".baton.internal.AggregatedCounters\x12\x12\n\nderegister\x18\x04 \x01(\x08\"\x9c\x01\n\x0bRouterReply\x12\x18\n\x10\x63ontrol_plane_id\x18\x01 \x01(\t\x12,\n\x07routers\x18\x02 \x03(\x0b\x32\x1b.baton.internal.RouterState\x12\x34\n\x08\x63ounters\x18\x03 \x01(\x0b\x32\".baton.internal.AggregatedCounters\x12\x0f\n\x07settled\x18\x04 \x01(\x08\x32P\n\x07Routers\x12\x45\n\x08\x45xchange\x12\x1c.baton.internal.RouterReport\x1a\x1b.baton.internal.RouterReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._loaded_options = None
   _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._serialized_options = b'8\001'
+  _globals['_ROUTERMODELS_FAILURESENTRY']._loaded_options = None
+  _globals['_ROUTERMODELS_FAILURESENTRY']._serialized_options = b'8\001'
   _globals['_COUNTERTOTALS_SERIESENTRY']._loaded_options = None
   _globals['_COUNTERTOTALS_SERIESENTRY']._serialized_options = b'8\001'
   _globals['_AGGREGATEDCOUNTERS_SOURCESENTRY']._loaded_options = None
@@ -40,21 +42,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PENDINGREQUESTS']._serialized_start=40
   _globals['_PENDINGREQUESTS']._serialized_end=98
   _globals['_ROUTERSTATE']._serialized_start=101
-  _globals['_ROUTERSTATE']._serialized_end=373
-  _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._serialized_start=288
-  _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._serialized_end=373
-  _globals['_COUNTERTOTALS']._serialized_start=375
-  _globals['_COUNTERTOTALS']._serialized_end=496
-  _globals['_COUNTERTOTALS_SERIESENTRY']._serialized_start=451
-  _globals['_COUNTERTOTALS_SERIESENTRY']._serialized_end=496
-  _globals['_AGGREGATEDCOUNTERS']._serialized_start=499
-  _globals['_AGGREGATEDCOUNTERS']._serialized_end=733
-  _globals['_AGGREGATEDCOUNTERS_SOURCESENTRY']._serialized_start=656
-  _globals['_AGGREGATEDCOUNTERS_SOURCESENTRY']._serialized_end=733
-  _globals['_ROUTERREPORT']._serialized_start=736
-  _globals['_ROUTERREPORT']._serialized_end=915
-  _globals['_ROUTERREPLY']._serialized_start=918
-  _globals['_ROUTERREPLY']._serialized_end=1074
-  _globals['_ROUTERS']._serialized_start=1076
-  _globals['_ROUTERS']._serialized_end=1156
+  _globals['_ROUTERSTATE']._serialized_end=419
+  _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._serialized_start=334
+  _globals['_ROUTERSTATE_PENDINGBYROLEENTRY']._serialized_end=419
+  _globals['_ROUTERMODELS']._serialized_start=422
+  _globals['_ROUTERMODELS']._serialized_end=579
+  _globals['_ROUTERMODELS_FAILURESENTRY']._serialized_start=532
+  _globals['_ROUTERMODELS_FAILURESENTRY']._serialized_end=579
+  _globals['_COUNTERTOTALS']._serialized_start=581
+  _globals['_COUNTERTOTALS']._serialized_end=702
+  _globals['_COUNTERTOTALS_SERIESENTRY']._serialized_start=657
+  _globals['_COUNTERTOTALS_SERIESENTRY']._serialized_end=702
+  _globals['_AGGREGATEDCOUNTERS']._serialized_start=705
+  _globals['_AGGREGATEDCOUNTERS']._serialized_end=939
+  _globals['_AGGREGATEDCOUNTERS_SOURCESENTRY']._serialized_start=862
+  _globals['_AGGREGATEDCOUNTERS_SOURCESENTRY']._serialized_end=939
+  _globals['_ROUTERREPORT']._serialized_start=942
+  _globals['_ROUTERREPORT']._serialized_end=1121
+  _globals['_ROUTERREPLY']._serialized_start=1124
+  _globals['_ROUTERREPLY']._serialized_end=1280
+  _globals['_ROUTERS']._serialized_start=1282
+  _globals['_ROUTERS']._serialized_end=1362
 # @@protoc_insertion_point(module_scope)

@@ -14,7 +14,7 @@ class PendingRequests(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("id", "unstarted", "pending", "pending_by_role", "resident_memory_bytes", "open_files")
+    __slots__ = ("id", "unstarted", "pending", "pending_by_role", "resident_memory_bytes", "open_files", "models")
     class PendingByRoleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -28,13 +28,32 @@ class RouterState(_message.Message):
     PENDING_BY_ROLE_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     OPEN_FILES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     id: str
     unstarted: int
     pending: int
     pending_by_role: _containers.MessageMap[str, PendingRequests]
     resident_memory_bytes: int
     open_files: int
-    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., pending: _Optional[int] = ..., pending_by_role: _Optional[_Mapping[str, PendingRequests]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ...) -> None: ...
+    models: RouterModels
+    def __init__(self, id: _Optional[str] = ..., unstarted: _Optional[int] = ..., pending: _Optional[int] = ..., pending_by_role: _Optional[_Mapping[str, PendingRequests]] = ..., resident_memory_bytes: _Optional[int] = ..., open_files: _Optional[int] = ..., models: _Optional[_Union[RouterModels, _Mapping]] = ...) -> None: ...
+
+class RouterModels(_message.Message):
+    __slots__ = ("loaded", "in_use", "failures")
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    loaded: _containers.RepeatedScalarFieldContainer[str]
+    in_use: _containers.RepeatedScalarFieldContainer[str]
+    failures: _containers.ScalarMap[str, str]
+    def __init__(self, loaded: _Optional[_Iterable[str]] = ..., in_use: _Optional[_Iterable[str]] = ..., failures: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class CounterTotals(_message.Message):
     __slots__ = ("series",)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Protocol
 
 from cluster.requests import TokenRequest
-from protos.admin_pb2 import ClusterStatus, PoolStatus
+from protos.admin_pb2 import ClusterStatus, PoolStatus, RolloutRequest, RolloutStatus
 from protos.inference_pb2 import StageTimings
 from protos.worker_pb2 import Logprobs
 
@@ -56,6 +56,9 @@ class Backend(Protocol):
 
     async def scale(self, role: str, size: str) -> PoolStatus:
         """Sets a pool's size or bounds. Raises `InvalidRequest` or `Unavailable`."""
+
+    async def rollout(self, request: RolloutRequest) -> RolloutStatus:
+        """Begins to move the cluster to other weights. Raises `InvalidRequest` or `Unavailable`."""
 
     async def metrics(self) -> bytes:
         """Prometheus text for the whole cluster."""

@@ -11,70 +11,57 @@ from dataclasses import replace
 
 from cluster.config.settings import Settings, is_valid_api_key
 from cluster.errors import NotFound, Overloaded, SetupError, Unavailable
-from cluster.model.generation import SamplingDefaults, read_eos_ids, read_sampling_defaults
-from cluster.model.hub import fetch_model, fetch_tokenizer
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
+from protos.control_pb2 import ModelGeneration
 from router.backend import Backend
 from router.inputs import prompts, validation
 from router.inputs.conversation import Conversation
-from router.inputs.model_export import export_model
 from router.inputs.prompts import EncodedPrompt
 from router.inputs.request import GenerationRequest
 from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
 from router.inputs.schemas.enforcer import GrammarEnforcer
 from router.inputs.schemas.grammar import Constraints, constraints_of, write_grammar
-from router.inputs.template import read_template
-from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.tokenizer_pool import TokenizerPool
 from router.inputs.validation import LengthLimit
+from router.models import ServedModel, ServedModels, load_model
 from router.outputs.choice import Choice
 from router.outputs.detokenizer import echo_of_ids
 from router.outputs.generation import Generation
-from router.outputs.reading import AnswerReading
 
 
 class Service:
     def __init__(
         self,
         backend: Backend,
+        models: ServedModels,
         *,
-        model_name: str,
-        tokenizer: ModelTokenizer,
-        defaults: SamplingDefaults,
-        vocab_size: int,
-        eos_ids: frozenset[int],
-        max_model_len: int,
         api_key: str | None,
         max_queue: int = Settings.max_queue,
-        model_aliases: Sequence[str] = (),
-        inline_reasoning: bool = False,
     ) -> None:
         if api_key is not None and not is_valid_api_key(api_key):
             raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
-        self.model_name = model_name
-        self._model_aliases = model_aliases
         self.api_key = api_key  # Each protocol checks it, with `router.api.auth`.
-        self._vocab_size = vocab_size
-        self._max_model_len = max_model_len
+        self._models = models
         self._max_queue = max_queue
-        self._defaults = defaults
-        self._tokenizer = tokenizer
         self._tokenizer_pool = TokenizerPool()
         self._grammars = GrammarEnforcer()
-        self._reading = AnswerReading(tokenizer, eos_ids, inline_reasoning=inline_reasoning)
-        self.token_bytes = self._tokenizer.full_spellings
+
+    @property
+    def model_name(self) -> str:
+        return self._models.current.name
 
     def check_model(self, name: str) -> None:
-        if name != self.model_name and name not in self._model_aliases:
+        if not self._models.answers_to(name):
             raise NotFound(f"no model {validation.quoted(name)} is served here, only {self.model_name!r}")
 
     def length_limit(self) -> LengthLimit:
-        return LengthLimit.tighter_of(self._max_model_len, self.backend.kv_token_limit())
+        return LengthLimit.tighter_of(self._models.current.max_model_len, self.backend.kv_token_limit())
 
     async def status(self) -> ClusterStatus:
         status = await self.backend.status()
+        status.model = self.model_name
         status.max_model_len = self.length_limit().tokens
         return status
 
@@ -86,10 +73,11 @@ class Service:
         if isinstance(prompt, Conversation):
             validation.check_chat(prompt)
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+        tokenizer = self._models.current.tokenizer
 
         def encode() -> list[int]:
-            text = prompt if isinstance(prompt, str) else self._tokenizer.render(prompt).text
-            encoding = self._tokenizer.encode(text, add_special_tokens=special)
+            text = prompt if isinstance(prompt, str) else tokenizer.render(prompt).text
+            encoding = tokenizer.encode(text, add_special_tokens=special)
             validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
             return encoding.ids
 
@@ -98,10 +86,11 @@ class Service:
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         self.check_model(model or self.model_name)
         validation.check_tokens_in_all("tokens", len(token_ids))
+        served = self._models.current
 
         def decode() -> str:
-            validation.check_ids("tokens", ids := list(token_ids), self._vocab_size)
-            return self._tokenizer.decode(ids)
+            validation.check_ids("tokens", ids := list(token_ids), served.vocab_size)
+            return served.tokenizer.decode(ids)
 
         return await self._tokenizer_pool.run(len(token_ids), decode)
 
@@ -109,32 +98,40 @@ class Service:
         """Validates a request and hands it to the cluster."""
         self.check_model(request.model or self.model_name)
         self.backend.check_room(request.background)
-        validation.check_request(request, self._vocab_size)
+        async with self._models.hold(request.deadline and request.deadline - time.monotonic()) as model:
+            return await self._start(model, request)
+
+    async def _start(self, model: ServedModel, request: GenerationRequest) -> Generation:
+        validation.check_request(request, model.vocab_size)
         validation.check_fits_queue(request, self._max_queue)
         _time_left(request)  # Do not tokenise a request whose deadline has passed.
         limit = self.length_limit()
         cost = prompts.request_cost_in_chars(request)
-        encoded, constraints = await self._tokenizer_pool.run(cost, lambda: self._prepare(request, limit))
+        encoded, constraints = await self._tokenizer_pool.run(
+            cost, lambda: self._prepare(model, request, limit)
+        )
         lengths = [validation.answer_length(request, len(prompt.ids), limit) for prompt in encoded]
-        grammar = await self._grammar(request, constraints, cost) if constraints else ""
+        grammar = await self._grammar(model, request, constraints, cost) if constraints else ""
         try:
-            return self._open(request, encoded, lengths, grammar)
+            return self._open(model, request, encoded, lengths, grammar)
         except Overloaded as error:
             if (places := len(encoded) * request.n) == 1:
                 raise
             raise Overloaded(f"this request needs {places} places, one for each choice: {error}") from None
 
     def _prepare(
-        self, request: GenerationRequest, limit: LengthLimit
+        self, model: ServedModel, request: GenerationRequest, limit: LengthLimit
     ) -> tuple[list[EncodedPrompt], Constraints | None]:
-        encoded = prompts.encode_all(self._tokenizer, request, self._vocab_size, limit)
+        encoded = prompts.encode_all(model.tokenizer, request, model.vocab_size, limit)
         if request.echo:
-            spellings = self._tokenizer.spellings
+            spellings = model.tokenizer.spellings
             encoded = [replace(p, echo=p.echo or echo_of_ids(spellings, p.ids)) for p in encoded]
         return encoded, constraints_of(request, encoded[0].start)
 
-    async def _grammar(self, request: GenerationRequest, constraints: Constraints, cost: int) -> str:
-        chat_format, added_tokens = self._tokenizer.chat_format, self._tokenizer.added_tokens
+    async def _grammar(
+        self, model: ServedModel, request: GenerationRequest, constraints: Constraints, cost: int
+    ) -> str:
+        chat_format, added_tokens = model.tokenizer.chat_format, model.tokenizer.added_tokens
 
         async def write(relaxed: Constraints) -> str:
             return await self._tokenizer_pool.run(
@@ -144,19 +141,24 @@ class Service:
         return await self._grammars.grammar(request, constraints, write)
 
     def _open(
-        self, request: GenerationRequest, encoded: list[EncodedPrompt], lengths: list[int], grammar: str
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        encoded: list[EncodedPrompt],
+        lengths: list[int],
+        grammar: str,
     ) -> Generation:
         """Opens every choice's stream, or none."""
-        stop_ids = self._reading.stop_ids(request)
+        stop_ids = model.reading.stop_ids(request)
         wanted = (request.logprobs if request.echo else None, request.prompt_logprobs)
         prompt_logprobs = max((count for count in wanted if count is not None), default=None)
-        logits_processing = logits_processing_for(request, self._defaults, grammar)
+        logits_processing = logits_processing_for(request, model.defaults, grammar)
         time_left = _time_left(request)
         choices: list[Choice] = []
         with ExitStack() as undo:
             for prompt, length in zip(encoded, lengths, strict=True):
                 leader: Choice | None = None
-                for sampling in sampling_for_each_choice(request, self._defaults, self._vocab_size):
+                for sampling in sampling_for_each_choice(request, model.defaults, model.vocab_size):
                     ask = TokenRequest(
                         prompt.ids,
                         max(length, 1),  # A worker always samples a token, even if only the echo is wanted.
@@ -168,6 +170,7 @@ class Service:
                         cache_salt=request.cache_salt,
                         background=request.background,
                         deadline_s=time_left,
+                        generation=model.generation,
                     )
                     stream = self.backend.open(ask, leader.stream) if leader else self.backend.open(ask)
                     undo.callback(stream.close)
@@ -175,7 +178,7 @@ class Service:
                         len(choices),
                         stream,
                         prompt,
-                        self._reading.answer(request, prompt, length, stop_ids) if length else None,
+                        model.reading.answer(request, prompt, length, stop_ids) if length else None,
                         leader=leader,
                         logprobs=request.logprobs,
                         prompt_logprobs=request.prompt_logprobs,
@@ -183,31 +186,13 @@ class Service:
                     choices.append(choice)
                     leader = leader or choice
             undo.pop_all()
-        return Generation(choices)
+        return Generation(choices, model.tokenizer.full_spellings)
 
 
-def build_service(backend: Backend, settings: Settings) -> Service:
-    """Blocks while the model's small files are fetched and its tokenizer loads."""
-    folder = fetch_model(settings.model, weights=False)
-    template = read_template(settings.chat_template) if settings.chat_template else None
-    tokenizer = fetch_tokenizer(settings.tokenizer) if settings.tokenizer else None
-    exported = export_model(folder, tokenizer)
-    eos_ids = read_eos_ids(folder, exported["eos_token_id"])
-    if tokenizer:  # Its chat template ends a turn with its own token.
-        eos_ids |= read_eos_ids(tokenizer, exported["tokenizer_eos_id"])
-    return Service(
-        backend,
-        model_name=settings.model_name,
-        tokenizer=ModelTokenizer(exported, template),
-        defaults=read_sampling_defaults(folder),
-        vocab_size=exported["vocab_size"],
-        eos_ids=eos_ids,
-        max_model_len=settings.context_limit(exported["max_position_embeddings"]),
-        api_key=settings.api_key,
-        max_queue=settings.max_queue,
-        model_aliases=settings.model_aliases,
-        inline_reasoning=settings.inline_reasoning,
-    )
+def build_service(backend: Backend, settings: Settings, models: ServedModels | None = None) -> Service:
+    """Without `models`, it serves the model of `settings` for good, and blocks while that loads."""
+    models = models or ServedModels(settings, load_model(settings, ModelGeneration()))
+    return Service(backend, models, api_key=settings.api_key, max_queue=settings.max_queue)
 
 
 def _time_left(request: GenerationRequest) -> float | None:

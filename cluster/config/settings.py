@@ -28,6 +28,7 @@ from cluster.config.declaration import (
     text,
 )
 from cluster.errors import SetupError
+from cluster.timeouts import SHUTDOWN_GRACE_S
 
 Role = Literal["prefill", "decode", "colocated"]
 Batching = Literal["continuous", "dynamic", "static", "bucketed"]
@@ -52,6 +53,9 @@ class Settings:
     """None means that Baton chooses. The constructor checks only how values combine, not each one's range."""
 
     model: str = setting(DEFAULT_MODEL, text("MODEL"), "Model", "A Hugging Face id or a folder.")
+    revision: str | None = setting(
+        None, text("NAME"), "Model", "A branch, tag or commit of a Hugging Face model.", chosen="main"
+    )
 
     prefill: int | str | None = setting(
         None, POOL_SIZE, "Pools", "Prefill workers, or the bounds to autoscale within.", chosen="1"
@@ -186,6 +190,9 @@ class Settings:
     worker_wait: float = setting(
         120.0, SECONDS, "API", "How long a request with no deadline waits for a worker."
     )
+    shutdown_grace: float | None = setting(
+        None, SECONDS, "API", "How long running requests get to finish after SIGTERM.", chosen="10"
+    )
 
     def __post_init__(self) -> None:
         for name in ("prefill", "decode", "prefill_tp", "decode_tp"):
@@ -216,6 +223,10 @@ class Settings:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def shutdown_grace_s(self) -> float:
+        return SHUTDOWN_GRACE_S if self.shutdown_grace is None else self.shutdown_grace
 
     @property
     def bounds(self) -> dict[Role, Bounds]:

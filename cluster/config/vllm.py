@@ -92,7 +92,7 @@ VLLM_SETTINGS = {
     **_refused("set HF_TOKEN", values="hf_token"),
     **_refused(
         "download it with `hf download --revision`, and give the folder",
-        values="revision tokenizer_revision code_revision",
+        values="tokenizer_revision code_revision",
         unless="main",
     ),
     **_refused(

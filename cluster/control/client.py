@@ -9,7 +9,14 @@ import grpc
 from cluster import rpc
 from cluster.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from protos import control_pb2 as pb
-from protos.admin_pb2 import DrainRequest, PoolStatus, ScaleRequest, StatusRequest
+from protos.admin_pb2 import (
+    DrainRequest,
+    PoolStatus,
+    RolloutRequest,
+    RolloutStatus,
+    ScaleRequest,
+    StatusRequest,
+)
 from protos.control_pb2_grpc import ControlPlaneStub
 from protos.routers_pb2 import RouterReply, RouterReport
 from protos.routers_pb2_grpc import RoutersStub
@@ -60,6 +67,18 @@ class ControlClient:
     async def scale(self, role: str, size: str) -> PoolStatus:
         async with self._connection() as stub:
             return await stub.Scale(ScaleRequest(role=role, size=size), timeout=CALL_TIMEOUT_S)
+
+    async def assign(self, member: pb.Member) -> pb.Assignment:
+        async with self._connection() as stub:
+            return await stub.Assign(member, timeout=CALL_TIMEOUT_S)
+
+    async def rollout(self, request: RolloutRequest) -> RolloutStatus:
+        async with self._connection() as stub:
+            return await stub.Rollout(request, timeout=CALL_TIMEOUT_S)
+
+    async def declare(self, settings_json: str) -> None:
+        async with self._connection() as stub:
+            await stub.Declare(pb.DeclareRequest(settings_json=settings_json), timeout=CALL_TIMEOUT_S)
 
     async def exchange(self, report: RouterReport) -> RouterReply:
         async with self._connection() as stub:

@@ -48,7 +48,7 @@ def simulate(settings: Settings, load: SimulationConfig, out: Out = None) -> Non
             f"give --device auto, or {remedy}"
         )
     plan(load, TokenCounter(), None)
-    model = fetch_model(settings.model, weights=False)
+    model = fetch_model(settings.model, weights=False, revision=settings.revision)
     cost = CostModel(read_model_shape(model, settings, on_gpu=hardware.on_gpu), hardware)
     context = context_of(settings, cost)
     folder = make_folder(out, "simulate")

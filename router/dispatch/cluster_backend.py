@@ -1,45 +1,59 @@
 """The `Backend` that the APIs use in production: a dispatcher, connected to the workers and control plane."""
 
 import asyncio
+import logging
 
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import Unavailable
 from cluster.requests import TokenRequest
+from cluster.tasks import repeat
 from cluster.timeouts import TICK_S
-from protos.admin_pb2 import ClusterStatus, PoolStatus, WorkerStatus
-from protos.control_pb2 import Member
+from protos.admin_pb2 import ClusterStatus, PoolStatus, RolloutRequest, RolloutStatus, WorkerStatus
+from protos.control_pb2 import Member, Membership
 from protos.routers_pb2 import RouterState
 from protos.worker_pb2 import Load
 from router.backend import TokenStream
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.generations import Dispatchers
 from router.dispatch.session import GrpcSession
 from router.metrics.exposition import Exposition
 from router.metrics.reporter import RouterReporter
 from router.metrics.requests import RequestMetrics
+from router.models import ServedModels
+
+log = logging.getLogger(__name__)
 
 
 class ClusterBackend:
-    def __init__(self, control: ControlClient, settings: Settings) -> None:
+    """With `models`, it keeps them in step with the cluster's generations."""
+
+    def __init__(
+        self, control: ControlClient, settings: Settings, models: ServedModels | None = None
+    ) -> None:
         self._control = control
         self._metrics = RequestMetrics()
         self._settings = settings
+        self._models = models
         self._reporter = RouterReporter(
             control.exchange, self._metrics, self._queue_state, self._set_unstarted_elsewhere
         )
-        self._dispatcher = Dispatcher(
-            GrpcSession, self._metrics, settings, on_pending=self._reporter.report_soon
+        self._dispatchers = Dispatchers(
+            lambda: Dispatcher(GrpcSession, self._metrics, settings, on_pending=self._reporter.report_soon)
         )
-        self._tasks = [
-            asyncio.create_task(control.watch(self._dispatcher.update)),
-            asyncio.create_task(self._tick()),
-            asyncio.create_task(self._reporter.run()),
-        ]
+        jobs = (self._watch, self._tick, self._reporter.run)
+        self._tasks = [asyncio.create_task(repeat(job, TICK_S, log)) for job in jobs]
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        """The dispatcher of the generation that takes new requests."""
+        return self._dispatchers[self._models.current.generation if self._models else ""]
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._dispatcher.close()
+        for dispatcher in self._dispatchers:
+            dispatcher.close()
 
     async def deregister(self) -> None:
         """Closes, and deregisters with a last report, so that none of this router's counts is lost."""
@@ -47,23 +61,35 @@ class ClusterBackend:
         await self._reporter.report(with_counters=True, deregister=True)
 
     def _queue_state(self) -> RouterState:
-        dispatcher = self._dispatcher
-        return RouterState(
-            unstarted=dispatcher.unstarted,
-            pending=len(dispatcher.pending),
-            pending_by_role=dispatcher.pending_by_role(),
+        dispatchers, paused = self._dispatchers, self._models.waiting if self._models else 0
+        state = RouterState(
+            unstarted=paused + sum(each.unstarted for each in dispatchers),
+            pending=paused + sum(len(each.pending) for each in dispatchers),
+            pending_by_role=dispatchers.pending_by_role(),
+            models=self._models.state() if self._models else None,
         )
+        state.models.in_use.extend(dispatchers.in_use() - set(state.models.in_use))
+        return state
 
     def _set_unstarted_elsewhere(self, unstarted: int) -> None:
-        self._dispatcher.unstarted_elsewhere = unstarted
+        for dispatcher in self._dispatchers:
+            dispatcher.unstarted_elsewhere = unstarted
+
+    async def _watch(self) -> None:
+        await self._control.watch(self._update)
+
+    def _update(self, membership: Membership) -> None:
+        self._dispatchers.update(membership)
+        if self._models:
+            self._models.follow(membership.generations)
 
     async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self._dispatcher.tick()
+        for dispatcher in self._dispatchers:
+            dispatcher.tick()
 
     def ready(self) -> bool:
-        return self._dispatcher.ready()
+        """A pause counts as ready, because requests are still accepted."""
+        return bool(self._models and self._models.paused) or self._dispatcher.ready()
 
     def kv_token_limit(self) -> int | None:
         return self._dispatcher.kv_token_limit
@@ -74,7 +100,7 @@ class ClusterBackend:
 
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
         self._reporter.wake()
-        return self._dispatcher.open(request, leader)
+        return self._dispatchers[request.generation].open(request, leader)
 
     async def status(self) -> ClusterStatus:
         snapshot = await self._control.status()
@@ -85,6 +111,8 @@ class ClusterBackend:
             pools=snapshot.pools,
             decisions=snapshot.decisions,
             waiting_for_worker=sum(router.pending for router in self._reporter.routers()),
+            generation=snapshot.generations.serving.id,
+            rollout=snapshot.generations.rollout if snapshot.generations.rollout.number else None,
         )
 
     async def drain(self, worker_id: str) -> None:
@@ -92,6 +120,9 @@ class ClusterBackend:
 
     async def scale(self, role: str, size: str) -> PoolStatus:
         return await self._control.scale(role, size)
+
+    async def rollout(self, request: RolloutRequest) -> RolloutStatus:
+        return await self._control.rollout(request)
 
     async def metrics(self) -> bytes:
         reporter, snapshot = self._reporter, None
@@ -126,4 +157,6 @@ def _worker_status(member: Member, load: Load) -> WorkerStatus:
         dtype=member.profile.compatibility.dtype,
         kernels=member.profile.kernels,
         kv_channels=load.kv_channels,
+        weights=member.profile.compatibility.weights,
+        generation=member.generation,
     )

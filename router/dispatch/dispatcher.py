@@ -59,6 +59,7 @@ class Dispatcher:
         )  # A padded batch is meant to wait until it is full.
         self._scale_to_zero: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
         self._members: dict[str, Member] = {}
+        self._control_plane_id = ""
         self._attempts: dict[int, Attempt] = {}  # The live ones, by id.
         self._latest_attempt: dict[RoutedRequest, Attempt] = {}  # Live or withdrawn, until the request ends.
         self._unstarted: dict[RoutedRequest, None] = {}  # Oldest first.
@@ -67,6 +68,10 @@ class Dispatcher:
     @property
     def unstarted(self) -> int:
         return len(self._unstarted)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._unstarted or self._latest_attempt)
 
     def ready(self) -> bool:
         """A pool that may scale to zero counts as ready, or no request would come to wake it."""
@@ -116,7 +121,9 @@ class Dispatcher:
 
     def update(self, membership: Membership) -> None:
         self._members = {member.id: member for member in membership.members if member.address}
-        gone = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
+        self._control_plane_id = membership.control_plane_id
+        absent = [worker for worker in self.fleet.workers.values() if worker.member.id not in self._members]
+        gone = [worker for worker in absent if not worker.outranks_absence_from(membership)]
         for worker in gone:
             worker.connected = False  # All are marked first, so that no retry goes to another of them.
         if membership.pools:
@@ -163,6 +170,7 @@ class Dispatcher:
                 self.fleet.workers[member.id].member = member
             else:
                 self._add_worker(member)
+            self.fleet.workers[member.id].listed_by = self._control_plane_id
         self.fleet.refresh()
         self._place_pending()
 

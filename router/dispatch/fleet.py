@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cluster.requests import MAX_COUNTED_OUTPUT_TOKENS
-from protos.control_pb2 import Member
+from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import Capacity, Commands, Submit
 from router.dispatch.session import Transport
 
@@ -62,6 +62,7 @@ class Worker:
     _unreported: deque[tuple[int, LoadEstimate]] = field(default_factory=deque)
     # Set by the worker's first report. Being listed is not enough, since a dead worker stays listed a while.
     connected: bool = False
+    listed_by: str = ""  # The id of the control plane that last listed it.
     draining_since: float | None = None
     # The page keys of the prompts sent there, least recent first. They only predict what the worker has
     # cached. A wrong prediction just costs time, because the worker alone decides what it reuses.
@@ -79,6 +80,11 @@ class Worker:
     @property
     def ready(self) -> bool:
         return self.connected and self.member.state == "ready"
+
+    def outranks_absence_from(self, membership: Membership) -> bool:
+        """A restarted control plane may not have heard from the worker yet, so a live stream wins."""
+        failed = any(failure.id == self.member.id for failure in membership.failures)
+        return self.connected and self.listed_by != membership.control_plane_id and not failed
 
     def submit(self, submit: Submit, page_keys: list[bytes], estimate: LoadEstimate) -> None:
         """Sends an attempt to the worker, and remembers that its prompt will be cached there."""

@@ -1,7 +1,7 @@
 """A running request: its choices, read as one stream of deltas."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,8 +21,9 @@ class Generation:
     A single choice is read directly. With several, each has a task that waits while the reader is behind.
     """
 
-    def __init__(self, choices: Sequence[Choice]) -> None:
+    def __init__(self, choices: Sequence[Choice], token_bytes: Mapping[int, bytes]) -> None:
         self.id = choices[0].stream.id
+        self.token_bytes = token_bytes  # of the model that answers, which a rollout may have replaced since
         self.choice_count = len(choices)
         self._choices = choices
         self._unfinished = 0  # counted only when there are several choices

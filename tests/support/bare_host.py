@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 # This process and its ranks are forked, and would each import these.
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
 
+import router.models
 import router.service
 import workers.engine.assembly  # noqa: F401
 from cluster.control.client import ControlClient
@@ -145,6 +146,6 @@ async def serve_calls(connection):
 
 if __name__ == "__main__":
     fork_the_ranks()
-    router.service.export_model = export_here
+    router.models.export_model = export_here
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
     asyncio.run(serve_calls(Connection(int(sys.argv[1]))))

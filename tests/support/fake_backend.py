@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from cluster.errors import NotFound, Overloaded
-from protos.admin_pb2 import ClusterStatus, PoolStatus, WorkerStatus
+from protos.admin_pb2 import ClusterStatus, PoolStatus, RolloutStatus, WorkerStatus
 from protos.inference_pb2 import StageTimings
 from protos.worker_pb2 import Logprobs
 
@@ -143,6 +143,9 @@ class FakeBackend:
     async def scale(self, role, size):
         self.scaled.append((role, size))
         return PoolStatus(role=role, min_workers=1, max_workers=4, target_workers=1)
+
+    async def rollout(self, request):
+        return RolloutStatus(number=1, model=request.model, state="checking")
 
     async def metrics(self):
         return b'baton_queue_depth{role="decode"} 0.0\n'

@@ -9,10 +9,13 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from cluster.config.settings import Settings
 from cluster.model.generation import read_sampling_defaults
 from router.inputs import model_export
 from router.inputs.template import read_template
 from router.inputs.tokenizer import ModelTokenizer
+from router.models import ServedModel, ServedModels
+from router.outputs.reading import AnswerReading
 from router.service import Service
 
 KINDS = ["byte_level", "byte_fallback"]
@@ -137,16 +140,24 @@ def byte_tokens(kind, data):
 
 
 def make_service(
-    backend, kind="byte_level", *, max_model_len=64, api_key=None, chat_template=None, **settings
+    backend,
+    kind="byte_level",
+    *,
+    max_model_len=64,
+    api_key=None,
+    chat_template=None,
+    model_aliases=(),
+    inline_reasoning=False,
+    **settings,
 ):
-    return Service(
-        backend,
-        model_name="org/tiny",
-        tokenizer=load_tokenizer(folder(kind), read_template(chat_template) if chat_template else None),
+    tokenizer = load_tokenizer(folder(kind), read_template(chat_template) if chat_template else None)
+    model = ServedModel(
+        name="org/tiny",
+        tokenizer=tokenizer,
+        reading=AnswerReading(tokenizer, frozenset({EOS, SECOND_EOS}), inline_reasoning=inline_reasoning),
         defaults=read_sampling_defaults(folder(kind)),
         vocab_size=VOCAB_SIZE,
-        eos_ids=frozenset({EOS, SECOND_EOS}),
         max_model_len=max_model_len,
-        api_key=api_key,
-        **settings,
+        aliases=model_aliases,
     )
+    return Service(backend, ServedModels(Settings(), model), api_key=api_key, **settings)

@@ -10,8 +10,8 @@ import torch
 from cluster import rpc
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
+from cluster.model.checkpoint import weights_fingerprint
 from cluster.model.generation import read_eos_ids
-from cluster.model.hub import weights_fingerprint
 from cluster.model.memory import limits_of
 from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec

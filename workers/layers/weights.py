@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cluster.errors import SetupError
-from cluster.model.json_files import read_json_object
+from cluster.model.checkpoint import weight_files
 from workers.layers.read_ahead import ReadAhead
 
 # Each has its name in safetensors. Any of the floats converts to another.
@@ -68,7 +68,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _opened(path, "its header") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
         self._read_ahead = ReadAhead(set(self._files.values()))
@@ -192,18 +192,6 @@ def _check_finite(tensor: Tensor, name: str) -> None:
 
 def _seed(wanted: WeightSlice) -> int:
     return zlib.crc32(repr(wanted).encode())
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        return sorted(folder.glob("*.safetensors"))
-    files = read_json_object(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise SetupError(f"{index} has no weight_map")
-    return sorted({folder / str(name) for name in files.values()})
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from grpc.aio import ServicerContext
 
 from cluster import errors
 from protos import admin_pb2, inference_pb2
-from protos.admin_pb2 import DrainRequest, DrainResponse, ScaleRequest, StatusRequest
+from protos.admin_pb2 import DrainRequest, DrainResponse, RolloutRequest, ScaleRequest, StatusRequest
 from protos.inference_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
@@ -66,14 +66,14 @@ async def generate(
     """Iterate under `contextlib.aclosing`, so that leaving early aborts the request."""
     with await service.start(messages.read_request(request, deadline)) as generation:
         async for delta in generation:
-            yield messages.streamed_response(delta, generation, service.token_bytes)
+            yield messages.streamed_response(delta, generation, generation.token_bytes)
 
 
 async def complete(
     service: Service, request: GenerateRequest, deadline: float | None = None
 ) -> GenerateResponse:
     with await service.start(messages.read_request(request, deadline)) as generation:
-        return await messages.whole_response(generation, service.token_bytes)
+        return await messages.whole_response(generation, generation.token_bytes)
 
 
 async def tokenize(service: Service, request: TokenizeRequest) -> TokenizeResponse:
@@ -138,6 +138,7 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         "Status": unary(StatusRequest, lambda *_: service.status()),
         "Drain": unary(DrainRequest, lambda request, _: drain(service, request)),
         "Scale": unary(ScaleRequest, lambda request, _: service.backend.scale(request.role, request.size)),
+        "Rollout": unary(RolloutRequest, lambda request, _: service.backend.rollout(request)),
     }
     return [
         grpc.method_handlers_generic_handler(INFERENCE, inference),

@@ -74,8 +74,8 @@ class CompletionEndpoint:
         await cancel_on_disconnect(self._answer(asked, send), receive)
 
     async def _answer(self, asked: ApiRequest, send: Send) -> None:
-        model, token_bytes = self._service.model_name, self._service.token_bytes
         with await self._service.start(asked.request) as generation:
+            model, token_bytes = self._service.model_name, generation.token_bytes
             if asked.stream:
                 await _send_events(generation, EventWriter(asked, generation, model, token_bytes), send)
             else:

@@ -23,7 +23,7 @@ class ResponseWriter(BlockWriter):
     def __init__(self, service: Service, asked: ResponsesBody, generation: Generation) -> None:
         super().__init__(asked.stream)
         self._generation = generation
-        self._token_bytes = service.token_bytes
+        self._token_bytes = generation.token_bytes
         self._tools = {tool.full_name: tool for tool in flattened(asked.tools or [])}
         self._packs_thinking = asked.includes("reasoning.encrypted_content")
         self._sequence = count()
