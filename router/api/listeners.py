@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from cluster import rpc
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
+from router.api.acceptor import Acceptor
 from router.api.grpc.health import BackendHealthServicer
 from router.api.grpc.servicer import ADMIN, INFERENCE, handlers
 from router.api.http import build_app
@@ -133,10 +134,15 @@ class _HttpServer(uvicorn.Server):
         yield
 
     def start(self, listener: socket.socket) -> None:
-        """The socket is already listening, so a client that connects before the task runs just waits."""
-        self._serving = asyncio.create_task(self.serve([listener]))
+        """uvicorn gets no socket, because it would accept connections too slowly."""
+        self._acceptor = Acceptor(listener, self._new_connection, self.config.ssl)
+        self._serving = asyncio.create_task(self.serve([]))
+
+    def _new_connection(self) -> asyncio.Protocol:
+        return BoundedConnection(self.config, self.server_state, app_state={})
 
     async def stop(self, grace_s: float) -> None:
+        self._acceptor.close()
         self.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)
         while not self._serving.done():
