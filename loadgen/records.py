@@ -40,6 +40,7 @@ class Record:
     stages: dict[str, float] | None = None  # seconds in each stage, as the server reports them
     error: str | None = None  # the kind: "timeout", "http_429", "grpc_unavailable", ...
     detail: str | None = None
+    request_id: str | None = None  # sent as X-Request-Id, by which the server's log and traces know it
 
     def fail(self, kind: str, detail: object) -> None:
         self.error, self.detail = kind, " ".join(str(detail).split())[:300]

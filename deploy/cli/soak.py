@@ -32,7 +32,7 @@ def soak(
         bool,
         typer.Option(
             "--chaos",
-            help="Start a cluster of --model, and kill and freeze its workers.",
+            help="Start a cluster of --model, and kill and freeze its processes.",
             rich_help_panel=CHAOS,
         ),
     ] = False,
@@ -44,7 +44,7 @@ def soak(
     for name in ("url", "metrics_url"):
         if chaos and was_given(context, name):
             raise LoadError(f"--chaos harms only a cluster that it starts, so it takes no {flag(name)}")
-    for name in ("faults", "serve"):
+    for name in ("faults", "serve", "targets"):
         if not chaos and was_given(context, name):
             raise LoadError(f"{flag(name)} needs --chaos")
     asyncio.run(_run(server, config, chaos_config if chaos else None, api_key, out))
@@ -138,7 +138,7 @@ async def _own_cluster(
     cluster = LocalCluster(arguments)
     tree = ProcessTree(cluster.process.pid)  # This stops the cluster even if our process is killed outright.
     faults = chaos_config.faults or max(1, int(config.duration / SECONDS_PER_FAULT))
-    chaos = Chaos(cluster.process.pid, config.seed, faults, config.duration)
+    chaos = Chaos(cluster.process.pid, config.seed, faults, config.duration, chaos_config.target_set)
     call_on_signal(cluster.process.terminate)  # The soak replaces this handler once it begins.
     try:
         await asyncio.to_thread(cluster.wait_for_line, READY_LINE)

@@ -1,6 +1,7 @@
 """What the two APIs have in common."""
 
 import asyncio
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -58,6 +59,8 @@ class Client(ABC):
     async def send(self, request: Request, record: Record, leave_after: int | None = None) -> str:
         """Fills in `record` and returns the answer. Hangs up after `leave_after` chunks, if that is given."""
         pieces = []
+        # The client makes the id, so that even a request that gets no reply can be looked up.
+        record.request_id = secrets.token_hex(16)
         record.max_tokens, record.sent = request.max_tokens, perf_counter()
         try:
             async with asyncio.timeout(self.timeout_s), aclosing(self._stream(request, record)) as stream:
@@ -70,6 +73,9 @@ class Client(ABC):
             record.fail("timeout", f"no complete answer within {self.timeout_s:g} s")
         record.ended = perf_counter()
         return "".join(pieces)
+
+    def _headers_for(self, record: Record) -> dict[str, str]:
+        return {**self._headers, "x-request-id": record.request_id or ""}
 
     async def process_gauges(self) -> dict[str, float]:
         """Returns gauges such as "memory/router" and "files/router", if the server exports any."""

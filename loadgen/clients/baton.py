@@ -65,7 +65,8 @@ class GrpcClient(Client):
         )
         if connection is None:
             self._connections.append(connection := _Connection(self.url))
-        call = connection.inference.Generate(self._message(request), metadata=self._metadata)
+        metadata = tuple(self._headers_for(record).items())
+        call = connection.inference.Generate(self._message(request), metadata=metadata)
         connection.streams += 1
         try:
             while (reply := await call.read()) is not grpc.aio.EOF:

@@ -77,7 +77,7 @@ class OpenAIClient(Client):
             async with self._session.post(
                 f"{self.url}/v1/{path}",
                 data=self._body(request),
-                headers={"content-type": "application/json", **self._headers},
+                headers={"content-type": "application/json", **self._headers_for(record)},
                 allow_redirects=False,
             ) as reply:
                 if reply.status != 200:

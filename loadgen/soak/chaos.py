@@ -1,4 +1,4 @@
-"""Killing and freezing a cluster's workers during a soak, and timing what its clients see.
+"""Killing and freezing a cluster's processes during a soak, and timing what its clients see.
 
 Signals go only to descendants of the one process that the soak started. There is one fault at a time, and the
 next waits for the replacement, so a pool of two always has a spare.
@@ -8,7 +8,7 @@ import asyncio
 import random
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, product
@@ -19,6 +19,7 @@ import psutil
 from loadgen.clients import Client
 from loadgen.errors import LoadError
 from loadgen.records import Record
+from loadgen.soak.config import CONTROL_PLANE, RANKS, SUPERVISOR
 from protos.admin_pb2 import WorkerStatus
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
@@ -28,6 +29,7 @@ RECOVERY_LIMIT_S = 300
 EXIT_LIMIT_S = 60
 # Tokens that were on their way still arrive after the worker has gone, so a pause may begin this late.
 IN_FLIGHT_S = 1.0
+CONTROL_PLANE_TITLE = "ServeReplica:baton:control-plane"  # Ray puts this in the process's command line.
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class PlannedFault:
 
     due_s: float
     kind: str
-    role: str
+    role: str  # the pool whose ranks are hit, or SUPERVISOR or CONTROL_PLANE
     worker: float
     rank: float | None  # None for every rank
 
@@ -47,7 +49,7 @@ class Fault:
 
     at_s: float
     kind: str
-    worker: str
+    worker: str  # or CONTROL_PLANE
     ranks: list[int]
     requests: int  # on the worker just before
     had_spare: bool
@@ -56,6 +58,7 @@ class Fault:
     longest_pause_s: float = 0.0  # between two chunks of a stream
     longest_first_token_s: float = 0.0  # the longest TTFT; this name is a key of summary.json
     canaries: int = 0  # under way, on any worker
+    target: str = RANKS
 
 
 def schedule(seed: int, count: int, duration_s: float, roles: list[str]) -> Iterator[PlannedFault]:
@@ -69,7 +72,9 @@ def schedule(seed: int, count: int, duration_s: float, roles: list[str]) -> Iter
 
 
 class Chaos:
-    def __init__(self, cluster_pid: int, seed: int, count: int, duration_s: float) -> None:
+    def __init__(
+        self, cluster_pid: int, seed: int, count: int, duration_s: float, targets: Collection[str] = (RANKS,)
+    ) -> None:
         self.planned = count
         self.faults: list[Fault] = []
         self.problems: dict[str, str] = {}  # the first problem that each check found
@@ -77,6 +82,8 @@ class Chaos:
         self.stopped = False  # true once the cluster has stopped and `sweep` has run
         self._root = psutil.Process(cluster_pid)
         self._seed, self._duration_s = seed, duration_s
+        self._targets = targets
+        self._list_is_partial = False  # true while a new control plane waits to hear from the workers
         self._seen = {self._root}
         self._workers: list[WorkerStatus] = []
         self._start = 0.0
@@ -86,9 +93,12 @@ class Chaos:
         self._client, self._start = client, start
         await self._until(lambda: bool(self._workers), RECOVERY_LIMIT_S)
         whole = self._ready_by_role()
-        for planned in schedule(self._seed, self.planned, self._duration_s, sorted(whole)):
+        roles = sorted(whole) if RANKS in self._targets else []
+        roles += [target for target in (SUPERVISOR, CONTROL_PLANE) if target in self._targets]
+        for planned in schedule(self._seed, self.planned, self._duration_s, roles):
             await self._until(lambda: False, start + planned.due_s - perf_counter())
-            if not await self._inject(planned, whole):
+            hit = self._hit_control_plane if planned.role == CONTROL_PLANE else self._hit_worker
+            if not await hit(planned, whole):
                 break
         self.done = True
         await self._until(lambda: False, float("inf"))
@@ -122,11 +132,38 @@ class Chaos:
                 process.kill()
         self.stopped = True
 
-    async def _inject(self, planned: PlannedFault, whole: Counter[str]) -> bool:
-        """Injects one fault, and returns whether the cluster recovered from it."""
+    async def _hit_control_plane(self, planned: PlannedFault, whole: Counter[str]) -> bool:
+        """Returns whether the cluster recovered: a new control plane must list the old workers."""
+        await self._until(lambda: any(worker.running for worker in self._workers), BUSY_WAIT_S)
+        self.note_processes()
+        if not (process := next(filter(_is_control_plane, self._root.children(recursive=True)), None)):
+            raise LoadError("the control plane is not a process that this soak started, so it was left alone")
+        before = {worker.id for worker in self._workers if worker.state == "ready"}
+        requests = sum(worker.running + worker.waiting for worker in self._workers)
+        fault = Fault(self._now(), planned.kind, CONTROL_PLANE, [], requests, True, target=CONTROL_PLANE)
+        self.faults.append(fault)
+        self._list_is_partial = True
+        process.send_signal(SIGNALS[planned.kind])
+
+        if await self._until(lambda: not _alive([process]), RECOVERY_LIMIT_S):
+            fault.noticed_s, self._workers = self._now() - fault.at_s, []
+            if await self._until(lambda: self._ready_by_role() >= whole, RECOVERY_LIMIT_S):
+                fault.replaced_s = self._now() - fault.at_s
+        self._list_is_partial = False
+        if fault.replaced_s is None:
+            self.problems.setdefault(
+                "recovery", f"the control plane was not back within {RECOVERY_LIMIT_S} s"
+            )
+        elif lost := before - {worker.id for worker in self._workers}:
+            self.problems.setdefault("recovery", f"{min(lost)} was lost together with the control plane")
+        return fault.replaced_s is not None
+
+    async def _hit_worker(self, planned: PlannedFault, whole: Counter[str]) -> bool:
+        """Signals a worker's ranks or its supervisor, and returns whether the cluster recovered."""
+        target = SUPERVISOR if planned.role == SUPERVISOR else RANKS
 
         def victim() -> WorkerStatus | None:
-            pool = [w for w in self._workers if w.role == planned.role and w.state == "ready"]
+            pool = [w for w in self._workers if planned.role in (w.role, SUPERVISOR) and w.state == "ready"]
             return pool[int(planned.worker * len(pool))] if pool else None
 
         await self._until(lambda: bool((worker := victim()) and worker.running), BUSY_WAIT_S)
@@ -137,12 +174,17 @@ class Chaos:
         ranks = list(range(worker.tp)) if planned.rank is None else [int(planned.rank * worker.tp)]
         # The worker's supervisor must exit too, unless it is the cluster's own process.
         doomed += [parent] if (parent := doomed[0].parent()) and parent != self._root else []
-        spare = self._ready_by_role()[planned.role] > 1
-        fault = Fault(self._now(), planned.kind, worker.id, ranks, worker.running + worker.waiting, spare)
+        signalled = [doomed[rank] for rank in ranks]
+        if target == SUPERVISOR:
+            if not (signalled := doomed[worker.tp :]):
+                raise LoadError(f"{worker.id} has no supervisor of its own")
+            ranks = []
+        requests, spare = worker.running + worker.waiting, self._ready_by_role()[worker.role] > 1
+        fault = Fault(self._now(), planned.kind, worker.id, ranks, requests, spare, target=target)
         self.faults.append(fault)
-        for rank in ranks:
+        for process in signalled:
             with suppress(psutil.NoSuchProcess):  # The supervisor may have killed this rank already.
-                doomed[rank].send_signal(SIGNALS[planned.kind])
+                process.send_signal(SIGNALS[planned.kind])
 
         if await self._until(lambda: all(w.id != worker.id for w in self._workers), RECOVERY_LIMIT_S):
             fault.noticed_s = self._now() - fault.at_s
@@ -176,7 +218,7 @@ class Chaos:
             return
         expected = {worker.id for worker in status.workers} | {fault.worker for fault in self.faults}
         for worker in self._workers:
-            if worker.state == "ready" and worker.id not in expected:
+            if worker.state == "ready" and worker.id not in expected and not self._list_is_partial:
                 cause = f"at {self._now():,.0f} s, {worker.id} was lost though no fault was aimed at it"
                 self.problems.setdefault("recovery", cause)
         self._workers = list(status.workers)
@@ -186,6 +228,12 @@ class Chaos:
 
     def _now(self) -> float:
         return perf_counter() - self._start
+
+
+def _is_control_plane(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return CONTROL_PLANE_TITLE in " ".join(process.cmdline())
+    return False
 
 
 def _alive(processes: set[psutil.Process] | list[psutil.Process]) -> list[psutil.Process]:

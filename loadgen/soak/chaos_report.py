@@ -2,6 +2,7 @@
 
 from loadgen.report.page import Section, Table
 from loadgen.soak.chaos import Chaos, Fault
+from loadgen.soak.config import RANKS, SUPERVISOR
 
 PAUSE_TARGETS_S = {"kill": 2, "freeze": 10}
 
@@ -35,10 +36,12 @@ def fault_section(chaos: Chaos) -> Section:
 
 
 def _row(fault: Fault) -> list[str]:
-    ranks = ",".join(map(str, fault.ranks))
+    part = {RANKS: f" rank {','.join(map(str, fault.ranks))}", SUPERVISOR: " supervisor"}.get(
+        fault.target, ""
+    )
     times = [fault.longest_pause_s, fault.longest_first_token_s, fault.noticed_s, fault.replaced_s]
     return [
-        f"{fault.kind} {fault.worker} rank {ranks}" + " (no spare)" * (not fault.had_spare),
+        f"{fault.kind} {fault.worker}{part}" + " (no spare)" * (not fault.had_spare),
         f"{fault.at_s:,.0f}",
         str(fault.requests),
         *(f"{seconds:.1f}" if seconds else "–" for seconds in times),

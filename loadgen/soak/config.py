@@ -9,6 +9,7 @@ from loadgen.load.declaration import SERVER, WHEN, same_as, setting
 
 LIMITS, CHAOS = "What counts as a fault", "Chaos"
 SECONDS_PER_FAULT = 45
+TARGETS = RANKS, SUPERVISOR, CONTROL_PLANE = "ranks", "supervisor", "control-plane"
 
 
 def _seconds(duration: str) -> float:
@@ -54,3 +55,12 @@ class ChaosConfig:
         CHAOS,
         "That cluster's `baton serve` flags, as one string.",
     )
+    targets: str = setting(",".join(TARGETS), CHAOS, "The processes to kill and freeze, with commas.")
+
+    def __post_init__(self) -> None:
+        if not self.target_set <= set(TARGETS):
+            raise LoadError(f"--targets takes one or more of {', '.join(TARGETS)}, not {self.targets!r}")
+
+    @property
+    def target_set(self) -> set[str]:
+        return {target.strip() for target in self.targets.split(",")}

@@ -171,7 +171,8 @@ class Soak:
         if record.error:
             self.counts["refused" if record.error in REFUSED else "lost"] += 1
             if record.error not in REFUSED:
-                self._fault("lost", f"a {kind} request ended in {record.error}: {record.detail}")
+                cause = f"{record.error}: {record.detail} (X-Request-Id {record.request_id})"
+                self._fault("lost", f"a {kind} request ended in {cause}")
             await asyncio.sleep(BACK_OFF_S)
             return None
         if kind != "cancel" and _miscounted(record):

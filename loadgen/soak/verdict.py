@@ -25,7 +25,6 @@ CHARTS = {
     "tokens_per_s": ("Throughput", "output tokens a second", 1),
     "pages": ("KV pages held when idle", "pages", 1),
 }
-TOO_SHORT = f"too short to show a trend, which takes {MIN_READINGS} rounds"
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ def _recovery(chaos: Chaos) -> Check:
     if not healed:
         return Check(name, "not checked", "no fault has run its course")
     canaries = sum(fault.canaries for fault in chaos.faults)
-    detail = f"{healed} workers replaced, and no other lost; {canaries} canaries were under way at a fault"
+    detail = (
+        f"{healed} faults healed, and no other worker lost; {canaries} canaries were under way at a fault"
+    )
     return Check(name, "passed", detail)
 
 
@@ -114,7 +115,8 @@ def _growth(soak: Soak, name: str, kind: str, allowed: float, unit: float, units
         return Check(name, "not checked", "no such gauge was found: --metrics-url says where to look")
     trends = {line.name: trend for line in lines if (trend := thirds([value for _, value in line.points]))}
     if not trends:
-        return Check(name, "not checked", TOO_SHORT)
+        most = max(len(line.points) for line in lines)
+        return _no_trend(soak, name, f"no process was read after more than {most} of them")
     leaking = [process for process, trend in trends.items() if leaks(*trend, allowed)]
     worst = max(leaking or trends, key=lambda process: trends[process][2] - trends[process][0])
     course = (
@@ -123,15 +125,27 @@ def _growth(soak: Soak, name: str, kind: str, allowed: float, unit: float, units
     return Check(name, "failed", course) if leaking else Check(name, "passed", f"at worst, {course}")
 
 
+def _no_trend(soak: Soak, name: str, why_too_few: str) -> Check:
+    """`why_too_few` explains how enough rounds can give too few readings."""
+    if soak.rounds_done < MIN_READINGS:
+        detail = f"too short to show a trend, which takes {MIN_READINGS} rounds"
+    else:
+        detail = (
+            f"a trend takes {MIN_READINGS} readings; there were {soak.rounds_done} rounds, but {why_too_few}"
+        )
+    return Check(name, "not checked", detail)
+
+
 def _drift(soak: Soak) -> Check:
-    name, drifting, courses = "Latency drift", False, []
+    name, drifting, courses, most = "Latency drift", False, [], 0
     for gauge, (title, floor_ms) in DRIFT_FLOORS.items():
         readings = [reading[gauge] for reading in soak.rounds.items if gauge in reading]
+        most = max(most, len(readings))
         if trend := thirds(readings):
             drifting |= drifts(readings, soak.config.max_drift, floor_ms)
             courses.append(f"median {title} went {' → '.join(map(number, trend))} ms")
     if not courses:
-        return Check(name, "not checked", TOO_SHORT)
+        return _no_trend(soak, name, f"only {most} of them ran in full and had an ordinary request")
     return Check(
         name,
         "failed" if drifting else "passed",
