@@ -33,6 +33,10 @@ class Unauthenticated(BatonError):
     """The API key is wrong or missing."""
 
 
+class Forbidden(BatonError):
+    """The API key is right, but does not allow this call."""
+
+
 class NotFound(BatonError):
     """The request names a model or a worker that is not here."""
 

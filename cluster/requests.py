@@ -40,5 +40,6 @@ class TokenRequest:
     prompt_top_logprobs: int | None = None  # the same for the prompt's tokens, from the second on
     cache_salt: str = ""  # only requests with the same salt share cached pages
     background: bool = False  # the lower priority class, which yields to all other requests
+    priority: int = 0  # among the waiting requests of one API key, the lowest goes to a worker first
     deadline_s: float | None = None  # counted from acceptance; replaces --worker-wait
     generation: str = ""  # whose tokenizer made the ids, and so whose workers must serve them

@@ -19,11 +19,13 @@ HOST_MEMORY_FLAG = "--host-memory"
 
 def check_model(settings: Settings, *, in_host_memory: bool) -> None:
     """With `in_host_memory`, all of the workers must also fit this machine's memory."""
-    folder = fetch_model(settings.model, weights=False)
+    folder = fetch_model(settings.model, weights=False, revision=settings.revision)
     tokenizer = settings.tokenizer and str(fetch_tokenizer(settings.tokenizer))
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, *[HOST_MEMORY_FLAG] * in_host_memory],
-        input=replace(settings, model=str(folder), tokenizer=tokenizer, api_key=None).to_json(),
+        input=replace(
+            settings, model=str(folder), revision=None, tokenizer=tokenizer, api_key=None, api_keys=()
+        ).to_json(),
         capture_output=True,
         text=True,
     )

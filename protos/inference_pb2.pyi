@@ -29,7 +29,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "token_ids", "chat", "prompts", "sampling", "model", "logprobs", "echo", "json_object", "json_schema", "choice", "regex", "grammar", "cache_salt", "background", "lenient_schema", "prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens")
+    __slots__ = ("prompt", "token_ids", "chat", "prompts", "sampling", "model", "logprobs", "echo", "json_object", "json_schema", "choice", "regex", "grammar", "cache_salt", "background", "lenient_schema", "prompt_logprobs", "truncate_prompt_tokens", "add_special_tokens", "priority")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class GenerateRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     token_ids: TokenIds
     chat: Chat
@@ -68,7 +69,8 @@ class GenerateRequest(_message.Message):
     prompt_logprobs: int
     truncate_prompt_tokens: int
     add_special_tokens: bool
-    def __init__(self, prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., prompts: _Optional[_Union[Prompts, _Mapping]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., choice: _Optional[_Union[Texts, _Mapping]] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., background: bool = ..., lenient_schema: bool = ..., prompt_logprobs: _Optional[int] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ...) -> None: ...
+    priority: int
+    def __init__(self, prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., prompts: _Optional[_Union[Prompts, _Mapping]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., choice: _Optional[_Union[Texts, _Mapping]] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., background: bool = ..., lenient_schema: bool = ..., prompt_logprobs: _Optional[int] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Texts(_message.Message):
     __slots__ = ("texts",)

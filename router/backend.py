@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from cluster.errors import BatonError
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus, PoolStatus, RolloutRequest, RolloutStatus
 from protos.inference_pb2 import StageTimings
@@ -40,7 +41,10 @@ class Backend(Protocol):
         """The most tokens, prompt and answer together, that every worker's pool holds. None until known."""
 
     def check_room(self, background: bool) -> None:
-        """Raises `Overloaded` if the queue has no room for a request of this priority class."""
+        """Raises `Overloaded` if the queue has no room for the current caller in this priority class."""
+
+    def count_invalid(self, error: BatonError) -> None:
+        """Records that the current caller's request was refused for what it asked."""
 
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
         """Starts a request. Raises `Overloaded` if the queue is full, and `Unavailable` during start-up.

@@ -5,23 +5,25 @@ compiling grammars (`router.inputs.schemas.checker`).
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from cluster.config.settings import Settings, is_valid_api_key
-from cluster.errors import NotFound, Overloaded, SetupError, Unavailable
+from cluster.config.settings import Settings
+from cluster.errors import NotFound, Overloaded, Unavailable
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from protos.control_pb2 import ModelGeneration
 from router.backend import Backend
 from router.inputs import prompts, validation
+from router.inputs.api_keys import ApiKeys
 from router.inputs.conversation import Conversation
 from router.inputs.prompts import EncodedPrompt
 from router.inputs.request import GenerationRequest
 from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
 from router.inputs.schemas.enforcer import GrammarEnforcer
 from router.inputs.schemas.grammar import Constraints, constraints_of, write_grammar
+from router.inputs.token_count import check_token_count
 from router.inputs.tokenizer_pool import TokenizerPool
 from router.inputs.validation import LengthLimit
 from router.models import ServedModel, ServedModels, load_model
@@ -37,12 +39,11 @@ class Service:
         models: ServedModels,
         *,
         api_key: str | None,
+        named_keys: Mapping[str, str] | None = None,
         max_queue: int = Settings.max_queue,
     ) -> None:
-        if api_key is not None and not is_valid_api_key(api_key):
-            raise SetupError("the API key must be one or more printable ASCII characters, with no spaces")
         self.backend = backend
-        self.api_key = api_key  # Each protocol checks it, with `router.api.auth`.
+        self.api_keys = ApiKeys(api_key, named_keys)  # Each protocol checks its callers against these.
         self._models = models
         self._max_queue = max_queue
         self._tokenizer_pool = TokenizerPool()
@@ -77,6 +78,7 @@ class Service:
 
         def encode() -> list[int]:
             text = prompt if isinstance(prompt, str) else tokenizer.render(prompt).text
+            check_token_count(tokenizer, validation.prompt_field(prompt), text)
             encoding = tokenizer.encode(text, add_special_tokens=special)
             validation.check_tokens_in_all(validation.prompt_field(prompt), len(encoding))
             return encoding.ids
@@ -169,6 +171,7 @@ class Service:
                         prompt_top_logprobs=None if leader else prompt_logprobs,
                         cache_salt=request.cache_salt,
                         background=request.background,
+                        priority=request.priority,
                         deadline_s=time_left,
                         generation=model.generation,
                     )
@@ -192,7 +195,13 @@ class Service:
 def build_service(backend: Backend, settings: Settings, models: ServedModels | None = None) -> Service:
     """Without `models`, it serves the model of `settings` for good, and blocks while that loads."""
     models = models or ServedModels(settings, load_model(settings, ModelGeneration()))
-    return Service(backend, models, api_key=settings.api_key, max_queue=settings.max_queue)
+    return Service(
+        backend,
+        models,
+        api_key=settings.api_key,
+        named_keys=settings.named_keys,
+        max_queue=settings.max_queue,
+    )
 
 
 def _time_left(request: GenerationRequest) -> float | None:

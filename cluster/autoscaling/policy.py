@@ -21,6 +21,8 @@ SCALE_UP_UTILISATION = 0.9
 SCALE_DOWN_UTILISATION = 0.7
 # This many seconds of queued prompts count as one worker. A shorter queue is gone before another could start.
 FULL_BACKLOG_S = 4.0
+# Routers report under this name the requests that wait for their turn, rather than for a pool to start.
+ANY_POOL = "any"
 
 
 class WorkerLoad(NamedTuple):
@@ -57,8 +59,23 @@ def demand(role: str, observed: Observation) -> Demand:
         "prefill": _prefill_demands,
         "decode": _decode_demands,
         "colocated": _colocated_demands,
-    }[role](observed)
+    }[role](_with_any_pool_assigned(observed))
     return max(measures, key=lambda measure: measure.workers, default=IDLE)
+
+
+def _with_any_pool_assigned(observed: Observation) -> Observation:
+    """Counts the requests that wait for their turn as the queue of the pool that holds them up."""
+    if not (waiting := observed.pending.get(ANY_POOL)):
+        return observed
+    if decode_pool := _pool(observed, "decode"):
+        role = "decode" if any(_is_bottleneck(worker, observed) for worker in decode_pool) else "prefill"
+    else:
+        role = "colocated"
+    own = observed.pending.get(role, PendingRequests())
+    total = PendingRequests(
+        requests=own.requests + waiting.requests, prompt_tokens=own.prompt_tokens + waiting.prompt_tokens
+    )
+    return replace(observed, pending={**observed.pending, role: total})
 
 
 def _prefill_demands(observed: Observation) -> list[Demand]:

@@ -31,6 +31,18 @@ PORT = Range("PORT", "a whole number, at least 1 and at most 65535", least=1, mo
 SWITCH = Range("", "true or false")
 POOL_SIZE = Range("N|MIN:MAX", f"a whole number from 1 to {MAX_POOL_SIZE}, or MIN:MAX such as 0:4")
 API_KEY = Range("KEY", "printable ASCII with no spaces (in a file, quote it)", pattern=API_KEY_PATTERN)
+NAMED_KEYS = Range(
+    "NAME=KEY,...",
+    "a list such as chat=KEY1,batch=KEY2, where a name has up to 64 letters, digits, _, . or -, "
+    "and a key is printable ASCII with no spaces",
+    pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}=[!-~]+$",
+)
+OTLP_ENDPOINT = Range(
+    "URL",
+    "a collector's address, such as grpc://localhost:4317 or http://localhost:4318/v1/traces",
+    pattern=r"^((grpc|http)s?://)?([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])"
+    r"(:([0-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/\S*)?$",
+)
 NAMES = Range("NAMES", "a list of names", pattern=r"(?s).")
 ORIGINS = Range(
     "ORIGINS",

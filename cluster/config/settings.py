@@ -14,8 +14,10 @@ from cluster.config.declaration import (
     API_KEY_PATTERN,
     COUNT,
     MAX_POOL_SIZE,
+    NAMED_KEYS,
     NAMES,
     ORIGINS,
+    OTLP_ENDPOINT,
     POOL_SIZE,
     PORT,
     SECONDS,
@@ -34,6 +36,8 @@ Role = Literal["prefill", "decode", "colocated"]
 Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAIN_KEY_NAME = "default"  # what logs and metrics call --api-key
+MAX_NAMED_KEYS = 256
 PAGE_SIZE = 16
 HOST_CACHE_BYTES = 1 << 30
 KV_TOKENS = Range(
@@ -162,6 +166,17 @@ class Settings:
     api_key: str | None = setting(
         None, API_KEY, "API", "Require this key of clients.", envvar="BATON_API_KEY", secret=True
     )
+    api_keys: tuple[str, ...] = setting(
+        (),
+        NAMED_KEYS,
+        "API",
+        "Named keys for clients, which share the queue fairly and cannot change the cluster.",
+        envvar="BATON_API_KEYS",
+        secret=True,
+    )
+    otlp_traces_endpoint: str | None = setting(
+        None, OTLP_ENDPOINT, "API", "Send each request's OpenTelemetry spans to this collector."
+    )
     tls_cert: str | None = setting(
         None, text("FILE"), "API", "Serve TLS with this PEM certificate chain.", aliases=("ssl_certfile",)
     )
@@ -210,6 +225,25 @@ class Settings:
             raise SetupError("--tls-cert and --tls-key go together")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
+        self._check_keys()
+
+    def _check_keys(self) -> None:
+        if len(self.api_keys) > MAX_NAMED_KEYS:
+            raise SetupError(f"--api-keys has more than the limit of {MAX_NAMED_KEYS} keys")
+        if MAIN_KEY_NAME in self.named_keys:
+            raise SetupError(f"--api-keys cannot use the name {MAIN_KEY_NAME!r}, which stands for --api-key")
+        if len(set(self.named_keys.values()) - {self.api_key}) < len(self.api_keys):
+            raise SetupError(
+                "--api-keys repeats a name or a key: give each client its own, apart from --api-key"
+            )
+
+    @property
+    def named_keys(self) -> dict[str, str]:
+        return {name: key for name, _, key in (entry.partition("=") for entry in self.api_keys)}
+
+    @property
+    def key_names(self) -> list[str]:
+        return [*self.named_keys, *([MAIN_KEY_NAME] if self.api_key else [])]
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -19,7 +19,7 @@ def serve(settings: Settings) -> None:
     from deploy.local.announcer import Announcer
 
     announcer = Announcer(settings)
-    if os.environ.get("VLLM_API_KEY") and not settings.api_key:
+    if os.environ.get("VLLM_API_KEY") and not settings.key_names:
         announcer.warn(
             "VLLM_API_KEY has no effect, so clients need no key. Set BATON_API_KEY to require one."
         )
@@ -38,6 +38,7 @@ def _start_ray(settings: Settings, announcer: "Announcer") -> None:
     from deploy.ray.start import embedded_ray
 
     announcer.say(f"Fetching {settings.model}")
+    keeps_name = bool(settings.served_model_name)
     settings, devices, gpus = prepare(settings, announcer.warn)
     announcer.devices(settings, devices, gpus)
     on_stop_signals(signal.default_int_handler)
@@ -46,17 +47,18 @@ def _start_ray(settings: Settings, announcer: "Announcer") -> None:
     with embedded_ray(processes=workers + settings.routers + 2, gpus=gpus) as logs:
         from deploy.local.foreground import serve_on_own_ray
 
-        serve_on_own_ray(settings, devices, announcer, logs)
+        serve_on_own_ray(settings, devices, announcer, logs, keeps_name=keeps_name)
 
 
 def _join_ray(settings: Settings, address: str, announcer: "Announcer") -> None:
     from deploy.local.preflight import prepare_to_join
     from deploy.ray.start import joined_ray
 
+    keeps_name = bool(settings.served_model_name)
     settings = prepare_to_join(settings, address)
     on_stop_signals(signal.default_int_handler)
     announcer.say(f"Joining Ray at {address}")
     with joined_ray(address) as logs:
         from deploy.local.foreground import serve_on_shared_ray
 
-        serve_on_shared_ray(settings, announcer, logs)
+        serve_on_shared_ray(settings, announcer, logs, keeps_name=keeps_name)

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from cluster.autoscaling.autoscaler import describe
 from cluster.config.settings import Settings
+from cluster.control import rollouts
 from cluster.rpc import address
 from deploy.ray.devices import Devices, gpu_shortage
 from deploy.ray.interfaces import EVERY_INTERFACE
@@ -29,6 +30,7 @@ class Announcer:
         self._listed: dict[str, Member] = {}
         self._unplaced: dict[str, str] = {}
         self._last_decision = 0
+        self._rollout = ""
         self._tls = "s" if settings.tls_cert else ""
 
     def http_url(self, host: str) -> str:
@@ -60,6 +62,9 @@ class Announcer:
 
     def members(self, view: Membership | Snapshot) -> None:
         self._scaling(view)
+        if (rollout := view.generations.rollout).number and rollouts.describe(rollout) != self._rollout:
+            self._rollout = rollouts.describe(rollout)
+            self.say(self._rollout, "yellow" if rollout.state == "failed" else "cyan")
         listed = {member.id: member for member in view.members}
         causes = {failed.id: f": {failed.failure}" for failed in view.failures}
         staying = Counter(member.role for member in view.members if member.state != "draining")
@@ -108,7 +113,7 @@ class Announcer:
         self.say(f"Baton is ready, serving {settings.model_name}", "bold green")
         self.is_ready = True
         body = json.dumps({"model": settings.model_name, "prompt": "A relay race is", "max_tokens": 32})
-        key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+        key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.key_names else ""
         http_url, grpc_url = self.http_url(hosts[0]), self.grpc_url(hosts[0])
         url = "" if grpc_url == "grpc://127.0.0.1:9000" else f" --url {grpc_url}"
         self._console.print(
@@ -118,7 +123,7 @@ class Announcer:
             f"  curl {http_url}/v1/completions{key} \\\n"
             f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
-        if settings.host in EVERY_INTERFACE and not settings.api_key:
+        if settings.host in EVERY_INTERFACE and not settings.key_names:
             self.warn("Anyone who can reach this machine can call it: consider --api-key.")
 
     def stopping(self, grace_s: float) -> None:

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Scope
+from starlette.types import ASGIApp, Scope
 
 from cluster.errors import BatonError, Unavailable
 from router.api.anthropic import errors as anthropic_errors
@@ -22,15 +22,31 @@ from router.api.body import BodyReader
 from router.api.openai import errors as openai_errors
 from router.api.openai.routes import openai_routes
 from router.api.proto_json import as_json
+from router.api.request_id import IdentifyRequest
 from router.api.responses.routes import responses_routes
 from router.inputs.validation import quoted
+from router.metrics.invalid import INVALID_ERRORS
 from router.service import Service
 
 
-def build_app(service: Service, allowed_origins: Sequence[str] = ()) -> Starlette:
-    """Errors have Anthropic's shape on its routes, and OpenAI's on all others."""
+def build_app(service: Service, allowed_origins: Sequence[str] = (), *, proxied: bool = False) -> Starlette:
+    """Errors have Anthropic's shape on its routes, and OpenAI's on all others.
+
+    An app that is `proxied` by Ray Serve leaves it to the proxy to echo a request's id.
+    """
+
+    class App(Starlette):
+        def build_middleware_stack(self) -> ASGIApp:
+            # This goes outside Starlette's own handler of bugs, so that a 500 has the id too.
+            return IdentifyRequest(super().build_middleware_stack(), echo=not proxied)
+
+    async def on_refusal(request: Request, error: Exception) -> Response:
+        if isinstance(error, INVALID_ERRORS) and request.method == "POST":
+            service.backend.count_invalid(error)
+        return _error_response(request.scope, error)
+
     bodies = BodyReader()  # All protocols share one, so that its bound on uploads holds for the router.
-    return Starlette(
+    return App(
         routes=[
             *openai_routes(service, bodies),
             *responses_routes(service, bodies),
@@ -38,10 +54,10 @@ def build_app(service: Service, allowed_origins: Sequence[str] = ()) -> Starlett
             *_status_routes(service),
         ],
         # CORS comes first, because a browser's preflight request carries no key.
-        middleware=[*_cors(allowed_origins), Middleware(RequireApiKey, service.api_key, _error_response)],
+        middleware=[*_cors(allowed_origins), Middleware(RequireApiKey, service.api_keys, _error_response)],
         # Starlette raises again after the handler for `Exception`, so that the server logs the bug.
         exception_handlers={
-            BatonError: _on_error,
+            BatonError: on_refusal,
             ClientDisconnect: _on_client_gone,
             HTTPException: _on_no_route,
             Exception: _on_error,
@@ -54,7 +70,11 @@ def _cors(origins: Sequence[str]) -> list[Middleware]:
         return []
     return [
         Middleware(
-            CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
+            CORSMiddleware,
+            origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
     ]
 

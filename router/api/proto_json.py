@@ -1,6 +1,6 @@
 """Protobuf messages as plain JSON values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import Message
 
@@ -13,6 +13,8 @@ def as_json(message: Message) -> dict[str, object]:
 def _value(value: object) -> object:
     if isinstance(value, Message):
         return as_json(value)
+    if isinstance(value, Mapping):
+        return {key: _value(value[key]) for key in sorted(value)}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [_value(item) for item in value]
     return value

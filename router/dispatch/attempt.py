@@ -85,6 +85,9 @@ class Attempt:
         self.logprobs: dict[int, Logprobs] = {}  # By position, until their tokens are delivered.
         self.queued: Queued | None = None  # Set from a submit until that worker admits the attempt.
         self.hand_off_deadline = math.inf
+        self.record = request.history[-1]
+        self.record.prompt_worker = ""
+        self.record.decode_worker = decode_worker.member.id if decode_worker else ""
         if decode_worker is None:
             self.state = AttemptState.PREFILL_ONLY
         elif decode_worker.role == "colocated":
@@ -125,7 +128,7 @@ class Attempt:
             submit.destination.worker_id = self.decode_worker.member.id
             submit.destination.address = self.decode_worker.member.address
             submit.destination.held_tokens = self.held_tokens
-        self.prefill_worker = worker
+        self.prefill_worker, self.record.prompt_worker = worker, worker.member.id
         self._send(worker, submit, self.request.load_on(worker))
 
     def recall(self) -> None:
@@ -153,6 +156,7 @@ class Attempt:
 
     def finish_prefill(self, now: float) -> None:
         """Releases the prefill worker, whose loss would no longer matter."""
+        self.record.decoding_at = now
         self.hand_off_deadline = math.inf
         if self.prefill_worker:
             self.prefill_worker.withdraw(self.id)

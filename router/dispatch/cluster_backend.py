@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
+from cluster.config.public import public_settings
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
-from cluster.errors import Unavailable
+from cluster.errors import BatonError, Unavailable
 from cluster.requests import TokenRequest
 from cluster.tasks import repeat
 from cluster.timeouts import TICK_S
@@ -17,12 +19,16 @@ from router.backend import TokenStream
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generations import Dispatchers
 from router.dispatch.session import GrpcSession
+from router.inputs.caller import current_caller
 from router.metrics.exposition import Exposition
 from router.metrics.reporter import RouterReporter
+from router.metrics.request_log import record_invalid
 from router.metrics.requests import RequestMetrics
 from router.models import ServedModels
 
 log = logging.getLogger(__name__)
+
+LAST_SPANS_S = 1.5  # how long a router that stops waits for its collector
 
 
 class ClusterBackend:
@@ -32,7 +38,7 @@ class ClusterBackend:
         self, control: ControlClient, settings: Settings, models: ServedModels | None = None
     ) -> None:
         self._control = control
-        self._metrics = RequestMetrics()
+        self._metrics = RequestMetrics.from_settings(settings)
         self._settings = settings
         self._models = models
         self._reporter = RouterReporter(
@@ -59,6 +65,9 @@ class ClusterBackend:
         """Closes, and deregisters with a last report, so that none of this router's counts is lost."""
         self.close()
         await self._reporter.report(with_counters=True, deregister=True)
+        if tracer := self._metrics.tracer:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(tracer.close), LAST_SPANS_S)
 
     def _queue_state(self) -> RouterState:
         dispatchers, paused = self._dispatchers, self._models.waiting if self._models else 0
@@ -96,11 +105,18 @@ class ClusterBackend:
 
     def check_room(self, background: bool) -> None:
         self._reporter.wake()
-        self._dispatcher.check_room(background)
+        self._dispatcher.check_room(background, current_caller())
+
+    def count_invalid(self, error: BatonError) -> None:
+        if not (caller := current_caller()).accepted:
+            self._reporter.wake()
+            record_invalid(caller, error, self._metrics)
 
     def open(self, request: TokenRequest, leader: TokenStream | None = None) -> TokenStream:
         self._reporter.wake()
-        return self._dispatchers[request.generation].open(request, leader)
+        stream = self._dispatchers[request.generation].open(request, leader, caller := current_caller())
+        caller.accepted = True
+        return stream
 
     async def status(self) -> ClusterStatus:
         snapshot = await self._control.status()
@@ -109,6 +125,7 @@ class ClusterBackend:
             model=self._settings.model_name,
             workers=[_worker_status(member, snapshot.loads[member.id]) for member in members],
             pools=snapshot.pools,
+            settings=public_settings(self._settings),
             decisions=snapshot.decisions,
             waiting_for_worker=sum(router.pending for router in self._reporter.routers()),
             generation=snapshot.generations.serving.id,

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
+from cluster.autoscaling.policy import ANY_POOL
 from cluster.config.settings import Role, Settings, queue_places
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
 from cluster.requests import TokenRequest
@@ -17,13 +18,16 @@ from protos.routers_pb2 import PendingRequests
 from protos.worker_pb2 import Failure, Report
 from router.backend import TokenStream
 from router.dispatch.attempt import Attempt, AttemptEvent, AttemptState
+from router.dispatch.fair_queue import FairQueue
 from router.dispatch.fleet import Fleet, LoadEstimate, Worker
 from router.dispatch.placement import PlacementDecision, Placer
 from router.dispatch.rebalancing import attempts_to_recall
 from router.dispatch.request import RoutedRequest
 from router.dispatch.session import Connect
-from router.metrics.request_log import Outcome, record_request
+from router.inputs.caller import NOBODY, Caller
+from router.metrics.request_log import record_request
 from router.metrics.requests import RequestMetrics
+from router.metrics.summary import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +66,7 @@ class Dispatcher:
         self._control_plane_id = ""
         self._attempts: dict[int, Attempt] = {}  # The live ones, by id.
         self._latest_attempt: dict[RoutedRequest, Attempt] = {}  # Live or withdrawn, until the request ends.
-        self._unstarted: dict[RoutedRequest, None] = {}  # Oldest first.
+        self._unstarted = FairQueue(self.fleet, self._placer, settings)
         self._renewed_at = clock()
 
     @property
@@ -92,20 +96,25 @@ class Dispatcher:
                 pending = by_role.setdefault(role, PendingRequests())
                 pending.requests += 1
                 pending.prompt_tokens += request.length
+        if (held_back := self._unstarted.held_back()).requests:
+            by_role[ANY_POOL] = held_back
         return by_role
 
-    def check_room(self, background: bool) -> None:
-        limit = queue_places(self._settings.max_queue, background)
-        if len(self._unstarted) + self.unstarted_elsewhere >= limit:
-            self._metrics.requests.labels("refused").inc()
+    def check_room(self, background: bool, caller: Caller = NOBODY) -> None:
+        if not self._unstarted.has_room(caller.key, background, self.unstarted_elsewhere):
+            self._metrics.count("refused", caller.key)
+            limit = queue_places(self._settings.max_queue, background)
             raise Overloaded(f"{limit} requests are already waiting (--max-queue); try again shortly")
 
-    def open(self, spec: TokenRequest, leader: TokenStream | None = None) -> RoutedRequest:
+    def open(
+        self, spec: TokenRequest, leader: TokenStream | None = None, caller: Caller = NOBODY
+    ) -> RoutedRequest:
         if self.kv_token_limit is None and not self._scale_to_zero:
             raise Unavailable("the workers are still loading the model")
-        self.check_room(spec.background)
-        request = RoutedRequest(spec, self._clock(), lambda request: self._end(request, "closed"))
-        self._unstarted[request] = None
+        self.check_room(spec.background, caller)
+        request = RoutedRequest(spec, self._clock(), self._on_close, caller)
+        self._unstarted.join(request)
+        self._take_back_surplus()
         if (
             self._workers_cache
             and isinstance(leader, RoutedRequest)
@@ -116,7 +125,8 @@ class Dispatcher:
             request.page_keys = leader.page_keys
             leader.followers.append(request)
         else:
-            self._place(request)
+            self._unstarted.line_up(request)
+            self._place_due()
         return request
 
     def update(self, membership: Membership) -> None:
@@ -147,6 +157,7 @@ class Dispatcher:
         for worker in self.fleet.workers.values():
             if worker.member.state == "draining":
                 self._drain(worker, now)
+        self._place_due()
         if now - self._renewed_at >= RENEW_EVERY_S:
             self._renewed_at = now
             for worker in self.fleet.workers.values():
@@ -192,6 +203,7 @@ class Dispatcher:
             self.fleet.refresh()
             for attempt_id in list(worker.attempt_ids):
                 self._retry(self._attempts[attempt_id], f"{worker.member.id} was lost")
+            self._place_due()
 
     def _drain(self, worker: Worker, now: float) -> None:
         """Moves unstarted requests away at once. Running ones first get `MOVE_AFTER_S` to finish."""
@@ -199,7 +211,7 @@ class Dispatcher:
         self._requeue([attempt for attempt in self._unstarted_attempts() if attempt.id in worker.attempt_ids])
         if now - worker.draining_since >= MOVE_AFTER_S - TICK_S and not self._placer.missing_roles():
             for attempt_id in list(worker.attempt_ids):
-                self._migrate(self._attempts[attempt_id])
+                self._migrate(self._attempts[attempt_id], f"{worker.member.id} is draining")
 
     # Applying placement's decisions.
 
@@ -254,12 +266,27 @@ class Dispatcher:
     def _place_pending(self) -> None:
         for request in list(self.pending):
             self._place(request)
+        self._place_due()
+
+    def _place_due(self) -> None:
+        for request in self._unstarted.due(self._clock()):
+            self._place(request)
+
+    def _take_back_surplus(self) -> None:
+        """No work is lost, so the attempts that this withdraws are not counted."""
+        for request in self._unstarted.surplus(self._clock()):
+            if (attempt := self._latest_attempt.pop(request, None)) and attempt.id in self._attempts:
+                request.attempts -= 1
+                self._withdraw(attempt)
+            self.pending.pop(request, None)
+            self._unstarted.line_up(request)
 
     def _release_followers(self, leader: RoutedRequest, affinity: Worker | None) -> None:
         followers, leader.followers = [request for request in leader.followers if not request.ended], []
         for follower in followers:
             follower.affinity = affinity
-            self._place(follower)
+            self._unstarted.line_up(follower)
+            self._place_due()
 
     # What workers report.
 
@@ -295,6 +322,7 @@ class Dispatcher:
         if report.HasField("capacity") and self._rebalances:
             for attempt in attempts_to_recall(self.fleet.ready[worker.role], attempts.values()):
                 attempt.recall()
+        self._place_due()
 
     def _on_returned(self, attempt: Attempt, worker: Worker) -> None:
         """Places the request again. Nothing has failed, so the attempt does not count."""
@@ -306,6 +334,8 @@ class Dispatcher:
         request.excluded, request.was_returned = (worker,), True
         if not (worker is attempt.prefill_worker and attempt.take_back_prompt()):
             request.attempts -= request.started_at is None
+            if request.started_at is not None:
+                request.record_restart(f"{worker.member.id} returned it", self._clock())
             self._withdraw(attempt)
         self._place(request)
 
@@ -324,6 +354,7 @@ class Dispatcher:
             attempt.early_tokens.append((position, token_id))
             self._on_prefill_progress(attempt, AttemptEvent.DECODE_TOKEN, now)
         elif self._deliver(attempt, position, token_id, now):
+            attempt.record.first_token_at = now
             self._on_prefill_progress(attempt, AttemptEvent.PREFILL_TOKEN, now)
 
     def _on_prefill_progress(self, attempt: Attempt, event: AttemptEvent, now: float) -> None:
@@ -357,9 +388,11 @@ class Dispatcher:
         return True
 
     def _mark_started(self, attempt: Attempt, now: float) -> None:
-        request = attempt.request
-        if request.started_at is None and (worker := attempt.prompt_worker):
-            del self._unstarted[request]
+        request, record, worker = attempt.request, attempt.record, attempt.prompt_worker
+        if worker and record.started_at is None:
+            record.started_at, record.prompt_worker = now, worker.member.id
+        if worker and request.started_at is None:
+            self._unstarted.leave(request)
             request.started_at = now
             self._metrics.placements.labels(worker.role).inc()
 
@@ -391,12 +424,14 @@ class Dispatcher:
         request.failures += 1
         log.warning("request %s, attempt %d: %s", request.id, request.failures, cause)
         if request.failures >= MAX_ATTEMPTS:
+            attempt.record.cause = cause
             self._end(request, "failed", Unavailable(f"gave up after {MAX_ATTEMPTS} attempts; last, {cause}"))
         else:
             request.excluded = (attempt.prefill_worker, attempt.decode_worker)
-            self._migrate(attempt)
+            self._migrate(attempt, cause)
 
-    def _migrate(self, attempt: Attempt) -> None:
+    def _migrate(self, attempt: Attempt, cause: str) -> None:
+        attempt.request.record_restart(cause, self._clock())
         self._withdraw(attempt)
         self._metrics.migrations.inc()
         self._place(attempt.request)
@@ -405,13 +440,17 @@ class Dispatcher:
         self._attempts.pop(attempt.id, None)
         attempt.withdraw()
 
+    def _on_close(self, request: RoutedRequest) -> None:
+        self._end(request, "closed")
+        self._place_due()
+
     def _end(self, request: RoutedRequest, outcome: Outcome, error: BatonError | None = None) -> None:
         if request.ended:
             return
         if attempt := self._latest_attempt.pop(request, None):
             self._withdraw(attempt)
-        self._unstarted.pop(request, None)
+        self._unstarted.leave(request)
         self.pending.pop(request, None)
         request.end(error)
-        record_request(request.summary(outcome), self._metrics)
+        record_request(request.summary(outcome, self._clock()), self._metrics)
         self._release_followers(request, None)

@@ -10,15 +10,23 @@ from cluster.requests import MAX_COUNTED_OUTPUT_TOKENS, TokenRequest
 from protos.inference_pb2 import StageTimings
 from protos.worker_pb2 import Logprobs
 from router.dispatch.fleet import LoadEstimate, Worker
-from router.metrics.request_log import Outcome, RequestSummary
+from router.inputs.caller import NOBODY, Caller
+from router.metrics.summary import AttemptRecord, Outcome, RequestSummary
 
 
 class RoutedRequest:
     """Keeps every token, because a retry starts from them. A slow reader therefore needs no buffer."""
 
-    def __init__(self, spec: TokenRequest, now: float, on_close: Callable[["RoutedRequest"], None]) -> None:
+    def __init__(
+        self,
+        spec: TokenRequest,
+        now: float,
+        on_close: Callable[["RoutedRequest"], None],
+        caller: Caller = NOBODY,
+    ) -> None:
         self.id = secrets.token_hex(12)
         self.spec = spec
+        self.caller = caller
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []
@@ -38,6 +46,7 @@ class RoutedRequest:
         self.was_returned = False
         self.attempts = 0
         self.failures = 0
+        self.history = [AttemptRecord(now)]  # The last is that of the present attempt, or of the next.
 
         self.accepted_at = now
         self.started_at: float | None = None
@@ -87,6 +96,10 @@ class RoutedRequest:
         self._notify_reader()
         return token_id in self.spec.stop_ids or len(self.tokens) >= self.spec.max_tokens
 
+    def record_restart(self, cause: str, now: float) -> None:
+        self.history[-1].cause = cause
+        self.history.append(AttemptRecord(now))
+
     def end(self, error: BatonError | None) -> None:
         self.ended, self.error = True, error
         self._notify_reader()
@@ -120,7 +133,7 @@ class RoutedRequest:
             decode_seconds=end - handed_off,
         )
 
-    def summary(self, outcome: Outcome) -> RequestSummary:
+    def summary(self, outcome: Outcome, now: float) -> RequestSummary:
         return RequestSummary(
             id=self.id,
             outcome=outcome,
@@ -129,6 +142,10 @@ class RoutedRequest:
             output_tokens=len(self.tokens),
             attempts=self.attempts,
             timings=self.timings(),
+            caller=self.caller,
+            history=self.history,
+            ended_at=now,
+            error=str(self.error or ""),
         )
 
     def close(self) -> None:

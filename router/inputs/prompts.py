@@ -8,6 +8,7 @@ from router.inputs import validation
 from router.inputs.conversation import Conversation
 from router.inputs.request import GenerationRequest, PromptInput
 from router.inputs.thinking import AnswerStart
+from router.inputs.token_count import check_token_count
 from router.inputs.tokenizer import ModelTokenizer
 from router.inputs.validation import LengthLimit
 
@@ -75,6 +76,7 @@ def _from_text(
     text = chat.text if chat else str(prompt)
     if kept is None:
         validation.check_text_could_fit(field, text, tokenizer.longest_token_chars, limit)
+    check_token_count(tokenizer, field, text)
     # A chat template writes its own BOS.
     special = chat is None if request.add_special_tokens is None else request.add_special_tokens
     encoding = tokenizer.encode(text, add_special_tokens=special, offsets=request.echo)

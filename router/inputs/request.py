@@ -58,6 +58,7 @@ class GenerationRequest:
     truncate_prompt_tokens: int | None = None  # keep only the prompt's last tokens; -1 keeps all that fit
     cache_salt: str = ""
     background: bool = False
+    priority: int = 0
     deadline: float | None = None  # on the clock of time.monotonic
 
     @property

@@ -9,6 +9,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from cluster.autoscaling.policy import ANY_POOL
 from cluster.config.settings import Settings
 from cluster.control.aggregation import series_key
 from cluster.control.counters import Counters
@@ -124,6 +125,7 @@ class Exposition(Collector):
         ):
             yield GaugeMetricFamily(f"baton_{name}", meaning, value)
         pending = ((role, p.requests) for router in routers for role, p in router.pending_by_role.items())
+        pending = ((role, requests) for role, requests in pending if role != ANY_POOL)
         yield self._by_role("held_requests", "Requests that wait at a router for this pool.", pending)
 
     def _processes(self) -> Iterator[Metric]:

@@ -83,6 +83,7 @@ class FakeBackend:
         self.refusal = None
         self.is_ready = True
         self.kv_tokens = None
+        self.invalid = []
         self.drained = []
         self.scaled = []
         self.cluster = ClusterStatus(
@@ -119,6 +120,9 @@ class FakeBackend:
     def check_room(self, background):
         if len(self.streams) >= self.room[background]:
             raise Overloaded("the queue is full")
+
+    def count_invalid(self, error):
+        self.invalid.append(error)
 
     def open(self, request, leader=None):
         self.check_room(request.background)

@@ -73,7 +73,8 @@ def read_request(request: pb.GenerateRequest, deadline: float | None) -> Generat
         add_special_tokens=optional(request, "add_special_tokens"),
         truncate_prompt_tokens=optional(request, "truncate_prompt_tokens"),
         cache_salt=request.cache_salt,
-        background=request.background,
+        background=request.background or request.priority > 0,
+        priority=request.priority,
         deadline=deadline,
     )
 

@@ -6,10 +6,10 @@ Each call is a plain function that raises `BatonError`, so that Ray Serve's gRPC
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -26,10 +26,12 @@ from protos.inference_pb2 import (
     TokenizeRequest,
     TokenizeResponse,
 )
-from router.api.auth import check_api_key
 from router.api.grpc import messages
 from router.api.grpc.size import check_field_count
+from router.inputs.api_keys import check_may_administer
+from router.inputs.caller import Caller, begin_call
 from router.inputs.validation import UNREAD_S
+from router.metrics.invalid import INVALID_ERRORS
 from router.service import Service
 
 logger = logging.getLogger(__name__)
@@ -39,10 +41,12 @@ Metadata = Iterable[tuple[str, str | bytes]] | None
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+REQUEST_ID = "x-request-id"
 
 _STATUS_CODES = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -55,9 +59,28 @@ def status_code(error: errors.BatonError) -> grpc.StatusCode:
     return next(codes, grpc.StatusCode.INTERNAL)
 
 
-def authenticate(service: Service, metadata: Metadata) -> None:
-    authorization = next((str(value) for key, value in metadata or () if key == "authorization"), None)
-    check_api_key(service.api_key, authorization)
+class CallContext(Protocol):
+    """What gRPC's own context and that of Serve's proxy have in common."""
+
+    def invocation_metadata(self) -> Metadata: ...
+
+    def set_trailing_metadata(self, trailing_metadata: list[tuple[str, str]], /) -> None: ...
+
+
+@contextmanager
+def authenticated(service: Service, context: CallContext, *, counted: bool = True) -> Iterator[Caller]:
+    """Sets the caller, echoes its request id and checks its key. An invalid call may be `counted`."""
+    sent = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+    caller = begin_call(sent.get(REQUEST_ID), sent.get("traceparent"), sent.get("tracestate"))
+    # A call that fails has only trailing metadata, which lets a client's retry policy repeat it.
+    context.set_trailing_metadata([(REQUEST_ID, caller.request_id)])
+    caller.key = service.api_keys.name_of(sent.get("authorization"))
+    try:
+        yield caller
+    except INVALID_ERRORS as error:
+        if counted:
+            service.backend.count_invalid(error)
+        raise
 
 
 async def generate(
@@ -101,8 +124,7 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     That lets them check the API key before parsing, and report a malformed message as INVALID_ARGUMENT.
     """
 
-    async def admit(data: bytes, kind: type[M], context: ServicerContext) -> M:
-        authenticate(service, context.invocation_metadata())
+    async def parse(data: bytes, kind: type[M]) -> M:
         await check_field_count(data, kind.DESCRIPTOR)  # type: ignore[arg-type]
         try:
             return kind.FromString(data)
@@ -112,21 +134,29 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     def unary(
         kind: type[M], call: Callable[[M, ServicerContext], Awaitable[Message]]
     ) -> grpc.RpcMethodHandler:
+        is_admin = kind.DESCRIPTOR.file is admin_pb2.DESCRIPTOR
+
         async def handle(data: bytes, context: ServicerContext) -> bytes:
             async with _errors_as_status(context):
-                return (await call(await admit(data, kind, context), context)).SerializeToString()
+                with authenticated(service, context, counted=not is_admin) as caller:
+                    if is_admin and kind is not StatusRequest:
+                        check_may_administer(caller.key)
+                    return (await call(await parse(data, kind), context)).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def stream(data: bytes, context: ServicerContext) -> None:
         # This is not a generator, because gRPC would not close one that is cancelled during a write.
         async with _errors_as_status(context):
-            responses = generate(service, await admit(data, GenerateRequest, context), _deadline(context))
-            async with aclosing(responses), _ReaderWatch() as watch:
-                async for response in responses:
-                    watch.edges += 1
-                    await context.write(response.SerializeToString())
-                    watch.edges += 1
+            with authenticated(service, context) as caller:
+                responses = generate(service, await parse(data, GenerateRequest), _deadline(context))
+                async with aclosing(responses), _ReaderWatch() as watch:
+                    async for response in responses:
+                        if not watch.edges:
+                            await context.send_initial_metadata([(REQUEST_ID, caller.request_id)])
+                        watch.edges += 1
+                        await context.write(response.SerializeToString())
+                        watch.edges += 1
 
     inference = {
         "Generate": grpc.unary_stream_rpc_method_handler(stream),

@@ -178,6 +178,7 @@ class GenerationBody(AnswerFormatFields, PassThroughFields):
             json_format=answer_format if isinstance(answer_format, JsonFormat) else None,
             text_format=answer_format if isinstance(answer_format, TextFormat) else None,
             background=self.service_tier == "flex" or self.priority > 0,
+            priority=self.priority,
             **{name: getattr(self, name) for name in self.model_fields_set & _PASSED_THROUGH},
         )
         if self.best_of not in (1, request.n):

@@ -118,6 +118,7 @@ class ResponsesBody(SamplingFields):
             logprobs=self.top_logprobs if wants_logprobs else None,
             json_format=self.text.format.to_json_format(),
             background=self.service_tier == "flex" or self.priority > 0,
+            priority=self.priority,
             **self.sampling(),
         )
 

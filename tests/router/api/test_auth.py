@@ -1,14 +1,14 @@
 import pytest
 
 from cluster.errors import SetupError, Unauthenticated
-from router.api.auth import check_api_key
+from router.inputs.api_keys import ApiKeys
 from tests.support.fake_backend import FakeBackend
 from tests.support.tokenizers import make_service
 
 
 def test_only_the_exact_bearer_key_passes():
-    check_api_key("s3cret", "Bearer s3cret")
-    check_api_key("s3cret", "bearer s3cret")
+    keys = ApiKeys("s3cret")
+    assert keys.name_of("Bearer s3cret") == keys.name_of("bearer s3cret") == "default"
     for header in (
         None,
         "",
@@ -20,7 +20,7 @@ def test_only_the_exact_bearer_key_passes():
         "Bearer é",
     ):
         with pytest.raises(Unauthenticated):
-            check_api_key("s3cret", header)
+            keys.name_of(header)
 
 
 @pytest.mark.parametrize("key", ["", "two words", "clé"])
