@@ -10,7 +10,7 @@ from ray import serve
 from cluster.config.parsing import canonical_keys, parse_settings
 from cluster.config.settings import DECLARATIONS, Role, Settings
 from cluster.errors import SetupError
-from cluster.timeouts import SHUTDOWN_GRACE_S
+from cluster.model.pinning import model_settings
 from deploy.ray import private, scaling
 from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
 from deploy.ray.interfaces import EVERY_INTERFACE
@@ -39,7 +39,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpus(settings).count
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)
-    return application(settings, devices, listen=listen, model_checked=False)
+    launch, keeps_name = scaling.launch_of(settings, devices, listen), bool(settings.served_model_name)
+    return application(settings, devices, launch, listen=listen, keeps_name=keeps_name, model_checked=False)
 
 
 def _from_environment() -> dict[str, object]:
@@ -55,32 +56,44 @@ def cluster_gpu_count() -> int:
 def application(
     settings: Settings,
     devices: Devices,
+    launch: str,
     *,
     listen: bool,
+    keeps_name: bool,
     model_checked: bool = True,
     router_node: str = private.HEAD_NODE,
 ) -> serve.Application:
     """Routers run on the node that has the resource `router_node`, unless there are several routers and
-    clients can reach them on any node. With `listen`, they open their own ports. Unless `model_checked`, they
-    refuse a model that workers could not load, since a pool that starts empty would never find out."""
-    launch = scaling.new_launch()
-    control = _deployment(ControlPlaneReplica, CONTROL_PLANE, private.HEAD_NODE).options(user_config={})
-    control_plane = control.bind(settings, devices, launch)
+    clients can reach them on any node. With `listen`, they open their own ports.
+
+    Deploying another application with the same `launch` restarts nothing, and rolls its model out. With
+    `keeps_name`, `baton rollout` leaves the model's name as it is.
+    """
+
+    def bind(deployment: serve.Deployment, *arguments: object) -> serve.Application:
+        private.pin_version(deployment, launch)
+        return deployment.bind(*arguments)
+
+    control = _deployment(ControlPlaneReplica, CONTROL_PLANE, settings, private.HEAD_NODE)
+    control_plane = bind(
+        control.options(user_config={}), settings, devices, launch, model_checked, keeps_name
+    )
     pools = [
-        _pool(role, settings, devices, launch).bind(role, settings, devices, control_plane)
+        bind(_pool(role, settings, devices, launch), role, settings, devices, control_plane)
         for role in settings.pools
     ]
     anywhere = settings.routers > 1 and (not listen or settings.host in EVERY_INTERFACE)
-    routers = _deployment(RouterReplica, ROUTER, None if anywhere else router_node).options(
+    routers = _deployment(RouterReplica, ROUTER, settings, None if anywhere else router_node).options(
         num_replicas=settings.routers,
         max_ongoing_requests=1_000_000,  # The router has a limit of its own, --max-queue.
+        user_config={"model_settings": model_settings(settings)},
     )
-    return routers.bind(settings, listen, model_checked, control_plane, *pools)
+    return bind(routers, settings, listen, control_plane, *pools)
 
 
 def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
     tp = settings.tp_of(role)
-    return _deployment(WorkerReplica, role).options(
+    return _deployment(WorkerReplica, role, settings).options(
         **scaling.pool_options(role, settings, launch),  # type: ignore[arg-type]
         # One actor holds all of a worker's GPUs, so Ray places them on one node.
         ray_actor_options={
@@ -92,11 +105,11 @@ def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serv
     )
 
 
-def _deployment(replica: type, name: str, node: str | None = None) -> serve.Deployment:
+def _deployment(replica: type, name: str, settings: Settings, node: str | None = None) -> serve.Deployment:
     return serve.deployment(
         replica,
         name=name,
         ray_actor_options={"num_cpus": 0, "resources": {node: 0.001} if node else {}},
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=SHUTDOWN_GRACE_S + 3,
+        graceful_shutdown_timeout_s=settings.shutdown_grace_s + 3,
     )

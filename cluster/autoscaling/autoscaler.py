@@ -167,6 +167,9 @@ class Autoscaler:
         log.info("%s", describe(decision))
         self.on_decision(decision)
 
+    def targets(self) -> dict[str, int]:
+        return {role: pool.target.size for role, pool in self._pools.items()}
+
     def pools(self, *, with_demand: bool = True) -> list[PoolStatus]:
         return [
             PoolStatus(
@@ -185,6 +188,12 @@ class Autoscaler:
         return ScalingRecord(
             pools=self.pools(with_demand=False), decisions=self.decisions, configured=self._configured
         )
+
+
+def replicas_in(record: ScalingRecord) -> dict[str, int]:
+    """How many workers the orchestrator should keep in each pool."""
+    least = record.rollouts.least_replicas
+    return {pool.role: max(pool.target_workers, least.get(pool.role, 0)) for pool in record.pools}
 
 
 def describe(decision: ScalingDecision) -> str:

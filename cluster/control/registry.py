@@ -1,6 +1,7 @@
 """The cluster's members and their latest load. The registry does no I/O and takes the time as an argument."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cluster.autoscaling.policy import WorkerLoad
@@ -23,17 +24,25 @@ class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._failures: deque[DeregisterRequest] = deque(maxlen=FAILURES_KEPT)
+        self.start_failures: dict[str, str] = {}  # By role, until a worker of that pool has started.
+        self.on_failed_start: Callable[[Member, str], None] = lambda *_: None
+        self.on_started: Callable[[Member], None] = lambda _: None
 
     def register(self, member: Member, now: float) -> str:
         """Returns the member's state. A drain that was asked for outlasts a later registration."""
         for entry in self._entries.values():
-            if member.HasField("profile") and entry.member.HasField("profile"):
+            loaded = member.HasField("profile") and entry.member.HasField("profile")
+            if loaded and member.generation == entry.member.generation:
                 _check_compatible(member, entry.member)
         entry = self._entries.setdefault(member.id, _Entry(member, now))
-        if (entry.member.node, entry.member.pids) != (member.node, member.pids):
+        # A worker is listed before it has processes, while it fetches its model.
+        if entry.member.node != member.node or (entry.member.pids and entry.member.pids != member.pids):
             raise SetupError(f"{member.id} cannot join: a worker on {entry.member.node} has the same id")
         if entry.member.state == "draining":
             member.state = "draining"
+        if (entry.member.state, member.state) == ("starting", "ready"):
+            self.start_failures.pop(member.role, None)
+            self.on_started(member)
         entry.member, entry.heard_at = member, now
         return member.state
 
@@ -58,7 +67,10 @@ class Registry:
     def deregister(self, request: DeregisterRequest) -> None:
         if request.failure:
             self._failures.append(request)
-        self._entries.pop(request.id, None)
+        entry = self._entries.pop(request.id, None)
+        if request.failure and entry and entry.member.state == "starting":
+            self.start_failures[entry.member.role] = request.failure
+            self.on_failed_start(entry.member, request.failure)
 
     def expire(self, now: float) -> None:
         for member_id, entry in list(self._entries.items()):

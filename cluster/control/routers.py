@@ -10,7 +10,7 @@ from grpc.aio import ServicerContext as Context
 
 from cluster.control.aggregation import CounterAggregator, series_key
 from cluster.timeouts import ROUTER_SILENCE_S, SETTLING_S
-from protos.routers_pb2 import PendingRequests, RouterReply, RouterReport, RouterState
+from protos.routers_pb2 import PendingRequests, RouterModels, RouterReply, RouterReport, RouterState
 from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_server
 
 RETIRE_AFTER_S = 3600.0
@@ -38,6 +38,9 @@ class RouterRegistry(RoutersServicer):
                 sums[role].requests += pending.requests
                 sums[role].prompt_tokens += pending.prompt_tokens
         return sums
+
+    def models(self) -> list[RouterModels]:
+        return [router.models for router in self._live_routers()]
 
     def count_worker(self, worker_id: str, role: str, counters: Mapping[str, float]) -> None:
         self._heard_at[worker_id] = self._clock()

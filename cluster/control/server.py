@@ -1,14 +1,17 @@
-"""The control plane's gRPC service, around a `Registry` and an `Autoscaler`.
+"""The control plane's gRPC service, around a `Registry`, an `Autoscaler` and `Rollouts`.
 
-Everything runs on one event loop. One task sweeps out dead members, and another scales the pools.
+Everything runs on one event loop. One task sweeps out dead members, and another scales the pools and moves
+rollouts on. Whatever waits on the orchestrator or on a model's files has a task of its own.
 """
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,8 +21,11 @@ from grpc.aio import ServicerContext as Context
 from cluster import rpc
 from cluster.autoscaling.autoscaler import Autoscaler
 from cluster.control.registry import Registry
+from cluster.control.rollout_runner import RolloutRunner
+from cluster.control.rollouts import Rollouts
 from cluster.control.routers import RouterRegistry
-from cluster.errors import InvalidRequest, NotFound, SetupError
+from cluster.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from cluster.tasks import repeat
 from cluster.timeouts import HEARTBEAT_S, PLACING_S, SETTLING_S, SWEEP_S
 from protos import control_pb2 as pb
 from protos import control_pb2_grpc
@@ -27,6 +33,8 @@ from protos.admin_pb2 import (
     DrainRequest,
     DrainResponse,
     PoolStatus,
+    RolloutRequest,
+    RolloutStatus,
     ScaleRequest,
     ScalingDecision,
     StatusRequest,
@@ -50,11 +58,18 @@ class Orchestrator(Protocol):
     async def why_unplaced(self, role: str) -> str:
         """Says why a worker of the pool has no place. Returns "" if the workers are merely slow to start."""
 
+    async def lacks_room(self, role: str) -> bool:
+        """Whether a worker of the pool waits for resources that no node has free."""
+
+    async def check_model(self, settings_json: str) -> pb.ModelGeneration:
+        """Pins a rollout's model. Raises `SetupError` if workers could not load it."""
+
 
 @dataclass(frozen=True)
 class Scaling:
     autoscaler: Autoscaler
     orchestrator: Orchestrator
+    rollouts: Rollouts | None = None
 
 
 class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
@@ -63,6 +78,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
     address: str
 
     def __init__(self, scaling: Scaling | None = None) -> None:
+        self._id = secrets.token_hex(6)
         self._registry = Registry()
         self._scaling = scaling
         self._applied = pb.ScalingRecord()
@@ -75,6 +91,15 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self._awake_s = 0.0
         self._short_since: dict[str, float] = {}
         self.routers = RouterRegistry(clock=lambda: self._awake_s)
+        self._runner = None
+        if scaling and scaling.rollouts:
+            self._runner = RolloutRunner(
+                scaling.rollouts,
+                self._registry,
+                self.routers,
+                scaling.autoscaler.targets,
+                lambda: self._awake_s,
+            )
 
     async def start(self, host: str) -> None:
         control_pb2_grpc.add_ControlPlaneServicer_to_server(self, self._server)
@@ -86,7 +111,10 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         if self._scaling:
             self._scaling.autoscaler.on_decision = self._count_decision
             jobs += [self._scale, self._explain_shortfalls]
-        self._tasks = [asyncio.create_task(_repeat(job)) for job in jobs]
+        if self._scaling and self._runner:
+            await self._apply(self._scaling)  # The next control plane must not pin the model again.
+            jobs += [self._check_model, self._look_for_room]
+        self._tasks = [asyncio.create_task(repeat(job, SWEEP_S, log)) for job in jobs]
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -125,7 +153,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         return pb.DeregisterResponse()
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Membership]:
-        await asyncio.sleep(self._settled_at - time.monotonic())
+        await self._settled()
         while True:
             changed = self._changed
             yield self._membership
@@ -150,13 +178,55 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         await self._apply(self._scaling)
         return next(pool for pool in self._scaling.autoscaler.pools() if pool.role == request.role)
 
+    async def Assign(self, member: pb.Member, context: Context) -> pb.Assignment:
+        if self._runner is None:
+            return pb.Assignment(serving=True)
+        if self._runner.rollouts.status.number:  # The choice depends on the other workers and the routers.
+            await self._settled()
+        try:
+            assignment = self._runner.assign(member)
+        except (SetupError, Unavailable) as error:
+            codes = grpc.StatusCode
+            code = codes.UNAVAILABLE if isinstance(error, Unavailable) else codes.FAILED_PRECONDITION
+            await context.abort(code, str(error))
+            raise
+        self._publish()
+        return assignment
+
+    async def Rollout(self, request: RolloutRequest, context: Context) -> RolloutStatus:
+        try:
+            if not (self._scaling and self._runner):
+                raise InvalidRequest("nothing starts this cluster's workers, so it cannot roll out a model")
+            self._runner.rollouts.request(request)
+        except InvalidRequest as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            raise
+        status = copy(self._runner.rollouts.status)
+        await self._apply(self._scaling)
+        return status
+
+    async def Declare(self, request: pb.DeclareRequest, context: Context) -> pb.DeclareResponse:
+        if self._scaling and self._runner:
+            self._runner.rollouts.declare(request.settings_json)
+            await self._apply(self._scaling)
+        return pb.DeclareResponse()
+
     async def Status(self, request: StatusRequest, context: Context) -> pb.Snapshot:
         await asyncio.gather(*(self._inspect(m) for m in self._membership.members if m.address))
         snapshot = self._registry.snapshot()
-        if self._scaling:
-            snapshot.pools.extend(self._scaling.autoscaler.pools())
-            snapshot.decisions.extend(self._scaling.autoscaler.decisions)
+        self._add_scaling(snapshot, with_demand=True)
         return snapshot
+
+    def _add_scaling(self, view: pb.Membership | pb.Snapshot, *, with_demand: bool) -> None:
+        if self._scaling:
+            view.pools.extend(self._scaling.autoscaler.pools(with_demand=with_demand))
+            view.decisions.extend(self._scaling.autoscaler.decisions)
+        ready = Counter(member.role for member in view.members if member.state == "ready")
+        for pool in view.pools:
+            if ready[pool.role] < pool.target_workers:
+                pool.start_failure = self._registry.start_failures.get(pool.role, "")
+        if self._runner:
+            view.generations.CopyFrom(self._runner.rollouts.generations)
 
     async def _inspect(self, member: pb.Member) -> None:
         if member.id not in self._channels:
@@ -169,9 +239,8 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     def _publish(self) -> None:
         membership = self._registry.membership()
-        if self._scaling:
-            membership.pools.extend(self._scaling.autoscaler.pools(with_demand=False))
-            membership.decisions.extend(self._scaling.autoscaler.decisions)
+        membership.control_plane_id = self._id
+        self._add_scaling(membership, with_demand=False)
         if membership != self._membership:
             self._membership = membership
             self._changed.set()
@@ -206,14 +275,31 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def _scale(self) -> None:
         assert self._scaling
-        await asyncio.sleep(self._settled_at - time.monotonic())
+        await self._settled()
         self._scaling.autoscaler.observe(self._registry.worker_loads(), self.routers.pending_by_role())
+        if self._runner:
+            self._runner.step()
         await self._apply(self._scaling)
+
+    async def _settled(self) -> None:
+        await asyncio.sleep(self._settled_at - time.monotonic())
+
+    async def _check_model(self) -> None:
+        assert self._scaling and self._runner
+        await self._settled()
+        await self._runner.check(self._scaling.orchestrator.check_model)
+
+    async def _look_for_room(self) -> None:
+        assert self._scaling and self._runner
+        await self._runner.look_for_room(self._scaling.orchestrator.lacks_room)
 
     async def _apply(self, scaling: Scaling) -> None:
         self._publish()
         async with self._applying:
-            if (record := scaling.autoscaler.record()) != self._applied:
+            record = scaling.autoscaler.record()
+            if scaling.rollouts:
+                record.rollouts.CopyFrom(scaling.rollouts.record)
+            if record != self._applied:
                 await scaling.orchestrator.apply(record)
                 self._applied = record
 
@@ -237,12 +323,3 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
                 autoscaler.set_unplaced(pool.role, missing if reason else 0, reason)
             elif missing < pool.unplaced_workers:
                 autoscaler.set_unplaced(pool.role, missing, pool.unplaced_reason)
-
-
-async def _repeat(job: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(SWEEP_S)
-        try:
-            await job()
-        except Exception:
-            log.exception("%s failed, and will be tried again", job.__name__)

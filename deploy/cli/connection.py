@@ -16,7 +16,7 @@ import grpc
 from cluster import rpc
 from cluster.config.settings import is_valid_api_key
 from cluster.errors import BatonError, InvalidRequest
-from protos.admin_pb2 import DrainRequest, ScaleRequest, StatusRequest
+from protos.admin_pb2 import DrainRequest, RolloutRequest, ScaleRequest, StatusRequest
 from protos.admin_pb2_grpc import AdminStub
 from protos.inference_pb2 import GenerateRequest, GenerateResponse
 from protos.inference_pb2_grpc import InferenceStub
@@ -93,6 +93,11 @@ class GrpcClient:
         with self._plain_errors():
             scale, request = AdminStub(self._channel).Scale, ScaleRequest(role=role, size=size)
             return as_json(scale(request, timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers))
+
+    def rollout(self, model: str, revision: str) -> dict:
+        with self._plain_errors():
+            begin, request = AdminStub(self._channel).Rollout, RolloutRequest(model=model, revision=revision)
+            return as_json(begin(request, timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers))
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from cluster.errors import BatonError
-from deploy.cli import admin, batch, client, fit, load, plan, serve, simulate, soak
+from deploy.cli import admin, batch, client, fit, load, plan, rollout, serve, simulate, soak
 from deploy.cli.vllm_arguments import AcceptsVllmArguments
 from loadgen.errors import LoadError
 
@@ -33,6 +33,7 @@ app.command()(client.chat)
 app.command()(admin.status)
 app.command()(admin.drain)
 app.command()(admin.scale)
+app.command()(rollout.rollout)
 app.command()(fit.fit)
 app.command()(batch.batch)
 app.command()(load.load)

@@ -8,10 +8,13 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from cluster.control.rollouts import describe
 from deploy.cli.client import printable
+from protos.admin_pb2 import RolloutStatus
 
 DECISIONS_SHOWN = 5
 TREND_LENGTH = 60
+WEIGHTS_SHOWN = 7
 _BARS = "·▁▂▃▄▅▆▇█"
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "magenta"}
 
@@ -39,6 +42,7 @@ def render_status(cluster: dict, trends: Trends | None = None) -> RenderableType
     pools = {pool["role"]: pool for pool in cluster.get("pools", [])}
     by_role = _workers_by_role(cluster)
     parts: list[RenderableType] = [_text(cluster["model"], "bold")]
+    parts += _rollout_lines(cluster.get("rollout") or {})
     for role, workers in by_role.items():
         parts.append(_text(_load_line(role, workers)))
         parts += _scaling_lines(pools[role]) if role in pools else []
@@ -87,14 +91,27 @@ def _scaling_lines(pool: dict) -> list[Text]:
     lines = [_text(f"  {size_of(pool)}, demand for {pool['demand']:.1f} workers", "dim")]
     if count := pool["unplaced_workers"]:
         lines.append(_text(f"  {count} cannot be placed: {pool['unplaced_reason']}", "yellow"))
+    if failure := pool.get("start_failure"):
+        lines.append(_text(f"  workers fail to start: {failure}", "red"))
     return lines
+
+
+def rollout_line(rollout: dict) -> str:
+    return describe(RolloutStatus(model=rollout["model"], state=rollout["state"], detail=rollout["detail"]))
+
+
+def _rollout_lines(rollout: dict) -> list[Text]:
+    if rollout.get("state", "") in ("", "done"):
+        return []
+    return [_text(rollout_line(rollout), "red" if rollout["state"] == "failed" else "cyan")]
 
 
 def _worker_table(workers: list[dict]) -> Table:
     cached = ["cached"] if any(worker.get("kv_pages_cached") for worker in workers) else []
     channels = ["channels"] if any(worker.get("kv_channels") for worker in workers) else []
+    weights = ["weights"] if any(worker.get("weights") for worker in workers) else []
     table = _table(
-        *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device")),
+        *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device", *weights)),
         *(
             Column(name, justify="right", overflow="fold")
             for name in ("tp", "waiting", "running", "KV pages", *cached, *channels)
@@ -104,7 +121,9 @@ def _worker_table(workers: list[dict]) -> Table:
         table.add_row(
             _text(worker["id"]),
             _text(worker["state"], _STATE_STYLES.get(worker["state"], "")),
-            *(_text(worker[key]) for key in ("node", "device", "tp", "waiting", "running")),
+            *(_text(worker[key]) for key in ("node", "device")),
+            *(_text(worker["weights"][:WEIGHTS_SHOWN]) for _ in weights),
+            *(_text(worker[key]) for key in ("tp", "waiting", "running")),
             f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
             *(_text(worker["kv_pages_cached"]) for _ in cached),
             *(_text(_transports(worker["kv_channels"])) for _ in channels),

@@ -16,26 +16,28 @@ from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import SetupError, Unavailable
 from cluster.rpc import TOKEN_VARIABLE
-from cluster.timeouts import SHUTDOWN_GRACE_S
 from deploy import app
 from deploy.local.announcer import Announcer
 from deploy.local.signals import stop_signals
-from deploy.ray import private
+from deploy.ray import private, scaling
 from deploy.ray.devices import Devices, choose_devices, with_default_pools
 from deploy.ray.interfaces import EVERY_INTERFACE
 from deploy.ray.replicas.node import control_client, share_cluster_token
 
 APP_NAME = "baton"
 STARTING_POLL_S = 0.25
+SHUTDOWN_MARGIN_S = 20.0
 
 
-def serve_on_own_ray(settings: Settings, devices: Devices, announcer: Announcer, logs: Path) -> None:
+def serve_on_own_ray(
+    settings: Settings, devices: Devices, announcer: Announcer, logs: Path, *, keeps_name: bool
+) -> None:
     """Removes nothing afterwards, because the caller then ends Ray and every replica with it."""
-    _deploy(settings, devices)
+    _deploy(settings, devices, keeps_name)
     asyncio.run(_supervise(settings, announcer, logs))
 
 
-def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) -> None:
+def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path, *, keeps_name: bool) -> None:
     """Removes the application afterwards, and stops Serve too if only Baton was using it."""
     serve_was_running = private.serve_is_running()
     if APP_NAME in serve.status().applications:
@@ -49,22 +51,30 @@ def serve_on_shared_ray(settings: Settings, announcer: Announcer, logs: Path) ->
     announcer.devices(settings, devices, gpus=int(ray.cluster_resources().get("GPU", 0)))
     announcer.say(f"Deploying {settings.model_name}. A node that lacks it fetches it first.")
     try:
-        _deploy(settings, devices)
+        _deploy(settings, devices, keeps_name)
         asyncio.run(_supervise(settings, announcer, logs))
     finally:
         # Serve's controller finishes either call even if this process is interrupted.
         if serve_was_running or serve.status().applications.keys() - {APP_NAME}:
-            serve.delete(APP_NAME)
+            with suppress(TimeoutError):  # It waits for a minute, and --shutdown-grace may be longer.
+                serve.delete(APP_NAME)
         else:
             serve.shutdown()
 
 
-def _deploy(settings: Settings, devices: Devices) -> None:
+def _deploy(settings: Settings, devices: Devices, keeps_name: bool) -> None:
     """The application has no route prefix, so it takes no traffic from other applications on the cluster."""
     share_cluster_token(APP_NAME, replace=bool(os.environ.get(TOKEN_VARIABLE)))
     quiet = LoggingConfig(enable_access_log=False)
     serve.start(proxy_location="Disabled", logging_config=quiet)
-    application = app.application(settings, devices, listen=True, router_node=private.this_node())
+    application = app.application(
+        settings,
+        devices,
+        scaling.new_launch(),
+        listen=True,
+        keeps_name=keeps_name,
+        router_node=private.this_node(),
+    )
     private.run_without_waiting(application, APP_NAME, quiet)
 
 
@@ -76,17 +86,17 @@ async def _supervise(settings: Settings, announcer: Announcer, logs: Path) -> No
     control = control_client(serve.get_deployment_handle(app.CONTROL_PLANE, APP_NAME))
     await _until_signal(_run(settings, control, announcer, logs), signals)
     if settings.ray_address:
-        announcer.leaving(SHUTDOWN_GRACE_S)
+        announcer.leaving(settings.shutdown_grace_s)
     elif announcer.is_ready:
-        await _until_signal(_let_requests_finish(control, announcer), signals)
+        await _until_signal(_let_requests_finish(settings.shutdown_grace_s, control, announcer), signals)
 
 
-async def _let_requests_finish(control: ControlClient, announcer: Announcer) -> None:
+async def _let_requests_finish(grace_s: float, control: ControlClient, announcer: Announcer) -> None:
     with suppress(Unavailable):
         if not any(load.waiting or load.running for load in (await control.status()).loads.values()):
             return  # Serve's orderly shutdown takes seconds, and no request needs it.
-    announcer.stopping(SHUTDOWN_GRACE_S)
-    await serve.shutdown_async()
+    announcer.stopping(grace_s)
+    await private.shut_serve_down(grace_s + SHUTDOWN_MARGIN_S)
 
 
 async def _until_signal(work: Coroutine[None, None, None], signals: asyncio.Queue[None]) -> None:

@@ -30,8 +30,9 @@ def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, 
     check_model(settings, in_host_memory=not devices.cuda)
     if settings.tokenizer:
         settings = replace(settings, tokenizer=str(fetch_tokenizer(settings.tokenizer).resolve()))
-    folder = fetch_model(settings.model, weights=True).resolve()
-    return replace(settings, model=str(folder), served_model_name=settings.model_name), devices, gpus
+    folder = fetch_model(settings.model, weights=True, revision=settings.revision).resolve()
+    settings = replace(settings, model=str(folder), revision=None, served_model_name=settings.model_name)
+    return settings, devices, gpus
 
 
 def prepare_to_join(settings: Settings, ray_address: str) -> Settings:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray.serve import Application
+    from ray.serve import Application, Deployment
     from ray.serve.schema import LoggingConfig, ServeInstanceDetails
 
 # Even with usage statistics off, Ray asks cloud metadata addresses what machine it is on, unless it finds
@@ -152,6 +152,39 @@ def run_without_waiting(application: "Application", name: str, logging_config: "
 
     target = RunTarget(application, name, route_prefix=None, logging_config=logging_config)
     run_many([target], wait_for_applications_running=False)
+
+
+async def shut_serve_down(timeout_s: float) -> None:
+    """`serve.shutdown_async` would stop waiting after 30 s, whatever the replicas' grace period."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client()
+    assert client
+    await client.shutdown_async(timeout_s)
+
+
+def pin_version(deployment: "Deployment", version: str) -> None:
+    """Makes Serve restart the deployment's replicas only when `version` or their actor options change.
+
+    Serve would give it a hash of the config's `args` as its version, and so restart every replica for a new
+    model. It has no setting for this, so the deployment's config is made to ignore that assignment.
+    """
+    config = deployment._deployment_config
+
+    class Pinned(type(config)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, version if name == "version" else value)
+
+    object.__setattr__(config, "__class__", Pinned)
+
+
+def deployed_at_ms(app_name: str, deployment_name: str) -> int:
+    """When the deployment was created. Deploying over it keeps this time, and deleting it does not."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client()
+    assert client
+    return client.get_deployment_info(deployment_name, app_name)[0].start_time_ms
 
 
 def bind_replica_port_to(address: str) -> None:

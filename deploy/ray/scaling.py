@@ -3,21 +3,29 @@
 Serve's controller asks each deployment's policy for a size on every turn of its loop. The policy cannot wait
 on a call there, and it cannot see the requests that routers hold. So the control plane decides, and writes
 each pool's target to Ray's key-value store, where the policy reads it. The store also keeps the pools' bounds
-while the control plane restarts, and the pools keep their sizes meanwhile.
+and the generations while the control plane restarts, and the pools keep their sizes meanwhile.
 """
 
 import asyncio
+import hashlib
 import secrets
+from collections.abc import Callable
 
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 from ray.serve.schema import DeploymentDetails
 
+from cluster.autoscaling.autoscaler import replicas_in
 from cluster.config.declaration import MAX_POOL_SIZE
 from cluster.config.settings import Role, Settings
+from cluster.model.pinning import model_settings, pin, with_model_settings
 from cluster.timeouts import LEAVING_GRACE_S
+from deploy.model_check import check_model
 from deploy.ray import private
-from protos.control_pb2 import ScalingRecord
+from deploy.ray.devices import Devices
+from protos.control_pb2 import ModelGeneration, ScalingRecord
+
+KEY_STRETCHING = 100_000
 
 _store = private.KeyValueStore("baton")
 _read_target = _store.get  # Unlike `_store`, this can be unpickled without Baton. See `FollowControlPlane`.
@@ -26,6 +34,18 @@ _read_target = _store.get  # Unlike `_store`, this can be unpickled without Bato
 def new_launch() -> str:
     """An id for one build of the application, so that it ignores the keys that an earlier build left."""
     return secrets.token_hex(8)
+
+
+def launch_of(settings: Settings, devices: Devices, listen: bool) -> str:
+    """An id that stays the same for as long as a rollout can apply all that has changed."""
+    rest = with_model_settings(settings, model_settings(Settings()))
+    # The id is stored and logged, so it must not be a quick way to test guesses of an API key.
+    text = f"{rest.to_json()} {devices} {listen}".encode()
+    return hashlib.pbkdf2_hmac("sha256", text, b"baton", KEY_STRETCHING).hex()[:16]
+
+
+def leaving_grace_s(settings: Settings) -> float:
+    return max(LEAVING_GRACE_S, settings.shutdown_grace_s)
 
 
 def pool_options(role: Role, settings: Settings, launch: str) -> dict[str, object]:
@@ -42,7 +62,7 @@ def pool_options(role: Role, settings: Settings, launch: str) -> dict[str, objec
                 policy_function=FollowControlPlane, policy_kwargs={"launch": launch, "initial": least}
             ),
         ),
-        "graceful_shutdown_timeout_s": LEAVING_GRACE_S + 2,
+        "graceful_shutdown_timeout_s": leaving_grace_s(settings) + 2,
     }
 
 
@@ -64,28 +84,43 @@ class FollowControlPlane:
 class ServeOrchestrator:
     """The control plane's side: it stores the targets, and asks Serve why a worker has not started."""
 
-    def __init__(self, launch: str) -> None:
-        self._app, self._launch = serve.get_replica_context().app_name, launch
+    def __init__(self, settings: Settings, launch: str) -> None:
+        context = serve.get_replica_context()
+        self._settings, self._launch = settings, launch
+        self._app, self._deployment = context.app_name, context.deployment
 
     def recall(self) -> ScalingRecord:
         """Returns the record that an earlier control plane of this launch stored, and deletes older keys."""
+        # An application that is deleted and deployed again may have the same launch, but starts afresh.
+        deployed_at = str(private.deployed_at_ms(self._app, self._deployment)).encode()
+        is_fresh = _store.get(self._key("deployed")) != deployed_at
         for key in _store.keys_with_prefix(f"{self._app}\n"):
-            if not key.startswith(self._key("").encode()):
+            if is_fresh or not key.startswith(self._key("").encode()):
                 _store.delete(key)
+        _store.put(self._key("deployed"), deployed_at)
         stored = _store.get(self._key("record"))
         return ScalingRecord.FromString(stored or b"")
 
     async def apply(self, record: ScalingRecord) -> None:
-        values = {pool.role: str(pool.target_workers).encode() for pool in record.pools}
+        values = {role: str(count).encode() for role, count in replicas_in(record).items()}
         for name, value in {"record": record.SerializeToString(), **values}.items():
             await asyncio.to_thread(_store.put, self._key(name), value)
 
     async def why_unplaced(self, role: str) -> str:
-        return await asyncio.to_thread(self._why_unplaced, role)
+        return await asyncio.to_thread(self._ask, role, explain)
 
-    def _why_unplaced(self, role: str) -> str:
+    async def lacks_room(self, role: str) -> bool:
+        return bool(await asyncio.to_thread(self._ask, role, _shortage))
+
+    async def check_model(self, settings_json: str) -> ModelGeneration:
+        settings = with_model_settings(self._settings, settings_json)
+        generation = await asyncio.to_thread(pin, settings)
+        await asyncio.to_thread(check_model, settings, in_host_memory=False)
+        return generation
+
+    def _ask(self, role: str, question: Callable[[DeploymentDetails, list[dict[str, float]]], str]) -> str:
         pool = private.serve_details().applications[self._app].deployments.get(role)
-        return explain(pool, private.free_resources_by_node()) if pool else ""
+        return question(pool, private.free_resources_by_node()) if pool else ""
 
     def _key(self, name: str) -> str:
         return _key(self._app, self._launch, name)
@@ -93,19 +128,30 @@ class ServeOrchestrator:
 
 def explain(pool: DeploymentDetails, free_by_node: list[dict[str, float]]) -> str:
     """Why Serve has not started all of a pool's replicas, or "" if they only need more time."""
-    needs = {name: amount for name, amount in pool.required_resources.items() if amount}
-    unscheduled = any(replica.state == "STARTING" and not replica.node_id for replica in pool.replicas)
-    if unscheduled and not any(all(free.get(n, 0) >= needs[n] for n in needs) for free in free_by_node):
-        wanted = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())
-        most = " and ".join(
-            f"{max((free.get(name, 0) for free in free_by_node), default=0):g} {name}" for name in needs
-        )
-        return f"a worker needs {wanted} on one node, and the most free on any node is {most}"
-    if unscheduled and private.SLOW_SCHEDULING_MESSAGE in pool.message:
+    if shortage := _shortage(pool, free_by_node):
+        return shortage
+    if _has_unscheduled(pool) and private.SLOW_SCHEDULING_MESSAGE in pool.message:
         return "Ray has yet to start its process; `ray status` may say why"
     if pool.message and (pool.status == "DEPLOY_FAILED" or private.FAILED_START_MESSAGE in pool.message):
         return pool.message.strip().splitlines()[-1][:300]
     return ""
+
+
+def _shortage(pool: DeploymentDetails, free_by_node: list[dict[str, float]]) -> str:
+    needs = {name: amount for name, amount in pool.required_resources.items() if amount}
+    if not _has_unscheduled(pool) or any(
+        all(free.get(n, 0) >= needs[n] for n in needs) for free in free_by_node
+    ):
+        return ""
+    wanted = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())
+    most = " and ".join(
+        f"{max((free.get(name, 0) for free in free_by_node), default=0):g} {name}" for name in needs
+    )
+    return f"a worker needs {wanted} on one node, and the most free on any node is {most}"
+
+
+def _has_unscheduled(pool: DeploymentDetails) -> bool:
+    return any(replica.state == "STARTING" and not replica.node_id for replica in pool.replicas)
 
 
 def _key(app: str | None, launch: str, name: str) -> str:

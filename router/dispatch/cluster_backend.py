@@ -81,8 +81,7 @@ class ClusterBackend:
         return state
 
     def _set_unstarted_elsewhere(self, unstarted: int) -> None:
-        for dispatcher in self._dispatchers:
-            dispatcher.unstarted_elsewhere = unstarted
+        self._dispatchers.set_unstarted_elsewhere(unstarted)
 
     async def _watch(self) -> None:
         await self._control.watch(self._update)

@@ -13,6 +13,7 @@ class Dispatchers:
     def __init__(self, new_dispatcher: Callable[[], Dispatcher]) -> None:
         self._new_dispatcher = new_dispatcher
         self._by_generation: dict[str, Dispatcher] = {}
+        self._unstarted_elsewhere = 0
 
     def __iter__(self) -> Iterator[Dispatcher]:
         return iter(self._by_generation.values())
@@ -20,7 +21,13 @@ class Dispatchers:
     def __getitem__(self, generation: str) -> Dispatcher:
         if generation not in self._by_generation:
             self._by_generation[generation] = self._new_dispatcher()
+            self._by_generation[generation].unstarted_elsewhere = self._unstarted_elsewhere
         return self._by_generation[generation]
+
+    def set_unstarted_elsewhere(self, unstarted: int) -> None:
+        self._unstarted_elsewhere = unstarted
+        for dispatcher in self:
+            dispatcher.unstarted_elsewhere = unstarted
 
     def in_use(self) -> set[str]:
         return {generation for generation, each in self._by_generation.items() if each.has_requests}

@@ -75,6 +75,11 @@ class Declared(Client):
         application = {"import_path": "deploy.app:build", "args": self._arguments, "deployments": deployments}
         self._call("deploy", {"applications": [application | {"route_prefix": None}]})
 
+    def change(self, sizes=None, **arguments):
+        """Deploys the config again, with these of its `args` changed."""
+        self._arguments |= arguments
+        self.deploy(**sizes or {})
+
     def fix_sizes(self, **sizes):
         """Returns once each pool has that many workers, all ready."""
         self.deploy(**sizes)

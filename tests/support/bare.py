@@ -28,10 +28,11 @@ class Bare(Client):
     """Takes the keywords of `Settings`, with float32 as the default. Pools start at their minimum.
 
     It is itself a client of the first router, and `routers` has a client for each. `time_scale` is the
-    cluster's BATON_TIME_SCALE.
+    cluster's BATON_TIME_SCALE. With `places`, the control plane starts the workers, at most that many at
+    once, and can roll out a model.
     """
 
-    def __init__(self, model=DEFAULT_MODEL, *, time_scale=0.25, **settings):
+    def __init__(self, model=DEFAULT_MODEL, *, time_scale=0.25, places=None, **settings):
         self.settings = Settings(model=str(model), **{"dtype": "float32", "device": "cpu"} | settings)
         self.routers = []
         rpc.cluster_token()  # The host inherits it, so a test may call internal ports.
@@ -43,7 +44,7 @@ class Bare(Client):
             environment = os.environ | {TIME_SCALE_VARIABLE: str(time_scale), "OMP_NUM_THREADS": "1"}
             fd = theirs.fileno()
             self.process = _fork_server().start(HOST_MODULE, [str(fd)], environment, [fd], self._log.fileno())
-        self._host.send(self.settings)
+        self._host.send((self.settings, places))
 
     def __enter__(self):
         try:

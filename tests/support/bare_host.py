@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from multiprocessing.connection import Connection
@@ -21,13 +22,17 @@ from transformers import AutoConfig, AutoTokenizer, LlamaConfig, PreTrainedToken
 import router.models
 import router.service
 import workers.engine.assembly  # noqa: F401
+from cluster.autoscaling.autoscaler import Autoscaler
 from cluster.control.client import ControlClient
-from cluster.control.server import ControlPlane
+from cluster.control.rollouts import Rollouts, first_record
+from cluster.control.server import ControlPlane, Scaling
 from cluster.errors import SetupError, Unavailable
 from cluster.model.hub import fetch_model
+from cluster.model.pinning import model_settings, pin
 from router.api.listeners import Listeners
 from router.dispatch.cluster_backend import ClusterBackend
 from router.inputs.model_export import describe_model
+from tests.support.bare_orchestrator import BareOrchestrator
 from tests.support.fork_server import ForkServer
 from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
@@ -38,25 +43,28 @@ HOST = "127.0.0.1"
 class Host:
     """`Bare` calls the public methods by name."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, places):
         folder = fetch_model(settings.model, weights=True)
         self._settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
         self._plane = None
         self._routers = {}
         self._supervisors = {}
         self._keepers = {}
+        self._orchestrator = places and BareOrchestrator(
+            self._settings, Placement(HOST, ["cpu"], sharers=places), self._control, places
+        )
 
     async def start(self):
         await self.start_control_plane()
         roles = [role for role, bounds in self._settings.bounds.items() for _ in range(bounds.least)]
         _, *ports = await asyncio.gather(
-            asyncio.gather(*(self.add_worker(role) for role in roles)),
+            self._listed(len(roles)) if self._orchestrator else asyncio.gather(*map(self.add_worker, roles)),
             *(self.start_router() for _ in range(self._settings.routers)),
         )
         return ports
 
     async def start_control_plane(self):
-        plane = ControlPlane()
+        plane = ControlPlane(self._scaling() if self._orchestrator else None)
         await plane.start(HOST)
         self._plane = plane
 
@@ -66,8 +74,11 @@ class Host:
 
     async def start_router(self, http_port=0, grpc_port=0):
         settings = self._settings
-        backend = ClusterBackend(self._control(), settings)
-        service = router.service.build_service(backend, settings)
+        models = router.models.ServedModels(settings) if self._orchestrator else None
+        backend = ClusterBackend(self._control(), settings, models)
+        if models:
+            await models.started()
+        service = router.service.build_service(backend, settings, models)
         listeners = await Listeners.start(service, HOST, http_port, grpc_port)
         self._routers[listeners.http_port] = backend, listeners
         return listeners.http_port, listeners.grpc_port
@@ -88,6 +99,18 @@ class Host:
         supervisor = self._supervisors.pop(worker_id)
         self._keepers.pop(supervisor).cancel()
         await supervisor.stop(grace_s)
+
+    def _scaling(self):
+        settings, record = self._settings, deepcopy(self._orchestrator.record)
+        if not record.HasField("rollouts"):
+            record.rollouts.CopyFrom(first_record(pin(settings), model_settings(settings), keeps_name=False))
+        autoscaler = Autoscaler(settings, on_gpu=False, record=record)
+        return Scaling(autoscaler, self._orchestrator, Rollouts(settings, record.rollouts))
+
+    async def _listed(self, count):
+        control = self._control()
+        while sum(member.state == "ready" for member in (await control.status()).members) < count:
+            await asyncio.sleep(0.05)
 
     def _supervise(self, role, settings):
         placement = Placement(HOST, ["cpu"] * settings.tp_of(role), sharers=sum(settings.worker_tps))
@@ -131,7 +154,7 @@ def export_here(folder, tokenizer=None):
 
 
 async def serve_calls(connection):
-    host = Host(connection.recv())
+    host = Host(*connection.recv())
     while True:
         try:
             name, arguments, keywords = await asyncio.to_thread(connection.recv)

@@ -1,4 +1,4 @@
-"""Tells a worker who is in the other pool, so that it connects to them ahead of any request."""
+"""Tells a worker who is in its generation's other pool, so that it connects to them ahead of any request."""
 
 import asyncio
 import logging
@@ -71,7 +71,7 @@ class PeerList:
                     await self._changed.wait()
 
     def _update(self, membership: Membership) -> None:
-        loaded = [member for member in membership.members if member.address]
+        loaded = [m for m in membership.members if m.address and m.generation == self._member.generation]
         if pool := _OTHER_POOL.get(self._member.role):
             self._peers = PeersRequest(addresses={m.id: m.address for m in loaded if m.role == pool})
             self._changed.set()

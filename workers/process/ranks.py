@@ -39,11 +39,15 @@ class Placement:
     sharers: int  # ranks of any worker that share one of those devices
 
 
+def new_worker_id(role: str) -> str:
+    return f"{role}-{secrets.token_hex(6)}"
+
+
 class RankProcesses:
     """`settings.model` must be a folder."""
 
-    def __init__(self, role: str, settings: Settings, placement: Placement) -> None:
-        self.worker_id = f"{role}-{secrets.token_hex(6)}"
+    def __init__(self, role: str, settings: Settings, placement: Placement, worker_id: str = "") -> None:
+        self.worker_id = worker_id or new_worker_id(role)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[Connection] = []
         order_sockets, transfer_sockets = (_sockets_to_rank_0(len(placement.devices)) for _ in range(2))

@@ -30,14 +30,30 @@ IDLE_READINGS_TO_LEAVE = 2
 
 
 class Supervisor:
-    """Runs one worker from start to end. Once `ended` is set, its processes are gone."""
+    """Runs one worker from start to end. Once `ended` is set, its processes are gone.
 
-    def __init__(self, role: str, settings: Settings, placement: Placement, control: ControlClient) -> None:
+    `assigned` has its id and generation, if the control plane has already listed it.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        settings: Settings,
+        placement: Placement,
+        control: ControlClient,
+        assigned: Member | None = None,
+    ) -> None:
+        assigned = assigned or Member()
         self._control = control
-        self._ranks = RankProcesses(role, settings, placement)
+        self._ranks = RankProcesses(role, settings, placement, assigned.id)
         self._timeouts = watchdog.ON_CPU if placement.devices[0] == "cpu" else watchdog.ON_GPU
         self.member = Member(
-            id=self._ranks.worker_id, role=role, state="starting", node=placement.host, pids=self._ranks.pids
+            id=self._ranks.worker_id,
+            role=role,
+            state="starting",
+            node=placement.host,
+            pids=self._ranks.pids,
+            generation=assigned.generation,
         )
         self.ended = asyncio.Event()
         self.failure = ""
@@ -127,6 +143,7 @@ class Supervisor:
                 await asyncio.sleep(HEARTBEAT_S)
 
     async def _keep_listed(self) -> None:
+        await self._register()
         while True:
             self._fresh_load.clear()
             with suppress(Unavailable):  # Routers go on with their last view meanwhile.

@@ -75,7 +75,8 @@ class RouterReplica:
         """
         while "model_settings" in user_config:
             with suppress(Unavailable):
-                return await self._control.declare(user_config["model_settings"])
+                await self._control.declare(user_config["model_settings"])
+                return
             await asyncio.sleep(RETRY_S)
 
     def __serve_build_asgi_app__(self) -> Starlette:
