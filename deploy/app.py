@@ -101,7 +101,6 @@ def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serv
             "num_gpus": devices.gpus_for(tp),
             **({"runtime_env": {"env_vars": private.ALL_GPUS_VISIBLE}} if devices.cuda else {}),
         },
-        health_check_period_s=0.5,
     )
 
 
@@ -110,6 +109,7 @@ def _deployment(replica: type, name: str, settings: Settings, node: str | None =
         replica,
         name=name,
         ray_actor_options={"num_cpus": 0, "resources": {node: 0.001} if node else {}},
+        health_check_period_s=0.5,  # Serve learns that a replica is dead only from a check.
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=settings.shutdown_grace_s + 3,
     )

@@ -9,6 +9,7 @@ from cluster.config.settings import Settings
 from cluster.control.rollouts import Rollouts, first_record
 from cluster.control.server import ControlPlane, Scaling
 from cluster.model.pinning import model_settings, pin
+from deploy.freeze_guard import FreezeGuard
 from deploy.ray.devices import Devices
 from deploy.ray.replicas.logs import log_with_serve
 from deploy.ray.replicas.node import confine_to_node
@@ -46,6 +47,7 @@ class ControlPlaneReplica:
             Scaling(autoscaler, orchestrator, Rollouts(settings, record.rollouts))
         )
         await self._control_plane.start(host)
+        self._guard = FreezeGuard()
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this, and restarts nothing, when the deployment's `user_config` changes."""

@@ -5,6 +5,7 @@ import os
 from ray.serve.handle import DeploymentHandle
 
 from cluster.config.settings import Settings
+from deploy.freeze_guard import FreezeGuard
 from deploy.ray.devices import Devices
 from deploy.ray.replicas.node import control_client, place_worker
 from deploy.ray.scaling import leaving_grace_s
@@ -21,6 +22,7 @@ class WorkerReplica:
         self._grace_s = leaving_grace_s(settings)
         self._slot = WorkerSlot(role, settings, placement, control_client(control_plane))
         await self._slot.start()
+        self._guard = FreezeGuard()
 
     async def check_health(self) -> None:
         """Exits once the worker has failed or drained. Serve replaces a dead replica at once, whereas it
