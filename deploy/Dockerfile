@@ -24,7 +24,11 @@ RUN useradd --create-home --uid 1000 baton \
     && echo 'provider: {type: local}' > /home/baton/ray_bootstrap_config.yaml \
     && mkdir /models /home/baton/.ray \
     && chown -R baton /models /home/baton
-ENV RAY_USAGE_STATS_ENABLED=0 \
+# Ray's launcher reads HOME from the image's settings, to learn where to mount its token.
+# Serve's gRPC proxy would take messages of 2 GiB, before the router can check their API key.
+ENV HOME=/home/baton \
+    RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=8388608 \
+    RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL="" \
     RAY_worker_niceness=0 \
     HF_HOME=/models

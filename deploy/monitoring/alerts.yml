@@ -27,7 +27,7 @@ groups:
       - alert: BatonRequestsFailing
         expr: >-
           max by (job) (rate(baton_requests_total{outcome="failed"}[5m]))
-          / sum by (job) (max by (job, outcome) (rate(baton_requests_total[5m]))) > 0.01
+          / sum by (job) (max by (job, outcome) (rate(baton_requests_total{outcome!="invalid"}[5m]))) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -36,7 +36,7 @@ groups:
       - alert: BatonRequestsRefused
         expr: >-
           max by (job) (rate(baton_requests_total{outcome="refused"}[5m]))
-          / sum by (job) (max by (job, outcome) (rate(baton_requests_total[5m]))) > 0.05
+          / sum by (job) (max by (job, outcome) (rate(baton_requests_total{outcome!="invalid"}[5m]))) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:

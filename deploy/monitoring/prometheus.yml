@@ -13,5 +13,9 @@ scrape_configs:
   - job_name: baton
     static_configs:
       - targets: ["127.0.0.1:8000"]
+    # If the cluster needs an API key, put one in this file, or name another file that has one. A key from
+    # --api-keys is best, because it cannot change the cluster. A cluster that needs no key ignores this.
+    authorization:
+      credentials_file: api-key
     # With --tls-cert:
     # scheme: https

@@ -5,7 +5,10 @@ Nothing here starts Ray or runs its launcher.
 
 import importlib.resources
 import json
+import os
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -28,6 +31,7 @@ from deploy import app
 from deploy.cli.fit import WorkerFit
 from deploy.ray import private
 from loadgen.simulation.cost.cards import CARDS
+from router.inputs.validation import MAX_BODY_BYTES
 from tests.support.checkpoints import LLAMA_70B, config_folder
 from workers.models.loader import read_supported_spec
 from workers.process.driver import Gpus
@@ -161,6 +165,18 @@ def test_the_image_keeps_ray_from_calling_out():
     assert f"echo '{private.BOOTSTRAP_TEXT.strip()}' > /home/baton/{private.BOOTSTRAP_FILE}" in DOCKERFILE
     variables = {name: value.strip('"') for name, value in re.findall(r"(RAY_\w+)=(\S+)", DOCKERFILE)}
     assert (private.NO_USAGE_REPORTS | private.NORMAL_PRIORITY).items() <= variables.items()
+
+
+def test_the_image_tells_the_launcher_its_home_and_limits_serves_grpc_proxy():
+    """The launcher mounts `~/.ray/auth_token` under the image's HOME, and takes /root if there is none."""
+    variables = dict(
+        re.findall(r"(\w+)=(\S+)", "".join(re.findall(r"^ENV (?:.*\\\n)*.*\n", DOCKERFILE, re.M)))
+    )
+    assert f"WORKDIR {variables['HOME']}\n" in DOCKERFILE
+    code = "from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS as o; print(o)"
+    limit = {name: value for name, value in variables.items() if name.startswith("RAY_SERVE")}
+    options = subprocess.check_output([sys.executable, "-c", code], env=os.environ | limit, text=True)
+    assert f"('grpc.max_receive_message_length', {MAX_BODY_BYTES})" in options
 
 
 def test_the_image_finds_the_driver_where_gke_mounts_it():

@@ -1,5 +1,6 @@
 """deploy/monitoring/, in a real Prometheus that scrapes both routers of a real cluster."""
 
+import asyncio
 import json
 import math
 import re
@@ -16,7 +17,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.clients.local_cluster import free_ports
-from tests.support.live import concurrently, eventually
+from tests.router.api.harness import serving
+from tests.support.live import Client, concurrently, eventually
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy" / "monitoring"
@@ -30,13 +32,14 @@ needs_prometheus = pytest.mark.skipif(
 
 
 @contextmanager
-def prometheus(folder, routers):
+def prometheus(folder, routers, key="no-key"):
     """Runs the shipped configuration with other targets and a quicker scrape. Yields a caller of its API."""
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     targets = [router.http_url.removeprefix("http://") for router in routers]
     config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
+    (folder / config["scrape_configs"][0]["authorization"]["credentials_file"]).write_text(f"{key}\n")
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_ports(1)[0]}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
@@ -94,6 +97,18 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(tiny_cluster, tm
         eventually(lambda: [rule["health"] for rule in loaded_rules()] == ["ok"] * len(RULES))
         assert [rule["name"] for rule in loaded_rules() if rule["state"] == "firing"] == []
         assert ask("label/job/values", **{"match[]": "baton_routers"}) == ["baton"]
+
+
+@needs_prometheus
+@pytest.mark.long
+async def test_prometheus_scrapes_a_cluster_that_needs_a_key(tmp_path):
+    def scrape(port):
+        with prometheus(tmp_path, [Client().connect(port, 0)], "s3cret") as ask:
+            return [target["health"] for target in ask("targets")["activeTargets"]]
+
+    async with serving(named_keys={"prometheus": "s3cret"}) as server:
+        server.backend.metrics = lambda: asyncio.sleep(0, b'baton_requests_total{outcome="finished"} 0\n')
+        assert await asyncio.to_thread(scrape, server.listeners.http_port) == ["up"]
 
 
 @needs_prometheus
