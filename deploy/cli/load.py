@@ -49,6 +49,7 @@ async def _measure(config: LoadConfig, api_key: str | None, out: Path | None) ->
     from loadgen.load import results
     from loadgen.load.driver import Run
     from loadgen.load.experiment import plan, run_experiment
+    from loadgen.load.server import describe_server
     from loadgen.report.load import load_page
     from loadgen.report.terminal import progress_bar, say, show_page
     from loadgen.signals import INTERRUPTED, stop_on_signal
@@ -65,11 +66,14 @@ async def _measure(config: LoadConfig, api_key: str | None, out: Path | None) ->
     async with connect(config.url, model=config.model, api_key=api_key, timeout_s=config.timeout) as client:
         counter, notes = choose_tokenizer(config.tokenizer, client.model)
         folder = results.make_folder(out, "load")
+        status = await client.status()
         stop = stop_on_signal()
         with progress_bar() as update:
             steps = await run_experiment(config, client, counter, stop, show)
     label = config.label or folder.resolve().name
     result, charts = results.gather(config, steps, client.model, counter.name, notes, label)
+    if status:
+        result["server"] = describe_server(status)
     results.save(folder, result, charts, steps)
     page = load_page([(result, charts)])
     (folder / "report.html").write_text(page.html(), encoding="utf-8")

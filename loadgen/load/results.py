@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 import orjson
@@ -13,6 +13,7 @@ import orjson
 from loadgen.errors import LoadError
 from loadgen.load.config import LoadConfig
 from loadgen.load.experiment import Outline, Step
+from loadgen.load.server import Server
 from loadgen.load.summary import FORMAT_VERSION, Summary, latencies_ms
 from loadgen.load.watch import Sample
 from loadgen.records import STAGES, Record
@@ -45,6 +46,7 @@ class Result(Summary):
     workload: Outline
     config: dict[str, object]
     sweep: Sweep | None
+    server: NotRequired[Server]  # as the run began; only Baton says
 
 
 class Charts(TypedDict):

@@ -51,6 +51,7 @@ class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
     leaked_pages: int = 0
     prompts: deque = field(default_factory=lambda: deque(maxlen=1000))
     bodies: deque = field(default_factory=lambda: deque(maxlen=1000))
+    request_ids: deque = field(default_factory=lambda: deque(maxlen=1000))
     served: int = 0
     open: int = 0
     running: int = 0
@@ -133,6 +134,7 @@ class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
     async def _complete(self, request):
         body = await request.json()
         self.bodies.append(body)
+        self.request_ids.append(request.headers.get("x-request-id"))
         chat = "messages" in body
         prompt = " ".join(each["content"] for each in body["messages"]) if chat else body["prompt"]
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 0
@@ -190,7 +192,9 @@ class Mock(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
                 id="decode-1", role="decode", running=self.running, kv_pages_held=held, **shared
             ),
         ]
-        return admin_pb2.ClusterStatus(model=self.model, workers=workers, max_model_len=self.context)
+        return admin_pb2.ClusterStatus(
+            model=self.model, workers=workers, max_model_len=self.context, settings={"max_queue": "7"}
+        )
 
     async def _cluster(self, _):
         return web.json_response(MessageToDict(self._status(), preserving_proto_field_name=True))

@@ -1,5 +1,6 @@
 """`baton load` and `baton report`, from their flags to the files that they write."""
 
+import json
 import re
 import signal
 import socket
@@ -22,7 +23,12 @@ async def test_a_trace_replays_into_results_and_a_report(mock, baton, summary, t
     assert all(
         result[name][p] >= 0 for name in ("ttft_ms", "itl_ms", "e2e_ms") for p in ("p50", "p90", "p99")
     )
-    assert len((tmp_path / "out/requests.jsonl").read_text().splitlines()) == 2
+    rows = map(json.loads, (tmp_path / "out/requests.jsonl").read_text().splitlines())
+    assert (
+        sorted(row["request_id"] for row in rows) == sorted(mock.request_ids) and len(mock.request_ids) == 2
+    )
+    assert result["server"]["settings"] == {"max_queue": "7"}
+    assert mock.decode_worker in [worker["id"] for worker in result["server"]["workers"]]
 
     assert (await baton("report", "out", "out")).status == 0
     for name in ("out/report.html", "comparison.html"):
