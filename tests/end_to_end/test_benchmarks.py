@@ -78,6 +78,8 @@ def test_bench_scale(tiny_model, tmp_path):
     assert [row["Workers"] for row in results["queues"]] == [4, 4, 40]
     assert [row["Tokens"] for row in results["answers"]] == [10, 40, 160] * 2
     assert all(row["Router, µs a token"] > 0 < row["Peak kB an answer"] for row in results["answers"])
+    (flood,) = results["overload"]
+    assert flood["429s"] > 0 == flood["Other failures"] == flood["Second key's failures"]
 
 
 @pytest.mark.long

@@ -12,7 +12,9 @@ def scale(
     model: Annotated[str, typer.Argument(help="Whose tokenizer to use.")] = DEFAULT_MODEL,
     part: Annotated[
         list[str] | None,
-        typer.Option(help="streams, planning, queues or answers. May be repeated.", show_default="all"),
+        typer.Option(
+            help="streams, planning, queues, answers or overload. May be repeated.", show_default="all"
+        ),
     ] = None,
     size: Annotated[
         float, typer.Option(min=0.001, max=10, help="Multiplies the counts of streams, requests and tokens.")

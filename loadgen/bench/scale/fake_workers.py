@@ -98,13 +98,16 @@ class FakeWorker:
     async def serve(self, control: ControlClient) -> None:
         self._server.start()
         threading.Thread(target=self.engine.run, daemon=True).start()
-        while True:
-            with suppress(Unavailable):
-                try:
-                    await control.heartbeat(self.member.id, self.engine.load())
-                except NotFound:
-                    await control.register(self.member)
-            await asyncio.sleep(HEARTBEAT_S)
+        try:
+            while True:
+                with suppress(Unavailable):
+                    try:
+                        await control.heartbeat(self.member.id, self.engine.load())
+                    except NotFound:
+                        await control.register(self.member)
+                await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            self._server.stop(None)
 
     def execute(
         self,

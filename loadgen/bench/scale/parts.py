@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from statistics import median, quantiles
 from time import perf_counter
 
+import numpy as np
 import orjson
+import uvloop
 from tokenizers import Tokenizer
 
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.outcome import Keep, Outcome
 from loadgen.bench.scale.fake_workers import Fleet
+from loadgen.bench.scale.overload import FLOODING_KEY, SECOND_KEY, Flood, Reply
 from loadgen.bench.scale.rig import Rig, start_rig
-from loadgen.clients import OpenAIClient, connect
+from loadgen.clients import OpenAIClient, allow_many_open_files, connect
 from loadgen.errors import LoadError
 from loadgen.report.page import Page, Section, Table
 from loadgen.report.svg import number
@@ -35,6 +38,7 @@ QUEUES = [(4, 100), (4, 1000), (40, 1000)]  # workers, and waiting requests
 # A larger fleet gets slower steps, so the request rate and the size of a report stay the same.
 QUEUED_STEP_S_PER_WORKER = 0.003
 ANSWER_TOKENS, LONG_STREAMS = (500, 2000, 8000), 8
+FLOODED_BATCH_SLOTS, FLOODED_TOKENS, FLOODED_QUEUE, FLOOD_S = 100, 64, 256, 30
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,29 @@ class Bench:
                         "Peak bytes a token": peak / tokens,
                     }
 
+    def overload(self) -> Iterator[Row]:
+        fleet = Fleet(4, self._sized(FLOODED_BATCH_SLOTS), STREAMING_STEP_S, 4 * PROMPT_TOKENS)
+        keys, seconds = (f"flood={FLOODING_KEY}", f"second={SECOND_KEY}"), self._sized(FLOOD_S)
+        queue = max(self._sized(FLOODED_QUEUE), 2 * fleet.all_batch_slots)
+        allow_many_open_files()
+        with start_rig(str(self._folder), fleet, self._words, keys, queue) as rig:
+            flood = Flood(rig.urls["HTTP"], self._words[:PROMPT_TOKENS], self._sized(FLOODED_TOKENS))
+            capacity = uvloop.run(flood.capacity(2 * fleet.all_batch_slots, rounds=2))
+            replies = uvloop.run(flood.run(capacity, seconds))
+        refusals = [reply for reply in replies.flood if reply.status == 429]
+        others = [reply for reply in replies.flood if reply.status != 429] + replies.health
+        yield {
+            "Capacity, requests/s": capacity,
+            "Flood, requests/s": len(replies.flood) / seconds,
+            "429s": len(refusals),
+            "429 p99, ms": _p99_ms(refusals),
+            "/health p99, ms": _p99_ms(replies.health),
+            "Other failures": sum(reply.status != 200 for reply in others),
+            "Second key's requests": len(replies.second_key),
+            "Second key's failures": sum(reply.status != 200 for reply in replies.second_key),
+            "Second key's TTFT p99, ms": _p99_ms(replies.second_key),
+        }
+
     def _rig(self, fleet: Fleet) -> AbstractContextManager[Rig]:
         return start_rig(str(self._folder), fleet, self._words)
 
@@ -164,6 +191,7 @@ PARTS: dict[str, tuple[str, Callable[[Bench], Iterator[Row]]]] = {
     "planning": ("Planning a step", Bench.planning),
     "queues": ("A request's cost in CPU time", Bench.queues),
     "answers": ("Long answers", Bench.answers),
+    "overload": ("Ten times capacity, on new connections", Bench.overload),
 }
 
 
@@ -190,6 +218,10 @@ def _outcome(setup: Setup, found: dict[str, list[Row]]) -> Outcome:
         {"model": setup.model, "size": setup.size, **found},
         Page("Scale", subtitle, verdicts=[], tiles=[], notes=[], sections=sections),
     )
+
+
+def _p99_ms(replies: list[Reply]) -> float | str:
+    return 1e3 * float(np.percentile([reply.head_s for reply in replies], 99)) if replies else "–"
 
 
 async def _ask_all(url: str, workload: Workload, streamed: bool) -> None:

@@ -62,12 +62,16 @@ class Rig:
 
 
 @contextmanager
-def start_rig(model: str, fleet: Fleet, words: Sequence[int]) -> Iterator[Rig]:
+def start_rig(
+    model: str, fleet: Fleet, words: Sequence[int], api_keys: tuple[str, ...] = (), max_queue: int = MAX_QUEUE
+) -> Iterator[Rig]:
+    size = fleet.workers // 2
+    settings = Settings(model=model, prefill=size, decode=size, max_queue=max_queue, api_keys=api_keys)
     rpc.cluster_token()  # This puts a token in the environment, which both processes inherit.
     with ExitStack() as stack:
         workers = stack.enter_context(_spawn(_host_workers, fleet, words))
         (control_address,) = _addresses(workers)
-        router = stack.enter_context(_spawn(_host_router, model, fleet, control_address))
+        router = stack.enter_context(_spawn(_host_router, settings, fleet, control_address))
         yield Rig(
             dict(zip(("HTTP", "gRPC"), _addresses(router), strict=True)),
             RigProcess(router),
@@ -113,9 +117,7 @@ async def _host_workers(pipe: Connection, fleet: Fleet, words: Sequence[int]) ->
     await asyncio.gather(_answer(pipe, [plane.address]), *(each.serve(control) for each in workers.values()))
 
 
-async def _host_router(pipe: Connection, model: str, fleet: Fleet, control_address: str) -> None:
-    size = fleet.workers // 2
-    settings = Settings(model=model, prefill=size, decode=size, max_queue=MAX_QUEUE)
+async def _host_router(pipe: Connection, settings: Settings, fleet: Fleet, control_address: str) -> None:
     backend = ClusterBackend(_control(control_address), settings)
     listeners = await Listeners.start(await asyncio.to_thread(build_service, backend, settings), HOST, 0, 0)
     while not backend.ready() or len((await backend.status()).workers) < fleet.workers:
