@@ -60,10 +60,11 @@ class OtlpTracer:
         ends = [*(attempt.began_at for attempt in history[1:]), summary.ended_at]
         self._record_stages(root, history[0], ends[0], ns)
         for number, (failed, attempt, end) in enumerate(zip(history, history[1:], ends[1:], strict=False), 2):
-            attributes = {"baton.attempt": number, "baton.retry.cause": failed.cause, **_workers(attempt)}
             retry = self._tracer.start_span(
-                "retry", set_span_in_context(root), attributes=attributes, start_time=ns(attempt.began_at)
+                "retry", set_span_in_context(root), start_time=ns(attempt.began_at)
             )
+            retry.set_attributes({"baton.attempt": number, "baton.retry.cause": failed.cause})
+            retry.set_attributes(_workers(attempt))
             self._record_stages(retry, attempt, end, ns)
             retry.end(ns(end))
         root.end(ns(summary.ended_at))

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.autoscaling.policy import (
+    ANY_POOL,
     IDLE,
     SCALE_DOWN_UTILISATION,
     SCALE_UP_UTILISATION,
@@ -54,6 +55,15 @@ def test_a_queue_behind_answers_that_will_fill_the_pool_is_decode_load():
     assert (
         demand("colocated", Observation([worker("colocated", **load)], {}, BATCH_SLOTS, SPEED)).workers == 1.7
     )
+
+
+def test_requests_that_wait_for_their_turn_are_the_load_of_the_pool_that_holds_them_up():
+    pending = {ANY_POOL: PendingRequests(requests=30, prompt_tokens=3200)}
+    full = worker("decode", running=BATCH_SLOTS, generating=BATCH_SLOTS)
+    assert [each.workers for each in demands(full, pending=pending)] == [0, 4]
+    awaiting_prompts = worker("decode", running=2, reserved=2)
+    assert [each.workers for each in demands(awaiting_prompts, pending=pending)] == [2, 0]
+    assert demand("colocated", Observation([worker("colocated")], pending, BATCH_SLOTS, SPEED)).workers == 3
 
 
 def test_an_idle_cluster_asks_for_nothing_whatever_it_caches():

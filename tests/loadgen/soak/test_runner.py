@@ -54,6 +54,14 @@ def outcomes(test, outcome):
     return {check.name: check.detail for check in judge(test) if check.outcome == outcome}
 
 
+async def test_eight_rounds_with_too_few_readings_are_not_called_too_short(mock, words):
+    test = await soak(mock.url, words, rounds=8)
+    test.rounds.items[-1] = {"t": test.elapsed_s}  # A short last round has no latencies.
+    unchecked = outcomes(test, "not checked")
+    assert "there were 8 rounds, but only" in unchecked["Latency drift"]
+    assert "no process was read after more than 7" in unchecked["File leak"]
+
+
 def is_copying(prompt):
     return "\n" in prompt
 
