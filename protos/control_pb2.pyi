@@ -210,22 +210,34 @@ class ScalingRecord(_message.Message):
     def __init__(self, pools: _Optional[_Iterable[_Union[_admin_pb2.PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[_admin_pb2.ScalingDecision, _Mapping]]] = ..., configured: _Optional[_Mapping[str, str]] = ..., rollouts: _Optional[_Union[RolloutRecord, _Mapping]] = ...) -> None: ...
 
 class RolloutRecord(_message.Message):
-    __slots__ = ("generations", "declared_json", "checking_json", "keeps_name", "least_replicas")
-    class LeastReplicasEntry(_message.Message):
+    __slots__ = ("generations", "declared_json", "checking_json", "keeps_name", "pools")
+    class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        value: PoolRollout
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolRollout, _Mapping]] = ...) -> None: ...
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     DECLARED_JSON_FIELD_NUMBER: _ClassVar[int]
     CHECKING_JSON_FIELD_NUMBER: _ClassVar[int]
     KEEPS_NAME_FIELD_NUMBER: _ClassVar[int]
-    LEAST_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
     generations: Generations
     declared_json: str
     checking_json: str
     keeps_name: bool
-    least_replicas: _containers.ScalarMap[str, int]
-    def __init__(self, generations: _Optional[_Union[Generations, _Mapping]] = ..., declared_json: _Optional[str] = ..., checking_json: _Optional[str] = ..., keeps_name: bool = ..., least_replicas: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    pools: _containers.MessageMap[str, PoolRollout]
+    def __init__(self, generations: _Optional[_Union[Generations, _Mapping]] = ..., declared_json: _Optional[str] = ..., checking_json: _Optional[str] = ..., keeps_name: bool = ..., pools: _Optional[_Mapping[str, PoolRollout]] = ...) -> None: ...
+
+class PoolRollout(_message.Message):
+    __slots__ = ("wanted", "cramped", "ready_before", "least_replicas")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    CRAMPED_FIELD_NUMBER: _ClassVar[int]
+    READY_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    LEAST_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    wanted: int
+    cramped: bool
+    ready_before: int
+    least_replicas: int
+    def __init__(self, wanted: _Optional[int] = ..., cramped: bool = ..., ready_before: _Optional[int] = ..., least_replicas: _Optional[int] = ...) -> None: ...

@@ -192,7 +192,7 @@ class Autoscaler:
 
 def replicas_in(record: ScalingRecord) -> dict[str, int]:
     """How many workers the orchestrator should keep in each pool."""
-    least = record.rollouts.least_replicas
+    least = {role: pool.least_replicas for role, pool in record.rollouts.pools.items()}
     return {pool.role: max(pool.target_workers, least.get(pool.role, 0)) for pool in record.pools}
 
 

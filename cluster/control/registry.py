@@ -36,7 +36,8 @@ class Registry:
                 _check_compatible(member, entry.member)
         entry = self._entries.setdefault(member.id, _Entry(member, now))
         # A worker is listed before it has processes, while it fetches its model.
-        if entry.member.node != member.node or (entry.member.pids and entry.member.pids != member.pids):
+        has_processes = entry.member.pids or entry.member.HasField("profile")
+        if entry.member.node != member.node or (has_processes and entry.member.pids != member.pids):
             raise SetupError(f"{member.id} cannot join: a worker on {entry.member.node} has the same id")
         if entry.member.state == "draining":
             member.state = "draining"

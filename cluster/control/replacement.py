@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cluster.timeouts import SILENCE_LIMIT_S
-from protos.control_pb2 import Member
+from protos.control_pb2 import Member, PoolRollout
 
 # How long the orchestrator may take to notice that a worker has left, and then to remove its replacement.
 NOTICE_S = SILENCE_LIMIT_S
@@ -34,36 +34,34 @@ class PoolView:
 
 
 class PoolReplacement:
-    """`required` says whether requests need a worker of this pool."""
+    """`required` says whether requests need a worker of this pool. `record` is changed in place."""
 
-    def __init__(self, *, required: bool) -> None:
+    def __init__(self, record: PoolRollout, *, required: bool) -> None:
         self.required = required
-        self.wanted = 1  # The workers that the next generation should have by now.
-        self.cramped = False  # The pool has no room for an extra worker.
-        self.ready_before = 0
+        self.record = record
         self._size = 0
         self._holds_extra = False
         self._needed_at = -math.inf
 
     def begin(self, ready_now: int) -> None:
-        self.wanted, self.cramped, self.ready_before = 1, False, ready_now
+        self.record.wanted, self.record.cramped, self.record.ready_before = 1, False, ready_now
 
     def found_no_room(self, pool: PoolView, new: str) -> None:
-        self.cramped, self.wanted = True, len(pool.staying(new))
+        self.record.cramped, self.record.wanted = True, len(pool.staying(new))
 
     def awaits_a_place(self, pool: PoolView, old: str, new: str) -> bool:
         """Whether a worker of the next generation should have appeared, and none is about to make room."""
         leaving = pool.is_draining or any(each.generation not in (old, new) for each in pool.members)
-        return len(pool.staying(new)) < self.wanted and not leaving
+        return len(pool.staying(new)) < self.record.wanted and not leaving
 
     def can_take_over(self, pool: PoolView, old: str, new: str) -> bool:
-        if self.cramped and not pool.size:
+        if self.record.cramped and not pool.size:
             return True
         return len(pool.ready(new)) >= max(1, len(pool.ready(old)) - 1)
 
     def is_due(self, pool: PoolView, old: str, new: str) -> bool:
         """Whether the next generation has every worker that it was given room for, and needs another."""
-        has_wanted = len(pool.ready(new)) >= self.wanted
+        has_wanted = len(pool.ready(new)) >= self.record.wanted
         return has_wanted and not pool.is_draining and not self.can_take_over(pool, old, new)
 
     def needs_a_pause(self, pool: PoolView, old: str) -> bool:
@@ -72,10 +70,10 @@ class PoolReplacement:
 
     def make_room(self, pool: PoolView, old: str, new: str) -> Member | None:
         """Returns the old worker to drain, if there is one."""
-        self.wanted = len(pool.ready(new)) + 1
+        self.record.wanted = len(pool.ready(new)) + 1
         return min(pool.staying(old), key=lambda m: (m.state == "ready", m.id in pool.busy), default=None)
 
-    def least_replicas(self, pool: PoolView, *, in_rollout: bool, now: float) -> int:
+    def resize(self, pool: PoolView, *, in_rollout: bool, now: float) -> None:
         """The orchestrator picks which worker leaves a shrinking pool, and would pick a new one. So the pool
         does not shrink in a rollout, and keeps its extra place until the last old worker is known to be gone.
         """
@@ -85,8 +83,7 @@ class PoolReplacement:
             self._holds_extra = False
         if not self._holds_extra:
             self._size = 0
-            return 0
-        return self._size + (not self.cramped)
+        self.record.least_replicas = self._size + (self._holds_extra and not self.record.cramped)
 
     def turns_away(self, pool: PoolView, serving: str, now: float) -> bool:
         """Whether a new worker only fills the extra place of a rollout that has ended. It must then load

@@ -47,7 +47,9 @@ class Rollouts:
         self.record = record
         self.generations = record.generations
         self._pools: dict[str, PoolReplacement] = {
-            role: PoolReplacement(required=role != "prefill" or settings.disaggregate == "always")
+            role: PoolReplacement(
+                record.pools[role], required=role != "prefill" or settings.disaggregate == "always"
+            )
             for role in settings.bounds
         }
         self._failed_starts = 0
@@ -130,7 +132,7 @@ class Rollouts:
     def assign(self, role: str, view: ClusterView) -> Assignment:
         """Chooses what a new worker loads. Raises `Unavailable` if it should load nothing for now."""
         generations, pool, replacement = self.generations, view.pools[role], self._pools[role]
-        if generations.next.id and len(pool.staying(generations.next.id)) < replacement.wanted:
+        if generations.next.id and len(pool.staying(generations.next.id)) < replacement.record.wanted:
             return Assignment(generation=generations.next)
         needed = [each for each in generations.retiring if view.in_use(each.id)]
         for old in needed:
@@ -174,8 +176,7 @@ class Rollouts:
             pool = view.pools[role]
             mixed = any(member.generation != self.generations.serving.id for member in pool.members)
             in_rollout = bool(self.generations.next.id or needed or (mixed and self.generations.retiring))
-            least = replacement.least_replicas(pool, in_rollout=in_rollout, now=view.now)
-            self.record.least_replicas[role] = least
+            replacement.resize(pool, in_rollout=in_rollout, now=view.now)
         return drains
 
     def _start_next(self, view: ClusterView) -> list[Member]:
@@ -216,7 +217,7 @@ class Rollouts:
         counts = " and ".join(f"{len(pool.ready(new))} {role}" for role, pool in view.pools.items())
         if self.generations.paused:
             return f"{counts} ready; there is no spare room, so new requests wait for the new workers"
-        if any(pool.cramped for pool in self._pools.values()):
+        if any(pool.record.cramped for pool in self._pools.values()):
             return f"{counts} ready; there is no spare room, so old workers leave first"
         return f"{counts} ready"
 
@@ -245,7 +246,7 @@ class Rollouts:
     def _finish(self, view: ClusterView) -> None:
         serving = self.generations.serving.id
         whole = all(
-            len(pool.ready(serving)) >= min(pool.size, self._pools[role].ready_before)
+            len(pool.ready(serving)) >= min(pool.size, self._pools[role].record.ready_before)
             for role, pool in view.pools.items()
         )
         if whole and not self.generations.retiring:

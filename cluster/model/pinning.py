@@ -68,7 +68,7 @@ def fetch_generation(settings: Settings, generation: ModelGeneration, *, weights
     folder = fetch_model(
         settings.model, weights=weights, revision=settings.revision, commit=generation.commit
     )
-    if generation.weights and weights_fingerprint(folder) != generation.weights:
+    if weights and generation.weights and weights_fingerprint(folder) != generation.weights:
         raise SetupError(
             f"the weights in {folder} have changed since the cluster began to serve them; "
             f"put them back, or run `baton rollout {folder}` to serve the new ones"

@@ -18,7 +18,7 @@ applications:
   - name: baton
     route_prefix: /
     import_path: deploy.app:build
-    args:  # Any change here restarts every replica.
+    args:  # A change to the model's settings rolls it out. Any other restarts every replica.
       model: meta-llama/Llama-3.3-70B-Instruct
       device: cuda
       quantization: fp8

@@ -44,9 +44,10 @@ class SimulatedCluster:
         startup_s: float = SimulationConfig.worker_startup,
         timeout_s: float = SimulationConfig.timeout,
         latency_s: float = MESSAGE_LATENCY_S,
+        worker_type: type[SimulatedWorker] = SimulatedWorker,
     ) -> None:
         self.clock = clock = VirtualClock()
-        self.pools = Pools(settings, cost, clock, startup_s, self._publish)
+        self.pools = Pools(settings, cost, clock, startup_s, self._publish, worker_type)
         self.max_model_len = next(iter(self.pools.limits.values())).max_model_len
         self.metrics = RequestMetrics()  # The routers share it. It leaves out the ITL, which records hold.
         self.metrics.itl = cast(Any, _Unobserved())
@@ -59,12 +60,13 @@ class SimulatedCluster:
         self._next_router = itertools.cycle(self.dispatchers)
         self._passage_ids: dict[object, int] = {}
         self._unfinished = 0
+        self._keeps_sizes = False
 
         self.pools.start()
         clock.every(TICK_S, self._tick)
         clock.every(BUSY_REPORT_S, self._exchange_queues)
         if any(bounds.least < bounds.most for bounds in settings.bounds.values()):
-            clock.every(SWEEP_S, lambda: self.pools.scale(self._routers.pending_by_role()))
+            self.keep_pools_at_size()
         clock.run(lambda: False, until=0)  # The routers connect to the workers.
 
     @property
@@ -75,6 +77,12 @@ class SimulatedCluster:
     @property
     def length_limit(self) -> LengthLimit:
         return LengthLimit.tighter_of(self.max_model_len, self.dispatchers[0].kv_token_limit)
+
+    def keep_pools_at_size(self) -> None:
+        """Pools of a fixed size need this only if they can lose workers, so other runs save the time."""
+        if not self._keeps_sizes:
+            self._keeps_sizes = True
+            self.clock.every(SWEEP_S, lambda: self.pools.scale(self._routers.pending_by_role()))
 
     def passage(self, tokens: int, key: object = None) -> list[int]:
         """Token ids for a prompt, or a part of one. Passages match only if they were given the same key."""
@@ -137,7 +145,9 @@ class SimulatedCluster:
     def _connect(
         self, member: Member, on_report: Callable[[Report], None], on_lost: Callable[[], None]
     ) -> SimulatedSession:
-        return SimulatedSession(self.pools.workers[member.id], on_report, self.clock, self._latency_s)
+        return SimulatedSession(
+            self.pools.workers[member.id], on_report, on_lost, self.clock, self._latency_s
+        )
 
     def _publish(self, membership: Membership) -> None:
         for dispatcher in self.dispatchers:

@@ -32,6 +32,7 @@ class Pools:
         clock: VirtualClock,
         startup_s: float,
         publish: Callable[[Membership], None],
+        worker_type: type[SimulatedWorker],
     ) -> None:
         self.workers: dict[str, SimulatedWorker] = {}  # By id. Those that have left stay, with `left_at` set.
         self._settings, self._clock, self._startup_s, self._publish = settings, clock, startup_s, publish
@@ -41,6 +42,9 @@ class Pools:
         self.limits = {role: self._limits_of(role, cost) for role in settings.bounds}
         self.autoscaler = Autoscaler(settings, on_gpu=self._on_gpu, clock=clock)
         self._members: list[Member] = []  # Oldest first, whatever their state.
+        self._worker_type = worker_type
+        self._restarts = 0  # Of the control plane.
+        self._unheard: set[str] = set()  # The members that it has yet to hear from.
         self._draining_since: dict[str, float] = {}
         self._idle_readings: Counter[str] = Counter()
         self._numbers = {role: itertools.count(1) for role in settings.bounds}
@@ -65,6 +69,8 @@ class Pools:
         self.autoscaler.observe(loads, pending)
         before = self._membership()
         for member_id, since in list(self._draining_since.items()):
+            if member_id not in loads:  # It has died, and is about to be unlisted.
+                continue
             load = loads[member_id].load
             busy = load.waiting or load.running or load.open_transfers
             readings = self._idle_readings[member_id] = 0 if busy else self._idle_readings[member_id] + 1
@@ -81,6 +87,24 @@ class Pools:
                     member.state, self._draining_since[member.id] = "draining", self._clock.now
         if self._membership() != before:
             self._announce()
+
+    def drain(self, member: Member) -> None:
+        member.state = "draining"
+        self._draining_since.setdefault(member.id, self._clock.now)
+        self._announce()
+
+    def unlist(self, worker: SimulatedWorker) -> None:
+        self._remove(worker)
+        self._announce()
+
+    def restart_control_plane(self, unheard: set[str]) -> None:
+        self._restarts += 1
+        self._unheard = unheard
+        self._announce()
+
+    def hear_from(self, member_id: str) -> None:
+        self._unheard.discard(member_id)
+        self._announce()
 
     def _limits_of(self, role: Role, cost: CostModel) -> SchedulerLimits:
         settings, worker, tp = self._settings, self._costs[role], self._settings.tp_of(role)
@@ -118,21 +142,24 @@ class Pools:
         member.address = member.id
         member.profile.CopyFrom(capacity_profile(self.limits[role]))
         scheduler = build_scheduler(self._settings, self.limits[role])
-        self.workers[member.id] = SimulatedWorker(
+        self.workers[member.id] = self._worker_type(
             member, scheduler, self._costs[role], self._clock, self._send
         )
 
     def _remove(self, worker: SimulatedWorker) -> None:
-        worker.left_at = self._clock.now
-        worker.port.close()
+        worker.end()
         self._members.remove(worker.member)
-        del self._draining_since[worker.member.id]
+        self._draining_since.pop(worker.member.id, None)
 
     def _send(self, source: Port, send: Send) -> None:
         self.workers[send.destination.worker_id].port.offer(source, send)
 
     def _membership(self) -> Membership:
-        return Membership(members=self._members, pools=self.autoscaler.pools(with_demand=False))
+        return Membership(
+            members=[member for member in self._members if member.id not in self._unheard],
+            pools=self.autoscaler.pools(with_demand=False),
+            control_plane_id=str(self._restarts),
+        )
 
     def _announce(self) -> None:
         self._publish(self._membership())

@@ -17,18 +17,24 @@ class SimulatedSession:
         self,
         worker: SimulatedWorker,
         on_report: Callable[[Report], None],
+        on_lost: Callable[[], None],
         clock: VirtualClock,
         latency_s: float,
     ) -> None:
         self._worker = worker
         self._on_report = on_report
+        self._on_lost = on_lost
         self._clock = clock
         self._latency_s = latency_s
         self._session = RouterSession(cast(Any, self))
         self._next: Commands | None = None
         self._begun_at = 0.0
         self._closed = False
-        clock.after(0, self._receive, Report())
+        worker.stream_cutters.append(lambda: clock.after(latency_s, self._lose))
+        if worker.left_at is None:
+            clock.after(0, self._receive, Report())
+        else:
+            clock.after(latency_s, self._lose)
 
     def commands(self) -> Commands:
         if self._next is None or self._begun_at != self._clock.now:
@@ -42,6 +48,11 @@ class SimulatedSession:
 
     def put(self, report: Report) -> None:
         self._clock.at(self._worker.now + self._latency_s, self._receive, report)
+
+    def _lose(self) -> None:
+        if not self._closed:
+            self.close()
+            self._on_lost()
 
     def _deliver(self, commands: Commands | None) -> None:
         if commands is self._next:

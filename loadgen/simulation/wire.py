@@ -25,6 +25,7 @@ class Port:
         self._free_tokens = staging_tokens
         self._notify = notify
         self._clock = clock
+        self.fails_next = False  # A fault: the next chunk to or from this port is lost.
         self._closed = False
         self._link_free_at = 0.0
         self._offered: list[tuple[Port, Send]] = []  # These wait for a staging buffer.
@@ -71,6 +72,11 @@ class Port:
         sent = ChunkSent(send_id=send.send_id)
         if self._closed:
             sent.failure = f"the KV channel to {send.destination.worker_id} failed: it has left"
+        elif self.fails_next or source.fails_next or source._closed:
+            self.fails_next = source.fails_next = False
+            sent.failure = f"the KV channel to {send.destination.worker_id} failed: a chunk was lost"
+            self._free_tokens += self._staged_tokens(send)
+            self._accept()
         else:
             chunk = header_of(send)
             self._buffers[buffer_id := next(self._buffer_ids)] = self._staged_tokens(send)

@@ -46,6 +46,7 @@ class SimulatedWorker:
         self.now = self.started_at = clock.now
         self.left_at: float | None = None
         self.device_seconds = 0.0
+        self.stream_cutters: list[Callable[[], None]] = []  # One for each router's stream.
         self.port = Port(member.node, cost, scheduler.limits.staging_tokens, self.deliver, clock)
         self.engine = Engine(scheduler, self, Inbox(), VOCAB_SIZE, _no_processor, lambda: self.now)
         self._cost = cost
@@ -59,6 +60,16 @@ class SimulatedWorker:
         self.engine.inbox.put(message)
         if self._asleep:
             self._schedule_turn(self.now, asleep=False)
+
+    def cut_streams(self) -> None:
+        cutters, self.stream_cutters = self.stream_cutters, []
+        for cut in cutters:
+            cut()
+
+    def end(self) -> None:
+        self.left_at = self._clock.now
+        self.port.close()
+        self.cut_streams()
 
     def execute(
         self,
@@ -80,8 +91,11 @@ class SimulatedWorker:
         self.device_seconds += seconds
         if not self.overlaps:
             self.now = self._device_free_at
-        tokens = [[STOP_ID if draw.position == draw.sampling.seed else ANSWER_ID] for draw in draws]
-        return _DeviceStep(self, self._device_free_at, StepOutput(tokens))
+        return _DeviceStep(self, self._device_free_at, StepOutput(self.sample(batch, draws)))
+
+    def sample(self, batch: ForwardBatch, draws: Sequence[Draw]) -> list[list[int]]:
+        """A test may override this with a model whose tokens depend on the batch."""
+        return [[STOP_ID if draw.position == draw.sampling.seed else ANSWER_ID] for draw in draws]
 
     def _schedule_turn(self, time: float, *, asleep: bool) -> None:
         self._asleep = asleep

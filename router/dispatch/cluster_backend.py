@@ -8,6 +8,7 @@ from cluster.config.public import public_settings
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import BatonError, Unavailable
+from cluster.model.pinning import with_model_settings
 from cluster.requests import TokenRequest
 from cluster.tasks import repeat
 from cluster.timeouts import TICK_S
@@ -124,7 +125,9 @@ class ClusterBackend:
             model=self._settings.model_name,
             workers=[_worker_status(member, snapshot.loads[member.id]) for member in members],
             pools=snapshot.pools,
-            settings=public_settings(self._settings),
+            settings=public_settings(
+                with_model_settings(self._settings, snapshot.generations.serving.settings_json)
+            ),
             decisions=snapshot.decisions,
             waiting_for_worker=sum(router.pending for router in self._reporter.routers()),
             generation=snapshot.generations.serving.id,

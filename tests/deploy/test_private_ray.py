@@ -13,12 +13,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
 
 import deploy
 from cluster.config.settings import Settings
+from deploy import app
 from deploy.ray import private, scaling, start
 
 RAY = Path(ray.__file__).parent
@@ -37,6 +39,8 @@ CALLABLES = {
     "ray._private.state:state.get_max_resources_from_cluster_config": "",
     "ray.serve.context:_get_global_client": "raise_if_no_controller_running",
     "ray.serve._private.client:ServeControllerClient.get_serve_details": "self",
+    "ray.serve._private.client:ServeControllerClient.get_deployment_info": "self name app_name",
+    "ray.serve._private.client:ServeControllerClient.shutdown_async": "self timeout_s",
     "ray.serve:RunTarget": "target name route_prefix logging_config",
     "ray.serve:run_many": "targets wait_for_applications_running",
     "ray.serve._private.replica:add_port_to_grpc_server": "server address",
@@ -65,6 +69,7 @@ TEXTS = {
     '"session_dir":': "_private/node.py",
     "self.address_info =": "_private/worker.py",
     '= add_port_to_grpc_server(self._server, "[::]:0")': "serve/_private/replica.py",
+    "start_time_ms = curr_deployment_info.start_time_ms": "serve/_private/deployment_state.py",
     "__serve_build_asgi_app__": "serve/_private/replica.py",
 }
 
@@ -145,6 +150,24 @@ def test_a_replicas_port_is_bound_to_the_address_given(monkeypatch):
     source = inspect.getsource(replica)
     ways = source.count("add_port_to_grpc_server("), re.findall(r"add_(?:in)?secure_port\(", source)
     assert ways == (1, []), moved("just one way for a replica to open a port")
+
+
+def test_only_a_change_that_no_rollout_can_apply_gives_the_deployments_a_new_version():
+    def versions(**arguments):
+        application = app.build({"device": "cpu"} | arguments)
+        built = resolve("ray.serve._private.build_app:build_app")(application, name="baton")
+        deploy_args = resolve("ray.serve._private.deploy_utils:get_deploy_args")
+        for deployment in built.deployments:
+            config = deployment._deployment_config
+            deploy_args(
+                deployment.name, deployment._replica_config, deployment_config=config, version="Serve's"
+            )
+        return {deployment._deployment_config.version for deployment in built.deployments}
+
+    with mock.patch.object(ray, "get_runtime_context"):
+        (first,) = versions(model="a")
+        assert versions(model="b", dtype="float16", max_model_len=99) == {first}
+        assert versions(model="a", max_queue=7) != {first}, moved("the way that it sets a version")
 
 
 def test_ray_is_not_imported_before_its_environment_is_set():

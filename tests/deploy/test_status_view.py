@@ -67,3 +67,14 @@ def test_watching_draws_each_pools_recent_queue():
     for waiting in (0, 1, 40, 80, 0):
         trends.add(cluster(waiting))
     assert "waiting ·▁▄█· peak 80" in lines(cluster(), trends)
+
+
+def test_it_shows_each_workers_weights_and_why_a_rollout_or_a_start_failed():
+    status = cluster()
+    status["workers"][0]["weights"] = "0123456789abcdef"
+    status["pools"][1]["start_failure"] = "rank 0 was ended by signal 9"
+    status["rollout"] |= {"model": "next", "state": "failed", "detail": "no config.json"}
+    shown = lines(status)
+    assert shown[1] == "The rollout of next failed, and the old model still serves: no config.json"
+    assert "workers fail to start: rank 0 was ended by signal 9" in shown
+    assert any(line.startswith("decode-1 ready 0123456 ") for line in shown)

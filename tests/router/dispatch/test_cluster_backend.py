@@ -5,12 +5,14 @@ import asyncio
 import pytest
 
 from cluster.config.settings import Settings
-from cluster.control import routers
+from cluster.control import routers, server
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
 from cluster.errors import Overloaded
 from cluster.requests import TokenRequest
+from router.dispatch import cluster_backend
 from router.dispatch.cluster_backend import ClusterBackend
+from router.dispatch.dispatcher import Dispatcher
 
 
 async def test_routers_share_the_queue_limit_and_their_counters(monkeypatch):
@@ -37,3 +39,27 @@ async def test_routers_share_the_queue_limit_and_their_counters(monkeypatch):
         first.close()
         second.close()
         await plane.stop()
+
+
+@pytest.mark.parametrize("method", ["tick", "update"])
+async def test_a_failure_in_a_background_task_is_logged_and_the_task_goes_on(monkeypatch, caplog, method):
+    calls, called_again = [], asyncio.Event()
+
+    def fails_once(*_):
+        calls.append(method)
+        if len(calls) == 1:
+            raise KeyError("a bug")
+        called_again.set()
+
+    monkeypatch.setattr(Dispatcher, method, fails_once)
+    monkeypatch.setattr(cluster_backend, "TICK_S", 0.01)
+    monkeypatch.setattr(server, "SETTLING_S", 0)
+    plane = ControlPlane()
+    await plane.start("127.0.0.1")
+    backend = ClusterBackend(ControlClient(lambda: asyncio.sleep(0, plane.address)), Settings())
+    try:
+        await asyncio.wait_for(called_again.wait(), 10)
+    finally:
+        backend.close()
+        await plane.stop()
+    assert "will be tried again" in caplog.text and "a bug" in caplog.text
