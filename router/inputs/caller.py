@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 MAX_REQUEST_ID_CHARS = 200
+MAX_TRACE_HEADER_CHARS = 512  # W3C asks that this much of a `tracestate` be passed on.
 _USABLE_REQUEST_ID = re.compile(rf"[ -~]{{1,{MAX_REQUEST_ID_CHARS}}}")
 
 
@@ -32,10 +33,14 @@ def begin_call(request_id: str | None, traceparent: str | None, tracestate: str 
     """Makes up a request id if the caller sent none, or one that a header or a log line could not carry."""
     if not (request_id and _USABLE_REQUEST_ID.fullmatch(request_id)):
         request_id = secrets.token_hex(16)
-    caller = Caller(request_id, traceparent or "", tracestate or "")
+    caller = Caller(request_id, _trace_header(traceparent), _trace_header(tracestate))
     _caller.set(caller)
     return caller
 
 
 def current_caller() -> Caller:
     return _caller.get(None) or Caller()
+
+
+def _trace_header(value: str | None) -> str:
+    return value if value and len(value) <= MAX_TRACE_HEADER_CHARS else ""

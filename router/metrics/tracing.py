@@ -4,6 +4,7 @@ A request's spans are all made when it ends, from times that the dispatcher keep
 nothing more. The SDK's thread exports them, and drops them if the collector falls behind.
 """
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -38,6 +39,8 @@ class OtlpTracer:
         )
         self._tracer = self._provider.get_tracer("baton")
         self._propagator = TraceContextTextMapPropagator()
+        # This logger would copy a client's malformed `tracestate` into the log, unquoted, for each request.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
     def record(self, summary: RequestSummary) -> None:
         ns = _wall_clock(summary.ended_at)

@@ -20,7 +20,7 @@ from protos.inference_pb2 import GenerateRequest, SamplingParams
 from protos.inference_pb2_grpc import InferenceStub
 from router.api.listeners import Listeners
 from router.dispatch.cluster_backend import ClusterBackend
-from router.inputs.caller import Caller
+from router.inputs.caller import Caller, begin_call
 from router.metrics.tracing import OtlpTracer
 from tests.router.api.harness import Server
 from tests.router.dispatch.simulation import Simulation
@@ -147,6 +147,15 @@ def test_a_retry_is_a_span_that_names_its_cause_and_its_workers(receiver, caplog
     }
     assert [span.name for span in receiver.children(retry.span_id)] == STAGES
     assert "prefill_worker=prefill-1,prefill-1 decode_worker=decode-2,decode-3" in caplog.text
+
+
+async def test_a_tracestate_is_passed_on_unless_it_is_malformed_or_too_long(receiver, caplog):
+    tracer = OtlpTracer(receiver.urls["grpc"])
+    for tracestate in ("mine=1", "outcome=finished, private words", f"a={'1' * 255},b={'2' * 255}"):
+        tracer.record_invalid(begin_call(None, TRACEPARENT, tracestate), "body")
+    tracer.close()
+    assert [bool(span.trace_state) for span in receiver.children(PARENT)] == [True, False, False]
+    assert "private" not in caplog.text
 
 
 def test_a_router_without_the_flag_does_not_even_import_opentelemetry():
