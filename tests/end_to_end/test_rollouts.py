@@ -5,8 +5,11 @@ import subprocess
 from contextlib import suppress
 from urllib.error import HTTPError
 
+import anthropic
 import grpc
+import openai
 import pytest
+from transformers import AutoTokenizer
 
 from cluster.model.checkpoint import weights_fingerprint
 from protos.admin_pb2 import RolloutRequest
@@ -72,6 +75,8 @@ def test_a_broken_checkpoint_changes_nothing_and_a_sound_one_takes_over(models, 
         (3, {"colocated": 3}),
         (4, {"prefill": 2, "decode": 2}),
         (6, {"decode": 3, "routers": 2}),
+        (4, {"prefill_tp": 2}),
+        (4, {"prefill": "1:2", "decode": "1:2"}),
     ],
     ids=str,
 )
@@ -117,3 +122,49 @@ def test_weights_replaced_in_place_are_refused_with_the_cause_until_they_are_rol
         cluster.baton("rollout", str(folder))
         assert cluster.over_grpc([4, 5], 8) == reference_tokens(tmp_path / "other", [4, 5], 8)
         assert not any(pool["start_failure"] for pool in cluster.status()["pools"])
+
+
+@pytest.mark.long
+def test_pools_that_have_scaled_to_zero_roll_out_and_empty_again(models):
+    old, new = models
+    with Bare(old, places=4, prefill="0:1", decode="0:1", scale_down_delay=1, **SMALL) as cluster:
+        begin(cluster, new)
+        reaches(cluster, "done")
+        eventually(lambda: not cluster.workers())
+        assert cluster.over_grpc([4, 5], 8) == reference_tokens(new, [4, 5], 8)
+
+
+@pytest.mark.long
+def test_every_api_follows_a_model_of_another_family_template_and_context(models, tmp_path):
+    shape = {"num_key_value_heads": 4, "num_hidden_layers": 3, "max_position_embeddings": 256}
+    new = tiny_checkpoint(tmp_path / "new", "qwen3", seed=4, **shape)
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}[assistant]"
+    (new / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "Who runs the next leg?"}]
+
+    def assert_serves(router, model, context):
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        expected = (str(model), len(prompt), tokenizer.decode(reference_tokens(model, prompt, 16)).strip())
+        asked = {"model": str(models[0]), "extra_body": {"temperature": 0}}
+        chat = router.openai.chat.completions.create(messages=messages, max_tokens=16, **asked)
+        assert (chat.model, chat.usage.prompt_tokens, chat.choices[0].message.content.strip()) == expected
+        response = router.openai.responses.create(input=messages, max_output_tokens=16, **asked)
+        assert (response.model, response.usage.input_tokens, response.output_text.strip()) == expected
+        with anthropic.Anthropic(base_url=router.http_url, api_key="unused", max_retries=0) as client:
+            message = client.messages.create(messages=messages, max_tokens=16, **asked)
+            counted = client.messages.count_tokens(model=str(model), messages=messages)
+        assert (message.model, counted.input_tokens, message.content[0].text.strip()) == expected
+        assert [(card.id, card.max_model_len) for card in router.openai.models.list()] == [
+            (str(model), context)
+        ]
+
+    with Bare(models[0], places=4, routers=2, **SMALL) as cluster:
+        assert_serves(cluster, models[0], 2048)
+        begin(cluster, new)
+        reaches(cluster, "done")
+        cluster.restart_router(cluster.routers[1])
+        for router in cluster.routers:
+            assert_serves(router, new, 256)
+            with pytest.raises(openai.BadRequestError, match="256"):
+                router.openai.completions.create(model=str(new), prompt=[4] * 300)

@@ -1,8 +1,8 @@
 """Rollouts under load on a real Ray: by `baton rollout`, and by a changed Serve config."""
 
 import re
+import shutil
 import subprocess
-import time
 
 import pytest
 
@@ -12,6 +12,8 @@ from tests.support.live import BATON, Live, survivors
 from tests.support.rollouts import broken_copy, checked_load, two_models
 
 pytestmark = pytest.mark.long
+
+FLAGS = ["--dtype", "float32", "--device", "cpu", "--disaggregate", "always", "--kv-tokens", 8192]
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +46,9 @@ def replicas(cluster, deployment):
 
 def test_by_the_command(models, tmp_path):
     old, new = models
-    flags = ["--dtype", "float32", "--device", "cpu", "--disaggregate", "always", "--kv-tokens", 8192]
-    with Live(old, *flags) as cluster:
+    with Live(old, *FLAGS) as cluster:
         with checked_load(cluster, old, new) as answers:
-            began = time.monotonic()
             assert cluster.baton("rollout", str(new)).endswith("is done\n")
-            print(f"the rollout took {time.monotonic() - began:.0f} s")
             assert has_only(cluster, new, 2)
         assert answers.orders() == {("old", "new")}
         assert cluster.metric("baton_request_migrations_total") == 0
@@ -73,6 +72,24 @@ def test_by_the_command(models, tmp_path):
             until(lambda: has_only(cluster, old, 2))
         assert answers.orders() == {("new", "old")}
         assert not any("Traceback" in line for line in cluster.output)
+
+
+def test_a_pool_that_cannot_start_on_overwritten_weights_says_why_and_a_rollout_mends_it(models, tmp_path):
+    old, new = models
+    folder = shutil.copytree(old, tmp_path / "served")
+    with Live(folder, *FLAGS) as cluster:
+        shutil.copytree(new, tmp_path / "next")
+        shutil.rmtree(folder)
+        (tmp_path / "next").rename(folder)
+        cluster.drain(*cluster.ready_ids("decode"))
+        until(lambda: "baton rollout" in cluster.status()["pools"][1]["start_failure"])
+        # Serve gives a new deployment up after three failed starts, and must not give this one up.
+        until(lambda: sum("have changed since" in line for line in cluster.output) > 3)
+        assert cluster.baton("rollout", str(folder)).endswith("is done\n")
+        until(lambda: has_only(cluster, new, 2))
+        with checked_load(cluster, old, new) as answers:
+            pass
+        assert answers.orders() == {("new",)}
 
 
 def test_by_a_changed_serve_config(models, tmp_path):

@@ -4,9 +4,11 @@ import os
 import shutil
 import signal
 import socket
+import time
 
 import pytest
 
+from tests.end_to_end.declared import ENDLESS
 from tests.support.checkpoints import LLAMA_70B, config_folder
 from tests.support.live import Live, eventually, greedy, survivors
 
@@ -58,6 +60,21 @@ def test_sigterm_lets_a_stream_finish_and_leaves_nothing(tiny_model):
         cluster.process.terminate()
         assert len(first.token_ids) + sum(len(message.token_ids) for message in stream) == 1000
         assert cluster.wait() == 0
+        assert survivors(processes) == []
+
+
+@pytest.mark.long
+def test_a_longer_grace_outlasts_every_other_limit_on_stopping(long_context_model):
+    flags = ["--shutdown-grace", 600, "--kv-tokens", 2 * ENDLESS, "--disaggregate", "always"]
+    with Live(long_context_model, *flags) as cluster:
+        processes = cluster.processes()
+        stream, _, _ = cluster.begin_decoding(greedy([1], ENDLESS))
+        cluster.process.terminate()
+        end = time.monotonic() + 40  # A leaving worker gets 30 s by default, and Serve waits as long.
+        while time.monotonic() < end:
+            next(stream)
+        stream.cancel()
+        assert cluster.wait() == 0, "it does not wait out the grace period once no request is left"
         assert survivors(processes) == []
 
 
