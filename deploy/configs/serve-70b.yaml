@@ -1,6 +1,7 @@
 # serve deploy deploy/configs/serve-70b.yaml
 # The cluster of several-nodes-70b.yaml, kept running by Ray Serve and reached through its proxies.
-# Start Ray on every node with BATON_API_KEY and HF_TOKEN in its environment.
+# Start Ray on every node with BATON_API_KEY, HF_TOKEN and RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=8388608 in its
+# environment. Without the last, Serve's gRPC proxy reads messages of 2 GiB before the key is checked.
 # The bounds surround 10 prefill and 3 decode workers, the best layout in this simulation:
 #   baton plan meta-llama/Llama-3.3-70B-Instruct --gpu h100 --gpus 16 --trace AzureLLMInferenceTrace_conv.csv \
 #     --slo-ttft-ms 1000 --slo-tpot-ms 50 --quantization fp8 --kv-cache-dtype fp8 --max-model-len 32768
