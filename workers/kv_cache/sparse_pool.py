@@ -4,8 +4,8 @@ A sequence's table here is numbered like its table in the full pool, but holds o
 tokens read, and 0 elsewhere. A page that it lets go stays in the prefix cache, and is the first to be evicted
 unless it belongs to a checkpoint: a page border from which another request is likely to go on.
 
-Taking a page for a step never fails, because a sequence is first promised the most that it can hold. Sequences
-too short to let a page go count their common prefix once. A longer one will need pages of its own in its place.
+Taking a page for a step never fails, because a sequence is first promised the most that it can hold.
+Sequences too short to let a page go count their common prefix once. A longer one will need pages of its own.
 """
 
 from array import array
