@@ -5,10 +5,8 @@ A pinned model is one generation of a cluster. It is not related to `generation.
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
@@ -30,8 +28,7 @@ def model_settings(settings: Settings) -> str:
 
 
 def with_model_settings(settings: Settings, text: str) -> Settings:
-    values: Mapping[str, Any] = json.loads(text or "{}")
-    return replace(settings, **{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+    return Settings.from_json(json.dumps(asdict(settings) | json.loads(text or "{}")))
 
 
 def pin(settings: Settings) -> ModelGeneration:
