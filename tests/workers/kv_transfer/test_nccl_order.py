@@ -63,6 +63,9 @@ def run(monkeypatch, shape, seed):
                 rig.kill(victim)
                 rig.add(victim.id.partition("-")[0], len(victim.runners))
         rig.settle()
+        # The GPUs see no cycle if it passes through an operation that a blocked thread has yet to launch.
+        if stalled := [request.failure for request in rig.requests if "did not end" in request.failure]:
+            raise Deadlock(stalled)
         assert {request.failure for request in rig.requests} <= {"", "it was cancelled", "its worker died"}
         assert {transport for worker in rig.alive() for transport in worker.transports().values()} == {"nccl"}
 
