@@ -15,6 +15,7 @@ import pytest
 from cluster.errors import BatonError, Unavailable
 from cluster.requests import Sampling
 from deploy.cli.connection import Endpoint
+from router.service import Service
 from tests.router.api.harness import PATIENCE_S, serving
 from tests.support.fake_backend import HANG
 from tests.support.tokenizers import EOS, byte_tokens, encoded, folder, load_tokenizer, tokens
@@ -151,8 +152,8 @@ async def test_status_json_equals_the_http_endpoint(server):
         assert json.loads((await baton(url, "status", "--json"))[1]) == expected
 
 
-async def test_status_shows_pools_and_workers_as_plain_text(server):
-    server.backend.cluster.model = "[red]tiny :smile:"
+async def test_status_shows_pools_and_workers_as_plain_text(server, monkeypatch):
+    monkeypatch.setattr(Service, "model_name", "[red]tiny :smile:")
     _, output, _ = await baton(grpc_url(server), "status")
     assert output.startswith("[red]tiny :smile:\n")
     assert "decode: 1 of 1 ready, 0 waiting, 3 running, 1% of KV held" in output
@@ -161,7 +162,7 @@ async def test_status_shows_pools_and_workers_as_plain_text(server):
 
 async def test_watching_outlasts_a_failure_and_ends_on_ctrl_c(server):
     async with running(grpc_url(server), "status", "--json", "--watch") as child:
-        assert json.loads(await child.stdout.readline())["model"] == "tiny"
+        assert json.loads(await child.stdout.readline())["model"] == "org/tiny"
         server.backend.refusal = Unavailable("the control plane is away")
         assert b"the control plane is away" in await child.stderr.readline()
         child.send_signal(signal.SIGINT)

@@ -61,7 +61,7 @@ def test_fp8_weights_and_kv_give_a_pair_of_h100s_half_a_million_tokens(tmp_path)
 
 def test_a_tp_that_the_model_does_not_allow_is_not_suggested(tmp_path):
     config = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 1}
-    answer = fit_json(config_folder(tmp_path, TINY_CONFIG | config), "--gpu", "2")
+    answer = fit_json(config_folder(tmp_path, TINY_CONFIG | config), "--gpu", "1")
     assert not answer["fits"] and not any("--tp" in each for each in answer["suggestions"])
 
 

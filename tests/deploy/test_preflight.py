@@ -129,7 +129,7 @@ async def test_a_worker_checks_its_own_nodes_driver_before_it_downloads(tmp_path
     install_driver(tmp_path, monkeypatch, cuda=12040)
     install_torch(monkeypatch, "2.11.0", cuda="13.0")
     monkeypatch.setattr(worker, "place_worker", lambda *_: Placement("127.0.0.1", ["cuda:0"], sharers=1))
-    monkeypatch.setattr(worker, "fetch_model", lambda *_, **__: pytest.fail("it began the download"))
+    monkeypatch.setattr(worker, "WorkerSlot", lambda *_, **__: pytest.fail("it began the download"))
     replica = SimpleNamespace()  # Only Ray can make an object whose constructor is a coroutine.
     with pytest.raises(SetupError, match=r"pip install torch==2\.11\.0\+cu126 "):
         await worker.WorkerReplica.__init__(replica, "decode", Settings(), Devices(True, 1), None)

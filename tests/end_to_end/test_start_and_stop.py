@@ -41,7 +41,7 @@ def test_too_little_memory_is_found_before_any_weights_are_fetched(tmp_path):
 
 
 def test_an_architecture_that_is_not_implemented(tmp_path):
-    assert "gpt2" in refusal(config_folder(tmp_path, {"model_type": "gpt2"}))
+    assert "mamba" in refusal(config_folder(tmp_path, {"model_type": "mamba"}))
 
 
 def test_weights_that_a_worker_cannot_load(tiny_model, tmp_path):

@@ -92,7 +92,8 @@ def test_a_missing_pytest_is_named_before_any_work(monkeypatch):
 
 
 def test_every_file_of_gpu_tests_belongs_to_a_part():
-    assert {Path(part.arguments[0]) for part in CHECKS} == set(gpu.TESTS.glob("test_*.py"))
+    files = {Path(each) for part in CHECKS for each in part.arguments if each.endswith(".py")}
+    assert files == set(gpu.TESTS.glob("test_*.py"))
 
 
 def test_each_groups_limits_come_to_under_ten_minutes_and_all_to_under_twenty():

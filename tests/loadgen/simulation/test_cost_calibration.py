@@ -149,7 +149,7 @@ def test_random_weights_are_rounded_as_a_bfloat16_checkpoints_are():
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--threads 0", "--threads"), ("--dtype half", "--dtype"), ("--model {} --tp 5", "4 attention heads")],
+    [("--threads 0", "--threads"), ("--dtype int8", "--dtype"), ("--model {} --tp 5", "4 attention heads")],
 )
 def test_the_benchmark_refuses_bad_flags_before_it_starts(tmp_path, flags, message):
     (tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG | {"model_type": "llama"}))

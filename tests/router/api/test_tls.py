@@ -41,7 +41,7 @@ async def test_both_ports_answer_only_clients_that_speak_tls_and_trust_the_autho
         child = await asyncio.create_subprocess_exec(
             sys.executable, "-c", STATUS, *urls, env=trusting, stdout=PIPE
         )
-        assert (await child.communicate())[0] == b"tiny tiny\n"
+        assert (await child.communicate())[0] == b"org/tiny org/tiny\n"
 
         for url, variable in zip(urls, variables, strict=True):
             with pytest.raises(BatonError, match=f"a private CA goes in {variable}"):

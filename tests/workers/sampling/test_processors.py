@@ -253,7 +253,7 @@ def test_other_threads_run_while_a_grammar_compiles(processors, monkeypatch):
 def test_without_a_tokenizer_only_grammars_are_refused(tmp_path):
     processors = LogitsProcessorFactory(tmp_path, VOCAB_SIZE, frozenset(EOS_IDS))
     assert 258 not in possible(processors.build(submit(min_tokens=1)))
-    with pytest.raises(InvalidRequest, match=r"tokenizer\.json"):
+    with pytest.raises(InvalidRequest, match=r"cannot follow a grammar: .*tokenizer"):
         processors.build(submit(grammar=regex("a")))
 
 
