@@ -1,19 +1,15 @@
-"""The tools of a chat and their calls, in each of OpenAI's shapes: functions, custom tools and `functions`.
-
-The router knows only functions. A custom tool takes free text, so it becomes a function of one text argument.
-"""
+"""A chat's tools and calls, in each of OpenAI's shapes: functions, custom tools and `functions`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import orjson
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from cluster.errors import InvalidRequest
 from router.api.asgi import Json
 from router.api.json_model import Array, Ignored, JsonModel, ObjectOrText, ObjectText, at_most, must_be
+from router.api.openai.custom_tools import GrammarParam, custom_arguments, custom_definition, custom_input
 from router.inputs.conversation import FunctionCall, ToolChoice, ToolDefinition
 from router.inputs.validation import MAX_TOOLS, quoted
 from router.outputs.tool_parser import ToolCallDelta, merge_call_deltas
@@ -44,11 +40,6 @@ class FunctionParam(JsonModel):
         return ToolDefinition(self.name, self.description, self.parameters, self.strict)
 
 
-class GrammarParam(JsonModel):
-    definition: str
-    syntax: str
-
-
 class CustomFormatParam(JsonModel):
     type: Ignored = None
     grammar: GrammarParam | None = None
@@ -60,11 +51,7 @@ class CustomParam(JsonModel):
     format: CustomFormatParam | None = None
 
     def to_tool(self) -> ToolDefinition:
-        text = {"type": "string"}
-        if grammar := self.format and self.format.grammar:
-            text["description"] = f"It must match this {grammar.syntax} grammar:\n{grammar.definition}"
-        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return ToolDefinition(self.name, self.description, orjson.dumps(schema).decode())
+        return custom_definition(self.name, self.description, self.format.grammar if self.format else None)
 
 
 class ToolParam(_FunctionOrCustom):
@@ -85,7 +72,7 @@ class CustomCallParam(JsonModel):
 
     @property
     def arguments(self) -> str:
-        return orjson.dumps({"input": self.input}).decode()
+        return custom_arguments(self.input)
 
 
 class ToolCallParam(_FunctionOrCustom):
@@ -197,18 +184,11 @@ class CallWriter:
 
     def _call(self, call: ToolCallDelta) -> Json:
         if call.name in self._shape.custom_tools:
-            return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": _input(call)}}
+            custom = {"name": call.name, "input": custom_input(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
         head: Json = {"id": call.id, "type": "function"} if call.id else {}
         return head | {"function": _function(call)}
 
 
 def _function(call: ToolCallDelta) -> Json:
     return {"name": call.name, "arguments": call.arguments} if call.id else {"arguments": call.arguments}
-
-
-def _input(call: ToolCallDelta) -> str:
-    """Arguments that were cut, or that lack the text, are given as they are."""
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(text := orjson.loads(call.arguments).get("input"), str):
-            return text
-    return call.arguments

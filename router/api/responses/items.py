@@ -8,7 +8,8 @@ from router.api.blocks.fields import FEW_ENOUGH_BLOCKS, by_type, one_of, text_as
 from router.api.blocks.history import PARAGRAPH, History
 from router.api.blocks.opaque_thinking import unpack_thinking
 from router.api.json_model import Array, Ignored, JsonModel
-from router.api.responses.tools import custom_arguments, full_name
+from router.api.openai.custom_tools import custom_arguments
+from router.api.responses.tools import full_name
 from router.inputs.conversation import FunctionCall
 
 

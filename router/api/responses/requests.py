@@ -5,21 +5,20 @@ from typing import Annotated
 import orjson
 from pydantic import Field
 
-from cluster.errors import InvalidRequest
 from router.api.asgi import Json
 from router.api.blocks.fields import FEW_ENOUGH_BLOCKS, SamplingFields, by_type, one_of, refused
 from router.api.blocks.history import History
 from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most
+from router.api.openai.tools import ChosenTools
 from router.api.responses.items import Input
 from router.api.responses.tools import AllowedToolsParam, NamedToolParam, Tool, ToolChoiceParam, flattened
-from router.inputs.conversation import Conversation, ToolChoice, ToolDefinition
+from router.inputs.conversation import Conversation, ToolChoice
 from router.inputs.request import GenerationRequest, JsonFormat
-from router.inputs.validation import MAX_TOOLS, quoted
+from router.inputs.validation import EFFORTS, MAX_TOOLS
 
 FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 MAX_INCLUDES = 64
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 NeedsStorage = Annotated[object, refused("Baton stores nothing, so send the whole conversation in input")]
 
 
@@ -59,7 +58,7 @@ class TextParam(JsonModel):
 
 
 class ReasoningParam(JsonModel):
-    effort: Annotated[str, one_of(*_EFFORTS)] | None = None
+    effort: Annotated[str, one_of(*EFFORTS)] | None = None
     summary: Ignored = None  # The thinking is always returned whole.
     generate_summary: Ignored = None
     context: Ignored = None
@@ -127,30 +126,25 @@ class ResponsesBody(SamplingFields):
         history.add_text("system", self.instructions or "")
         for item in self.input:
             item.add_to(history)
-        tools, choice, name = self._tools_and_choice()
+        tools = [tool.param.to_definition(tool.full_name) for tool in flattened(self.tools or [])]
+        chosen = self._chosen_tools()
         return Conversation(
             history.messages(),
-            tools=tools,
-            tool_choice=choice,
-            tool_name=name,
+            tools=chosen.among(tools),
+            tool_choice=chosen.mode,
+            tool_name=chosen.name,
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
         )
 
-    def _tools_and_choice(self) -> tuple[list[ToolDefinition], ToolChoice, str | None]:
-        tools = [tool.param.to_definition(tool.full_name) for tool in flattened(self.tools or [])]
+    def _chosen_tools(self) -> ChosenTools:
         choice = self.tool_choice
         if isinstance(choice, NamedToolParam):
-            return tools, ToolChoice.REQUIRED, choice.full_name
+            return ChosenTools(ToolChoice.REQUIRED, choice.full_name)
         if isinstance(choice, AllowedToolsParam):
-            allowed = {tool.full_name for tool in choice.tools}
-            if unknown := allowed.difference(tool.name for tool in tools):
-                raise InvalidRequest(
-                    f"tool_choice names {quoted(min(unknown))}, which is not in tools", "tool_choice"
-                )
-            return [tool for tool in tools if tool.name in allowed], ToolChoice(choice.mode), None
-        return tools, choice, None
+            return ChosenTools(ToolChoice(choice.mode), allowed=frozenset(t.full_name for t in choice.tools))
+        return ChosenTools(choice)
 
     def echo(self) -> Json:
         """The request's settings, which a response repeats."""

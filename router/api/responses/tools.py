@@ -1,15 +1,14 @@
 """A request's tools. The model sees each as a function: a custom tool has one argument, `input`."""
 
-from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 import orjson
-import pydantic_core
 from pydantic import PlainValidator
 
 from router.api.asgi import Json
 from router.api.blocks.fields import by_type, one_of, read_by_type
 from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most
+from router.api.openai.custom_tools import GrammarParam, custom_definition
 from router.inputs.conversation import ToolChoice, ToolDefinition
 from router.inputs.validation import MAX_TOOLS
 
@@ -46,26 +45,18 @@ class FreeTextParam(JsonModel):
     type: str = "text"
 
 
-class GrammarParam(JsonModel):
+class GrammarFormatParam(GrammarParam):
     type: str
-    syntax: Annotated[str, one_of("lark", "regex")]
-    definition: str
 
 
 class CustomToolParam(_ToolParam):
     format: Annotated[
-        FreeTextParam | GrammarParam, by_type({"text": FreeTextParam, "grammar": GrammarParam})
+        FreeTextParam | GrammarFormatParam, by_type({"text": FreeTextParam, "grammar": GrammarFormatParam})
     ] = FreeTextParam()
 
     def to_definition(self, name: str) -> ToolDefinition:
-        """A regex becomes the argument's pattern. A Lark grammar is shown, but not enforced."""
-        argument = {"type": "string"}
-        if isinstance(self.format, GrammarParam) and self.format.syntax == "regex":
-            argument["pattern"] = f"^(?:{self.format.definition.removeprefix('^').removesuffix('$')})$"
-        elif isinstance(self.format, GrammarParam):
-            argument["description"] = f"Text in this Lark grammar:\n{self.format.definition}"
-        schema = {"type": "object", "properties": {"input": argument}, "required": ["input"]}
-        return ToolDefinition(name, self.description, orjson.dumps(schema).decode(), "pattern" in argument)
+        grammar = self.format if isinstance(self.format, GrammarParam) else None
+        return custom_definition(name, self.description, grammar)
 
     def echo(self) -> Json:
         return super().echo() | {"format": self.format.model_dump()}
@@ -110,19 +101,6 @@ def flattened(tools: list[Tool]) -> list[OfferedTool]:
 def full_name(namespace: str | None, name: str) -> str:
     """The name that the model sees. Some models' call formats give a dot a meaning of its own."""
     return f"{namespace}__{name}" if namespace else name
-
-
-def custom_arguments(text: str) -> str:
-    return orjson.dumps({"input": text}).decode()
-
-
-def custom_input(arguments: str) -> str:
-    """If the model wrote anything but one string, the client gets the arguments as they are."""
-    with suppress(ValueError):
-        value = pydantic_core.from_json(arguments)
-        if isinstance(value, dict) and len(value) == 1 and isinstance(text := value.popitem()[1], str):
-            return text
-    return arguments
 
 
 class NamedToolParam(JsonModel):

@@ -7,10 +7,11 @@ from typing import cast
 from router.api.asgi import Json
 from router.api.blocks.opaque_thinking import pack_thinking
 from router.api.blocks.writer import Block, BlockWriter, Kind
+from router.api.openai.custom_tools import custom_input
 from router.api.openai.errors import describe_error
 from router.api.openai.logprobs import chat_columns
 from router.api.responses.requests import ResponsesBody
-from router.api.responses.tools import CustomToolParam, custom_input, flattened
+from router.api.responses.tools import CustomToolParam, flattened
 from router.outputs.answer import Finish
 from router.outputs.choice import Delta
 from router.outputs.generation import Generation

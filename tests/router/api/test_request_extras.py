@@ -15,7 +15,7 @@ from tests.support import templates
 from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, encoded, exported, reference, tokens
 
 KIND = "byte_level"
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "hello"}]
 LOOKAHEAD = {"type": "string", "pattern": "^(?!\\.)[a-z.]+$"}
 
@@ -193,6 +193,24 @@ async def test_allowed_tools_custom_tools_and_the_old_functions(qwen):
         result = {"role": "function", "name": "f", "content": "done"}
         await sdk.chat.completions.create(messages=[*HELLO, old.message, result], **ask)
         assert "</tool_call>[tool]done" in last_prompt(qwen)
+
+
+async def test_a_custom_tools_regex_is_enforced_in_chats_and_in_responses(qwen):
+    for regex in (r"^[0-9]+\$$", r"[0-9]+\$"):
+        grammar = {"syntax": "regex", "definition": regex}
+        custom = {"name": "f", "format": {"type": "grammar", "grammar": grammar}}
+        for path, body in [
+            (CHAT, {"messages": HELLO, "tools": [{"type": "custom", "custom": custom}]}),
+            (
+                RESPONSES,
+                {
+                    "input": "a",
+                    "tools": [custom | {"type": "custom", "format": {"type": "grammar", **grammar}}],
+                },
+            ),
+        ]:
+            await qwen.post(path, **body)
+            assert allowed(qwen, call({"input": "12$"}), call({"input": "12"})) == [True, False]
 
 
 async def test_too_long_a_prompt_has_the_code_and_words_that_agents_look_for(server):
