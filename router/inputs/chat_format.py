@@ -30,6 +30,7 @@ class ChatFormat:
         self._template = ChatTemplate(source, special_tokens)
         self._tool_template = ToolTemplate(ChatTemplate(tool_source, special_tokens))
         self._shows_second_system_message = _shows_second_system_message(self._template)
+        self._drops_later_system_message = _drops_later_system_message(self._template)
         self.calls = self._tool_template.call_format
 
         in_template = format_in_template(self._template)
@@ -45,6 +46,8 @@ class ChatFormat:
             chat = replace(chat, reasoning_effort=effort)
         if not self._shows_second_system_message:
             chat = _with_one_system_message(chat)
+        if self._drops_later_system_message:
+            chat = _with_later_system_messages_from_the_user(chat)
         if not chat.continue_final_message:
             text = self._render(chat)
             return RenderedChat(text, answer_start(self.thinking, text, None), continues=False)
@@ -85,12 +88,25 @@ def _switch(kwargs: Mapping[str, object], name: str, otherwise: bool | None) -> 
 
 
 def _shows_second_system_message(template: ChatTemplate) -> bool:
-    texts = [("system", "first words"), ("system", "second words"), ("user", "question")]
-    try:
-        text = template.render(Conversation([ConversationMessage(*message) for message in texts]))
-    except InvalidRequest:
+    return bool(_shows_every_message(template, "system", "system", "user"))
+
+
+def _drops_later_system_message(template: ChatTemplate) -> bool:
+    """Such a template loses one in silence. One that refuses it tells the client so itself."""
+    roles = ("system", "user", "assistant")
+    if not _shows_every_message(template, *roles, "user", "user"):
         return False
-    return "first words" in text and "second words" in text
+    return _shows_every_message(template, *roles, "system", "user") is False
+
+
+def _shows_every_message(template: ChatTemplate, *roles: str) -> bool | None:
+    """Returns None if the template refuses a chat with these roles."""
+    messages = [ConversationMessage(role, f"message {number}") for number, role in enumerate(roles)]
+    try:
+        text = template.render(Conversation(messages))
+    except InvalidRequest:
+        return None
+    return all(message.content in text for message in messages)
 
 
 def _with_one_system_message(chat: Conversation) -> Conversation:
@@ -100,3 +116,9 @@ def _with_one_system_message(chat: Conversation) -> Conversation:
         return chat
     joined = replace(leading[0], content="\n\n".join(message.content for message in leading))
     return replace(chat, messages=[joined, *chat.messages[len(leading) :]])
+
+
+def _with_later_system_messages_from_the_user(chat: Conversation) -> Conversation:
+    first, *later = chat.messages
+    later = [replace(message, role="user") if message.role in _SYSTEM_ROLES else message for message in later]
+    return replace(chat, messages=[first, *later])

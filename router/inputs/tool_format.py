@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby, product
 
+import orjson
+
 from cluster.errors import InvalidRequest
-from router.inputs.call_formats import FORMATS, GRANITE, HARMONY, PROMPTED, CallFormat
+from router.inputs.call_formats import FORMATS, GEMMA, GRANITE, HARMONY, PROMPTED, CallFormat
 from router.inputs.conversation import (
     Conversation,
     ConversationMessage,
@@ -15,7 +17,7 @@ from router.inputs.conversation import (
     ToolChoice,
     ToolDefinition,
 )
-from router.inputs.template import CallStyle, ChatTemplate, arguments_of, tool_values
+from router.inputs.template import CallStyle, ChatTemplate, arguments_of, parameters_of, tool_values
 
 _SAMPLE = Conversation(
     [
@@ -25,6 +27,9 @@ _SAMPLE = Conversation(
     ],
     tools=[ToolDefinition("offered_function", "Does nothing.")],
 )
+_SYSTEM = ConversationMessage("system", "sample instructions")
+_QUESTION = ConversationMessage("user", "question")
+_NO_ANSWER = ConversationMessage("assistant", "")
 _STYLES = (CallStyle(), CallStyle(text_arguments=True), CallStyle(text_arguments=True, null_content=True))
 
 
@@ -39,6 +44,12 @@ class ToolTemplate:
         self._template = template
         self.call_format, self._style, sample = _detect(template)
         self._shows_tools = self.call_format is not PROMPTED and "offered_function" in sample
+        # These two are found by rendering samples, which needs them to be off.
+        self._needs_answers = self._drops_system = False
+        if not self._rendered(*_SAMPLE.messages, _QUESTION):
+            self._needs_answers = bool(self._rendered(*_SAMPLE.messages, _NO_ANSWER, _QUESTION))
+        if with_system := self._rendered(_SYSTEM, *_SAMPLE.messages):
+            self._drops_system = _SYSTEM.content not in with_system
 
     def render(self, chat: Conversation) -> str:
         call_format, messages = self.call_format, chat.messages
@@ -46,8 +57,17 @@ class ToolTemplate:
             messages = list(_with_ids(messages, call_format.past_id))
         if call_format.one_a_message:
             messages = list(_with_one_call_a_message(messages))
+        if self._needs_answers:
+            messages = list(_with_an_answer_to_each_question(messages))
+        if self._drops_system:
+            messages = _with_system_in_the_last_question(messages)
+        if call_format.pair:
+            messages = [_with_objects_as_arguments(message) for message in messages]
         if call_format is HARMONY:
             messages = [_with_text_as_reasoning(message) for message in messages]
+            chat = replace(chat, tools=[_with_text_defaults(tool) for tool in chat.offered_tools])
+        if call_format is GEMMA and messages[-1].role == "tool":
+            messages = _with_the_turn_left_open(messages)
         if self._style is None:
             messages = [_with_calls_as_text(message, call_format) for message in messages]
         if call_format is PROMPTED:
@@ -59,6 +79,13 @@ class ToolTemplate:
             )
             messages, chat = [first, *messages[1:]], replace(chat, tools=())
         return self._template.render(replace(chat, messages=messages), self._style or CallStyle())
+
+    def _rendered(self, *messages: ConversationMessage) -> str:
+        """Returns "" if the template refuses the messages."""
+        try:
+            return self.render(replace(_SAMPLE, messages=messages))
+        except InvalidRequest:
+            return ""
 
 
 def _detect(template: ChatTemplate) -> tuple[CallFormat, CallStyle | None, str]:
@@ -123,11 +150,70 @@ def _with_one_call_a_message(messages: Sequence[ConversationMessage]) -> Iterato
         yield from (result for others in results.values() for result in others)
 
 
+def _with_an_answer_to_each_question(
+    messages: Sequence[ConversationMessage],
+) -> Iterator[ConversationMessage]:
+    """Mistral's templates demand that the roles alternate, and count neither calls nor their results."""
+    is_answered = True
+    for message in messages:
+        if message.role == "user":
+            if not is_answered:
+                yield _NO_ANSWER
+            is_answered = False
+        elif message.role == "assistant" and not message.tool_calls:
+            is_answered = True
+        yield message
+
+
+def _with_system_in_the_last_question(
+    messages: Sequence[ConversationMessage],
+) -> Sequence[ConversationMessage]:
+    """Mistral Nemo's template puts the system message there too, but loses it once a call follows."""
+    if messages[0].role not in ("system", "developer") or not (last := _last_question(messages)):
+        return messages
+    question = replace(messages[last], content=f"{messages[0].content}\n\n{messages[last].content}")
+    return [*messages[1:last], question, *messages[last + 1 :]]
+
+
+def _with_objects_as_arguments(message: ConversationMessage) -> ConversationMessage:
+    """A template that lists arguments one by one fails on an earlier call that was cut or is malformed."""
+    calls = [
+        call
+        if isinstance(arguments_of(call), dict)
+        else replace(call, arguments=_dumps({"INVALID_JSON": call.arguments}))
+        for call in message.tool_calls
+    ]
+    return replace(message, tool_calls=calls) if calls else message
+
+
 def _with_text_as_reasoning(message: ConversationMessage) -> ConversationMessage:
     """gpt-oss's template shows either as the thinking before a call, and refuses a message with both."""
-    if not (message.tool_calls and message.content and message.reasoning):
+    if not (message.tool_calls and message.content):
         return message
-    return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
+    return replace(
+        message, content="", reasoning="\n\n".join(filter(None, (message.reasoning, message.content)))
+    )
+
+
+def _with_text_defaults(tool: ToolDefinition) -> ToolDefinition:
+    """gpt-oss's template fails on an enum or a union whose default is not text."""
+    schema = parameters_of(tool)
+    listed = schema.get("properties")
+    for value in listed.values() if isinstance(listed, dict) else ():
+        is_choice = isinstance(value, dict) and (value.get("enum") or value.get("oneOf"))
+        if is_choice and not isinstance(value.get("default", ""), str):
+            value["default"] = _dumps(value["default"])
+    return replace(tool, parameters=orjson.dumps(schema).decode())
+
+
+def _with_the_turn_left_open(messages: Sequence[ConversationMessage]) -> list[ConversationMessage]:
+    """Gemma's template puts a message's text after its calls' results, and ends the model's turn there."""
+    start = _last_question(messages)
+    return [*messages[:start], *map(_with_text_as_reasoning, messages[start:])]
+
+
+def _last_question(messages: Sequence[ConversationMessage]) -> int:
+    return max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
 
 
 def _with_calls_as_text(message: ConversationMessage, call_format: CallFormat) -> ConversationMessage:

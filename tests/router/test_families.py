@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from cluster.errors import InvalidRequest
+from router.inputs.chat_format import ChatFormat
 from router.inputs.conversation import (
     Conversation,
     ConversationMessage,
@@ -272,3 +273,58 @@ async def test_no_schema_of_a_tool_that_is_not_strict_is_refused(family):
             Conversation([QUESTION], [ToolDefinition("f", "", json.dumps(value))], ToolChoice.REQUIRED)
         )
         assert await enforcer.grammar(request, constraints_of(request, AnswerStart.IN_TEXT), write)
+
+
+def rendered(source, *messages, tools=TOOLS):
+    return ChatFormat(source, source, {}, ()).render(Conversation([QUESTION, *messages], tools)).text
+
+
+RESULT = ConversationMessage("tool", "noon", tool_call_id="call_0")
+
+
+def test_the_user_may_speak_after_a_result_although_the_template_demands_alternating_roles():
+    alternation = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('must alternate') if (m.role == 'user') != (loop.index0 is even) }}{% endfor %}"
+    )
+    source, history = FAMILIES["mistral-nemo"].source, [answer("", [("get", {})]), RESULT, QUESTION]
+    assert rendered(alternation + source, *history).endswith("noon[assistant]</s>[user]Rain?[assistant]")
+    assert rendered(source, *history).endswith("noon[user]Rain?[assistant]")
+
+
+def test_a_system_message_outlasts_a_call_although_the_template_would_lose_it():
+    source = "{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}"
+    source += FAMILIES["mistral-nemo"].source
+    messages = [ConversationMessage("system", "Be brief."), QUESTION, answer("", [("get", {})]), RESULT]
+    text = ChatFormat(source, source, {}, ()).render(Conversation(messages, TOOLS)).text
+    assert "[user]Be brief.\n\nRain?[assistant][TOOL_CALLS]" in text
+
+
+@every_family
+def test_an_earlier_call_that_was_cut_does_not_end_the_conversation(family):
+    cut = ConversationMessage("assistant", "", tool_calls=[FunctionCall("call_0", "get", '{"city": "Ber')])
+    assert "Ber" in rendered(FAMILIES[family].source, cut, RESULT)
+
+
+def test_gpt_oss_is_shown_a_default_that_is_not_text():
+    defaults = "{% for t in tools or () %}{% for p in (t.function.parameters.properties or {}).values() %}"
+    defaults += "{{ 'default: ' + p.default }};{% endfor %}{% endfor %}"
+    properties = {"a": {"enum": [1, 2], "default": 1}, "b": {"oneOf": [{}], "default": None}}
+    tools = [ToolDefinition("f", "", json.dumps({"properties": properties}))]
+    assert rendered(defaults + FAMILIES["gpt-oss"].source, tools=tools).startswith(
+        "default: 1;default: null;"
+    )
+
+
+def test_gemma_sees_the_text_before_a_call_of_this_turn_as_thinking():
+    history = [answer("Wait.", [("get", {})], ""), RESULT]
+    text = rendered(FAMILIES["gemma"].source, *history, QUESTION, *history)
+    assert text.index("<channel|>Wait.") < text.index("thought\nWait.\n<channel|><|tool_call>")
+
+
+def test_a_later_system_message_that_the_template_would_drop_comes_from_the_user():
+    source = "{% for m in messages if loop_test %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    later = ConversationMessage("developer", "Be brief.")
+    dropping = source.replace("loop_test", "m.role != 'system' or m is sameas messages[0]")
+    assert rendered(dropping, later, tools=()) == "[user]Rain?[user]Be brief."
+    assert rendered(source.replace("loop_test", "true"), later, tools=()) == "[user]Rain?[system]Be brief."
