@@ -103,6 +103,7 @@ SystemPrompt = Annotated[
 class MessageParam(JsonModel):
     role: Annotated[str, one_of("user", "assistant", "system")]
     content: Annotated[Array[ContentBlock], _STRING_IS_TEXT]
+    cache_control: Ignored = None
 
     def add_to(self, history: History) -> None:
         # Templates need a call's result directly after the call.

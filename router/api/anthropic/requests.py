@@ -57,6 +57,7 @@ class ThinkingParam(JsonModel):
     type: Annotated[str, one_of("enabled", "adaptive", "between_tools", "disabled")]
     display: str = "summarized"
     budget_tokens: int | None = None  # Only max_tokens bounds the thinking.
+    block_binding: Ignored = None
 
 
 class FormatParam(JsonModel):
@@ -92,6 +93,8 @@ class CountTokensBody(SamplingFields):
     inference_geo: Ignored = None
     service_tier: Ignored = None
     speed: Ignored = None
+    billing_policy: Ignored = None
+    fallbacks: Ignored = None  # They are for a model that declines, which Baton never reports.
     container: Annotated[object, refused("Baton runs no tools, so leave it out")] = None
     mcp_servers: Annotated[object, refused("list the server's tools in tools, and call them yourself")] = None
 

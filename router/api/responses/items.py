@@ -7,7 +7,7 @@ from pydantic import Field
 from router.api.blocks.fields import FEW_ENOUGH_BLOCKS, by_type, one_of, text_as_block
 from router.api.blocks.history import PARAGRAPH, History
 from router.api.blocks.opaque_thinking import unpack_thinking
-from router.api.json_model import Array, Ignored, JsonModel
+from router.api.json_model import Array, Ignored, JsonModel, ObjectOrText
 from router.api.openai.custom_tools import custom_arguments
 from router.api.responses.tools import full_name
 from router.inputs.conversation import FunctionCall
@@ -43,6 +43,8 @@ class _Item(JsonModel):
     type: str = "message"
     id: Ignored = None
     status: Ignored = None
+    cache_control: Ignored = None
+    provider_specific_fields: Ignored = None
 
 
 class MessageItem(_Item):
@@ -71,13 +73,14 @@ class _CallItem(_Item):
     name: str
     namespace: str | None = None
     caller: Ignored = None
+    is_async: Ignored = Field(None, alias="async")
 
     def _add_call(self, history: History, arguments: str) -> None:
         history.add_call(FunctionCall(self.call_id, full_name(self.namespace, self.name), arguments))
 
 
 class FunctionCallItem(_CallItem):
-    arguments: str = ""
+    arguments: ObjectOrText = ""
     parsed_arguments: Ignored = None
 
     def add_to(self, history: History) -> None:

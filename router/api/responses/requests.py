@@ -104,6 +104,8 @@ class ResponsesBody(SamplingFields):
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
+    cache_control: Ignored = None
+    background_options: Ignored = None
 
     def includes(self, name: str) -> bool:
         return name in (self.include or ())

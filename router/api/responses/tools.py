@@ -3,11 +3,11 @@
 from typing import Annotated, NamedTuple
 
 import orjson
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from router.api.asgi import Json
 from router.api.blocks.fields import by_type, one_of, read_by_type
-from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most
+from router.api.json_model import Array, Ignored, JsonModel, ObjectText, at_most, unsupported
 from router.api.openai.custom_tools import GrammarParam, custom_definition
 from router.inputs.conversation import ToolChoice, ToolDefinition
 from router.inputs.validation import MAX_TOOLS
@@ -21,6 +21,8 @@ class _ToolParam(JsonModel):
     description: str = ""
     defer_loading: Ignored = None
     allowed_callers: Ignored = None
+    cache_control: Ignored = None
+    is_async: Annotated[object, unsupported(False)] = Field(None, alias="async")
 
     def echo(self) -> Json:
         return {"type": self.type, "name": self.name, "description": self.description}

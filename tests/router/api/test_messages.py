@@ -228,3 +228,13 @@ async def test_the_key_may_come_in_either_header_and_a_model_by_another_name(tmp
         for headers in ({}, {"x-api-key": "s3cre"}):
             status, reply = await post(server, PATH, ASKED, headers)
             assert (status, reply["type"], reply["error"]["type"]) == (401, "error", "authentication_error")
+
+
+async def test_what_cannot_change_the_answer_is_accepted(server):
+    fields = {
+        "messages": [QUESTION[0] | {"cache_control": {"type": "ephemeral"}}],
+        "thinking": THINKING | {"block_binding": {}},
+        "billing_policy": {"type": "billing_policy"},
+        "fallbacks": "default",
+    }
+    assert (await post(server, PATH, ASKED | fields))[0] == 200

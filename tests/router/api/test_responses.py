@@ -268,3 +268,15 @@ async def test_a_client_that_leaves_stops_the_work(server, stream):
         asking.cancel()
         await server.backend.streams[0].closed.wait()
     assert len(server.backend.streams) == 1
+
+
+async def test_what_cannot_change_the_answer_is_accepted_and_arguments_may_be_an_object(server):
+    cached = {"cache_control": {"type": "ephemeral"}}
+    history = [
+        {"role": "user", "content": "Rain?", **cached},
+        {"type": "function_call", "call_id": "a", "name": "Weather", "arguments": ZURICH, "async": False},
+        {"type": "function_call_output", "call_id": "a", "output": "wet"},
+    ]
+    tools = [TOOL | cached | {"async": False}]
+    await ask(server, input=history, tools=tools, background_options={}, **cached)
+    assert call_text() in last_prompt(server)
