@@ -41,12 +41,15 @@ def _settings(
 VLLM_SETTINGS = {
     **_passed_over(
         "Baton always reads tool calls and thinking, in the format that the chat template shows",
-        values="tool_call_parser reasoning_parser chat_template_content_format",
+        values="tool_call_parser tool_parser_plugin reasoning_parser chat_template_content_format",
         switches="enable_auto_tool_choice enable_reasoning exclude_tools_when_tool_choice_none",
     ),
     **_passed_over("Baton never runs a model's own code", switches="trust_remote_code"),
     **_passed_over(
-        "Baton serves only a model's text", values="limit_mm_per_prompt", switches="language_model_only"
+        "Baton serves only a model's text",
+        values="limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_encoder_tp_mode "
+        "allowed_local_media_path",
+        switches="language_model_only skip_mm_profiling",
     ),
     **_passed_over(
         "prefill is always chunked, and --max-step-tokens bounds a chunk",
@@ -57,10 +60,15 @@ VLLM_SETTINGS = {
         "Baton chooses its own kernels, graphs and scheduling",
         values="compilation_config optimization_level max_seq_len_to_capture cuda_graph_sizes "
         "cudagraph_capture_sizes max_cudagraph_capture_size attention_backend num_scheduler_steps "
-        "scheduling_policy",
-        switches="enforce_eager async_scheduling disable_custom_all_reduce use_v2_block_manager",
+        "scheduling_policy prefix_caching_hash_algo",
+        switches="enforce_eager async_scheduling disable_custom_all_reduce use_v2_block_manager "
+        "disable_cascade_attn",
     ),
-    **_passed_over("Baton starts its own processes", values="distributed_executor_backend"),
+    **_passed_over(
+        "Baton starts its own processes",
+        values="distributed_executor_backend max_parallel_loading_workers",
+        switches="disable_frontend_multiprocessing",
+    ),
     **_passed_over("a page of KV always holds 16 tokens", values="block_size"),
     **_passed_over("a preempted request is recomputed", values="swap_space"),
     **_passed_over("give each request its own seed", values="seed"),
@@ -74,6 +82,7 @@ VLLM_SETTINGS = {
         values="uvicorn_log_level max_log_len",
         switches="disable_log_requests enable_log_requests disable_log_stats disable_uvicorn_access_log",
     ),
+    **_passed_over("every reply has X-Request-Id", switches="enable_request_id_headers"),
     **_passed_over("Baton serves no pages of documentation", switches="disable_fastapi_docs"),
     **_refused("use --tp to split a model between GPUs", values="pipeline_parallel_size", unless="1"),
     **_refused(
@@ -82,6 +91,9 @@ VLLM_SETTINGS = {
         unless="1",
     ),
     **_refused("use --tp to split a model between GPUs", switches="enable_expert_parallel", unless="false"),
+    **_refused("use `baton scale` to free the GPUs", switches="enable_sleep_mode", unless="false"),
+    **_refused("an answer's role is always assistant", values="response_role", unless="assistant"),
+    **_refused("use --max-model-len to bound the context", switches="disable_sliding_window", unless="false"),
     **_refused("use --routers", values="api_server_count", unless="1"),
     **_refused(
         "use --prefill and --decode, whose workers transfer KV by themselves", values="kv_transfer_config"

@@ -58,7 +58,7 @@ def _rewritten(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> lis
         if name == "--served-model-name" and models and (aliases := _take_words(left)):
             flags.append(f"--model-aliases={json.dumps(aliases)}")
         if name == "--api-key" and models and _take_words(left):
-            raise SetupError("--api-key takes one key: to give each client its own, put a gateway in front")
+            raise SetupError("--api-key takes one key: give more to --api-keys, as NAME=KEY")
     return [*flags, "--", *models]
 
 

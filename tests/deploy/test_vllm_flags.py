@@ -50,6 +50,7 @@ def run(monkeypatch):
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("--api-key --enforce_eager=x -- m", {"api_key": "--enforce_eager=x"}),
         ("--seed 0 --trust-remote-code m -O3 -cc.level 3 --cuda-graph-sizes 1 2 --no-enable-lora", {}),
+        ("m --enable-request-id-headers --disable-frontend-multiprocessing --response-role assistant", {}),
     ],
 )
 def test_vllms_spellings_reach_the_settings(run, line, expected):
@@ -77,7 +78,8 @@ def test_a_flag_that_has_no_effect_says_so_once(run, caplog):
         ("m --hf-overrides.rope_theta 5", "config.json has the change"),
         ("m --generation-config vllm", "set the others in each request"),
         ("m --hf-token hunter2", "set HF_TOKEN"),
-        ("m --api-key one hunter2", "takes one key"),
+        ("m --api-key one hunter2", "give more to --api-keys"),
+        ("m --enable-sleep-mode", "use `baton scale`"),
         ("m --tool-call-parser --tp 2", "--tool-call-parser needs a value"),
         ("m --tp 2 --tensor-parallel-size 2", "given twice"),
     ],
