@@ -90,6 +90,7 @@ class TransformersModel:
         names = {module: name for name, module in model.named_modules()}
         table, head = skeleton.decoder_of(model).get_input_embeddings(), model.get_output_embeddings()
         is_tied = model.all_tied_weights_keys.get(f"{names[head]}.weight") is not None
+        self._head_bias = model.all_tied_weights_keys.get(f"{names[head]}.bias")  # its other name, if any
         embedding = modules.swap_embedding(builder, names[table], table)  # type: ignore[arg-type]
         modules.swap_head(builder, names[head], head, embedding if is_tied else None)
         return {table, head}
@@ -125,6 +126,8 @@ class TransformersModel:
     def _load_tensors(self, name: str, module: nn.Module) -> None:
         for own_name, like in list(skeleton.stored_tensors(module)):
             whole_name = f"{name}.{own_name}".removeprefix(".")
+            if whole_name == self._head_bias:
+                continue
             in_float32 = any(pattern.search(whole_name) for pattern in self._float32_names)
             skeleton.set_tensor(
                 module, own_name, modules.load_tensor(self._builder, whole_name, like, in_float32=in_float32)
