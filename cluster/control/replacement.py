@@ -39,9 +39,10 @@ class PoolReplacement:
     def __init__(self, record: PoolRollout, *, required: bool) -> None:
         self.required = required
         self.record = record
-        self._size = 0
-        self._holds_extra = False
-        self._needed_at = -math.inf
+        # A restarted control plane, whose clock starts at 0, keeps the places that the last one held.
+        self._holds_extra = bool(record.least_replicas)
+        self._size = record.least_replicas - (self._holds_extra and not record.cramped)
+        self._needed_at = 0 if self._holds_extra else -math.inf
 
     def begin(self, ready_now: int) -> None:
         self.record.wanted, self.record.cramped, self.record.ready_before = 1, False, ready_now

@@ -173,3 +173,13 @@ def test_a_worker_of_an_earlier_deployment_is_drained():
     cluster = Cluster(1)
     cluster.members.append(Member(id="stray", state="ready", generation="earlier"))
     assert cluster.step() == ["earlier"]
+
+
+def test_a_restarted_control_plane_does_not_shrink_a_pool_in_a_rollout():
+    cluster = Cluster(4)
+    cluster.begin()
+    cluster.step()
+    cluster.size = 1
+    cluster.rollouts = Rollouts(Settings(colocated=4), deepcopy(cluster.rollouts.record))
+    cluster.step()
+    assert cluster.replicas == 5
