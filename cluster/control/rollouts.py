@@ -90,10 +90,13 @@ class Rollouts:
         """Takes the generation that `record.checking_json` was pinned to."""
         self.record.checking_json = ""
         self.status.generation, self.status.commit = generation.id, generation.commit
-        serving = self.generations.serving.id
+        if generation.id == self.generations.next.id:  # It was asked for again, and keeps its workers.
+            self._enter("starting", "")
+            return
+        self._abandon()
         for role, pool in self._pools.items():
-            pool.begin(len(view.pools[role].ready(serving)))
-        if generation.id == serving:
+            pool.begin(sum(member.state == "ready" for member in view.pools[role].members))
+        if generation.id == self.generations.serving.id:
             self._enter("draining", "")
             return
         self._keep_retiring([each for each in self.generations.retiring if each.id != generation.id])
@@ -105,7 +108,7 @@ class Rollouts:
         self._enter("failed", why)
 
     def _begin(self, settings_json: str) -> None:
-        self._abandon()
+        """A generation that is starting stands still, until the check shows whether it is still wanted."""
         self.record.checking_json = settings_json
         model = json.loads(settings_json)["model"]
         self.status.CopyFrom(RolloutStatus(number=self.status.number + 1, model=model))
@@ -147,7 +150,7 @@ class Rollouts:
     def worker_failed_to_start(self, member: Member, why: str) -> None:
         if self.generations.next.id and member.generation == self.generations.next.id:
             self._failed_starts += 1
-            if self._failed_starts >= MAX_FAILED_STARTS:
+            if self._failed_starts >= MAX_FAILED_STARTS and not self.record.checking_json:
                 self.fail(f"its workers failed to start {MAX_FAILED_STARTS} times; last, {member.id}: {why}")
 
     def worker_started(self, member: Member) -> None:
@@ -167,7 +170,7 @@ class Rollouts:
 
     def step(self, view: ClusterView) -> list[Member]:
         """Moves the rollout on, and returns the workers to drain."""
-        drains = self._start_next(view) if self.generations.next.id else []
+        drains = self._start_next(view) if self.status.state == "starting" else []
         drains += self._retire(view)
         if self.status.state == "draining":
             self._finish(view)

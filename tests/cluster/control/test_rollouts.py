@@ -183,3 +183,24 @@ def test_a_restarted_control_plane_does_not_shrink_a_pool_in_a_rollout():
     cluster.rollouts = Rollouts(Settings(colocated=4), deepcopy(cluster.rollouts.record))
     cluster.step()
     assert cluster.replicas == 5
+
+
+def test_asking_again_for_the_model_that_is_starting_loses_no_worker():
+    cluster = Cluster(6)
+    cluster.begin()
+    assert (cluster.start(), cluster.step(), cluster.start()) == ("new", ["old"], "new")
+    cluster.rollouts.request(RolloutRequest(model="new"))
+    for _ in range(MAX_FAILED_STARTS):
+        cluster.rollouts.worker_failed_to_start(Member(id="w", generation="new"), "a lost node")
+    assert (cluster.step(), cluster.rollouts.status.state) == ([], "checking")
+    cluster.rollouts.checked(generation("new"), cluster.view())
+    assert (cluster.step(), cluster.start(), cluster.step()) == (["old"], "new", ["old"] * 3)
+    assert cluster.serving == "new"
+
+
+def test_an_undone_rollout_is_done_only_once_the_pool_is_whole():
+    cluster = Cluster(4)
+    cluster.begin()
+    assert (cluster.start(), cluster.step()) == ("new", ["old"])
+    cluster.begin("old")
+    assert (cluster.step(), cluster.step(), cluster.rollouts.status.state) == (["new"], [], "draining")
