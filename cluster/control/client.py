@@ -46,9 +46,10 @@ class ControlClient:
         self._locate = locate
         self._stub: _Stub | None = None
 
-    async def register(self, member: pb.Member) -> None:
+    async def register(self, member: pb.Member) -> str:
+        """Returns the state in which the member is listed."""
         async with self._connection() as stub:
-            await stub.Register(member, timeout=CALL_TIMEOUT_S)
+            return (await stub.Register(member, timeout=CALL_TIMEOUT_S)).state
 
     async def heartbeat(self, member_id: str, load: Load | None) -> str:
         """Returns the state in which the member is listed."""

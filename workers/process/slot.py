@@ -27,8 +27,8 @@ class WorkerSlot:
         self._stopped = False
 
     async def start(self) -> None:
-        """Raises `SetupError` if the serving generation cannot start. If another cannot, the control plane
-        hears of it, and this slot asks again what to load."""
+        """Raises `SetupError` if the serving generation cannot start. If another cannot, or if the worker is
+        drained before it is ready, this slot asks again what to load."""
         while not self.supervisor:
             member = Member(
                 id=new_worker_id(self._role), role=self._role, state="starting", node=self._placement.host
@@ -59,7 +59,10 @@ class WorkerSlot:
         fetching = asyncio.create_task(asyncio.to_thread(self._fetch, generation))
         while not (await asyncio.wait([fetching], timeout=HEARTBEAT_S))[0]:
             with suppress(Unavailable):  # A download may take far longer than a member may stay silent.
-                await self._control.register(member)
+                if await self._control.register(member) == "draining":
+                    await self._control.deregister(member.id, "")
+                    fetching.cancel()  # Its thread cannot be stopped, but holds no device.
+                    return
         try:
             settings = fetching.result()
         except BatonError as error:
@@ -67,8 +70,13 @@ class WorkerSlot:
                 await self._control.deregister(member.id, str(error))
             raise
         self._starting = Supervisor(self._role, settings, self._placement, self._control, member)
-        await self._starting.ready()
-        self.supervisor = self._starting
+        try:
+            await self._starting.ready()
+        except SetupError:
+            if self._starting.member.state != "draining":
+                raise
+        else:
+            self.supervisor = self._starting
 
     def _fetch(self, generation: ModelGeneration) -> Settings:
         if self._placement.devices[0] != "cpu":

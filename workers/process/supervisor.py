@@ -143,8 +143,9 @@ class Supervisor:
                 await asyncio.sleep(HEARTBEAT_S)
 
     async def _keep_listed(self) -> None:
+        """Ends the worker if it is drained before it has loaded, since it has no request to finish."""
         await self._register()
-        while True:
+        while self._loaded.is_set() or self.member.state != "draining":
             self._fresh_load.clear()
             with suppress(Unavailable):  # Routers go on with their last view meanwhile.
                 await self._beat()
