@@ -24,7 +24,8 @@ class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._failures: deque[DeregisterRequest] = deque(maxlen=FAILURES_KEPT)
-        self.start_failures: dict[str, str] = {}  # By role, until a worker of that pool has started.
+        # By role and generation, until such a worker has started.
+        self.start_failures: dict[tuple[str, str], str] = {}
         self.on_failed_start: Callable[[Member, str], None] = lambda *_: None
         self.on_started: Callable[[Member], None] = lambda _: None
 
@@ -42,7 +43,7 @@ class Registry:
         if entry.member.state == "draining":
             member.state = "draining"
         if (entry.member.state, member.state) == ("starting", "ready"):
-            self.start_failures.pop(member.role, None)
+            self.start_failures.pop((member.role, member.generation), None)
             self.on_started(member)
         entry.member, entry.heard_at = member, now
         return member.state
@@ -70,7 +71,7 @@ class Registry:
             self._failures.append(request)
         entry = self._entries.pop(request.id, None)
         if request.failure and entry and entry.member.state == "starting":
-            self.start_failures[entry.member.role] = request.failure
+            self.start_failures[entry.member.role, entry.member.generation] = request.failure
             self.on_failed_start(entry.member, request.failure)
 
     def expire(self, now: float) -> None:

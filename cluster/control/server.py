@@ -221,12 +221,14 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         if self._scaling:
             view.pools.extend(self._scaling.autoscaler.pools(with_demand=with_demand))
             view.decisions.extend(self._scaling.autoscaler.decisions)
-        ready = Counter(member.role for member in view.members if member.state == "ready")
-        for pool in view.pools:
-            if ready[pool.role] < pool.target_workers:
-                pool.start_failure = self._registry.start_failures.get(pool.role, "")
         if self._runner:
             view.generations.CopyFrom(self._runner.rollouts.generations)
+        ready = Counter(member.role for member in view.members if member.state == "ready")
+        wanted = (view.generations.serving.id, view.generations.next.id)
+        for pool in view.pools:
+            if ready[pool.role] < pool.target_workers:
+                causes = (self._registry.start_failures.get((pool.role, each)) for each in wanted)
+                pool.start_failure = next(filter(None, causes), "")
 
     async def _inspect(self, member: pb.Member) -> None:
         if member.id not in self._channels:

@@ -6,13 +6,15 @@ from copy import deepcopy
 
 import pytest
 
+from cluster.autoscaling.autoscaler import Autoscaler
 from cluster.config.settings import Settings
 from cluster.control.replacement import NOTICE_S, PoolView
 from cluster.control.rollouts import MAX_FAILED_STARTS, ClusterView, Rollouts, first_record
+from cluster.control.server import ControlPlane, Scaling
 from cluster.errors import InvalidRequest, Unavailable
 from cluster.model.pinning import model_settings
-from protos.admin_pb2 import RolloutRequest
-from protos.control_pb2 import Member, ModelGeneration
+from protos.admin_pb2 import RolloutRequest, StatusRequest
+from protos.control_pb2 import DeregisterRequest, Member, ModelGeneration
 from protos.routers_pb2 import RouterModels
 
 ROLE = "colocated"
@@ -204,3 +206,14 @@ def test_an_undone_rollout_is_done_only_once_the_pool_is_whole():
     assert (cluster.start(), cluster.step()) == ("new", ["old"])
     cluster.begin("old")
     assert (cluster.step(), cluster.step(), cluster.rollouts.status.state) == (["new"], [], "draining")
+
+
+async def test_status_does_not_blame_a_pool_for_a_generation_that_was_abandoned():
+    cluster = Cluster(1)
+    plane = ControlPlane(Scaling(Autoscaler(Settings(colocated=1), on_gpu=False), None, cluster.rollouts))
+    cluster.begin()
+    await plane.Register(Member(id="w", role=ROLE, state="starting", generation="new"), None)
+    await plane.Deregister(DeregisterRequest(id="w", failure="out of memory"), None)
+    assert (await plane.Status(StatusRequest(), None)).pools[0].start_failure == "out of memory"
+    cluster.rollouts.fail("it cannot start")
+    assert (await plane.Status(StatusRequest(), None)).pools[0].start_failure == ""
