@@ -7,7 +7,7 @@ generation's workers for as long as any router has it in use.
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +73,7 @@ class ServedModels:
         self._holds: Counter[str] = Counter()
         self._changed = asyncio.Event()
         self.waiting = 0  # The requests that wait for a pause to end.
+        self.on_turned_away: Callable[[str], None] = lambda _: None  # It gets the request's outcome.
 
     @property
     def current(self) -> ServedModel:
@@ -126,6 +127,7 @@ class ServedModels:
 
     async def _wait_out_pause(self, patience_s: float) -> None:
         if self.waiting >= self._settings.max_queue:
+            self.on_turned_away("refused")
             raise Overloaded(f"{self.waiting} requests are already waiting (--max-queue); try again shortly")
         self.waiting += 1
         try:
@@ -133,6 +135,7 @@ class ServedModels:
                 while self.paused:
                     await self._changed.wait()
         except TimeoutError:
+            self.on_turned_away("failed")
             raise Unavailable(
                 f"no worker became ready within {patience_s:.3g} s, because a rollout is replacing them"
             ) from None

@@ -42,6 +42,8 @@ class ClusterBackend:
         self._metrics = RequestMetrics.from_settings(settings)
         self._settings = settings
         self._models = models
+        if models:
+            models.on_turned_away = lambda outcome: self._metrics.count(outcome, current_caller().key)
         self._reporter = RouterReporter(
             control.exchange, self._metrics, self._queue_state, self._set_unstarted_elsewhere
         )

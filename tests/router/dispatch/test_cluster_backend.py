@@ -8,11 +8,13 @@ from cluster.config.settings import Settings
 from cluster.control import routers, server
 from cluster.control.client import ControlClient
 from cluster.control.server import ControlPlane
-from cluster.errors import Overloaded
+from cluster.errors import Overloaded, Unavailable
 from cluster.requests import TokenRequest
+from protos.control_pb2 import Generations
 from router.dispatch import cluster_backend
 from router.dispatch.cluster_backend import ClusterBackend
 from router.dispatch.dispatcher import Dispatcher
+from router.models import ServedModels
 
 
 async def test_routers_share_the_queue_limit_and_their_counters(monkeypatch):
@@ -63,3 +65,21 @@ async def test_a_failure_in_a_background_task_is_logged_and_the_task_goes_on(mon
         backend.close()
         await plane.stop()
     assert "will be tried again" in caplog.text and "a bug" in caplog.text
+
+
+async def test_requests_that_a_rollouts_pause_turns_away_are_counted():
+    async def locate():
+        raise Unavailable("no control plane")
+
+    async def ask():
+        async with models.hold(0.001):
+            pass
+
+    settings = Settings(max_queue=1)
+    models = ServedModels(settings)
+    backend = ClusterBackend(ControlClient(locate), settings, models)
+    backend.close()
+    models.follow(Generations(paused=True))
+    await asyncio.gather(ask(), ask(), return_exceptions=True)
+    lines = (await backend.metrics()).decode().splitlines()
+    assert {f'baton_requests_total{{outcome="{each}"}} 1.0' for each in ("refused", "failed")} <= set(lines)
