@@ -23,7 +23,7 @@ IDLE_CPU_SHARE = 0.05  # Ray's own threads use a little.
 
 
 class FreezeGuard:
-    """Guards the running event loop, until `close` or the end of this process."""
+    """Guards the running event loop, until the end of this process."""
 
     def __init__(self, beat_s: float = BEAT_S) -> None:
         self._beat_s = beat_s
@@ -39,16 +39,10 @@ class FreezeGuard:
         os.set_blocking(self._beats.fileno(), False)
         self._beat()
 
-    def close(self) -> None:
-        self._timer.cancel()
-        self._beats.close()
-        self._guard.kill()
-        self._guard.wait()
-
     def _beat(self) -> None:
         with suppress(OSError):  # The loop must go on even if the guard is gone.
             self._beats.write(b".")
-        self._timer = asyncio.get_running_loop().call_later(self._beat_s, self._beat)
+        asyncio.get_running_loop().call_later(self._beat_s, self._beat)
 
 
 def _watch(process: psutil.Process, beat_s: float) -> None:
@@ -78,9 +72,10 @@ def _cpu_s(process: psutil.Process) -> float:
 
 
 def _wants_cpu(process: psutil.Process) -> bool:
-    """On an overloaded machine, a thread may be ready to run and still get almost no CPU."""
+    """On an overloaded machine, a thread may wait for a core or a disk, and get almost no CPU."""
+    waiting = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
     with suppress(psutil.Error):
-        return any(psutil.Process(t.id).status() == psutil.STATUS_RUNNING for t in process.threads())
+        return any(psutil.Process(thread.id).status() in waiting for thread in process.threads())
     return False
 
 

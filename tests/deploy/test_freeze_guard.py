@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from deploy import freeze_guard
 from tests.support.live import eventually, survivors
 
 GUARDED = """
@@ -43,3 +44,8 @@ def test_only_a_frozen_process_is_killed_and_the_guard_ends_with_it(trouble, sta
             process.kill()
         assert ("frozen for" in process.stderr.read()) == bool(status)
     eventually(lambda: not survivors([guard]))
+
+
+def test_a_process_that_waits_for_a_disk_is_not_idle(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "status", lambda _: psutil.STATUS_DISK_SLEEP)
+    assert freeze_guard._wants_cpu(psutil.Process())
