@@ -40,6 +40,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)
     launch, keeps_name = scaling.launch_of(settings, devices, listen), bool(settings.served_model_name)
+    if ray.is_initialized():
+        launch = scaling.relaunch_if_failed(launch, [CONTROL_PLANE, ROUTER, *settings.pools])
     return application(settings, devices, launch, listen=listen, keeps_name=keeps_name, model_checked=False)
 
 

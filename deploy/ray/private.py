@@ -187,6 +187,19 @@ def deployed_at_ms(app_name: str, deployment_name: str) -> int:
     return client.get_deployment_info(deployment_name, app_name)[0].start_time_ms
 
 
+def serve_gave_up_on(app_name: str, deployment_name: str) -> bool:
+    """Whether too many of its first starts failed. Unlike `serve.status`, this answers during a build."""
+    import ray
+    from ray.serve._private.common import DeploymentStatusInfo, DeploymentStatusInfoProto
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    if not (stored := ray.get(client._controller.get_deployment_status.remote(deployment_name, app_name))):
+        return False
+    info = DeploymentStatusInfo.from_proto(DeploymentStatusInfoProto.FromString(stored))
+    return (info.status, info.status_trigger) == ("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED")
+
+
 def bind_replica_port_to(address: str) -> None:
     """Call this once, in a replica's constructor.
 

@@ -9,7 +9,7 @@ and the generations while the control plane restarts, and the pools keep their s
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
@@ -42,6 +42,21 @@ def launch_of(settings: Settings, devices: Devices, listen: bool) -> str:
     # The id is stored and logged, so it must not be a quick way to test guesses of an API key.
     text = f"{rest.to_json()} {devices} {listen}".encode()
     return hashlib.pbkdf2_hmac("sha256", text, b"baton", KEY_STRETCHING).hex()[:16]
+
+
+def relaunch_if_failed(launch: str, deployments: Sequence[str]) -> str:
+    """Serve retries a failed deployment only under a new version, so a corrected model needs a new launch.
+
+    Its id begins with `launch`, which is how later builds find it and keep it.
+    """
+    applications = private.serve_details().applications if private.serve_is_running() else {}
+    for name, application in applications.items():
+        is_being_built = not application.deployments
+        if is_being_built and (keys := _store.keys_with_prefix(f"{name}\n{launch}")):
+            if any(private.serve_gave_up_on(name, each) for each in deployments):
+                return launch + new_launch()
+            return keys[0].decode().split("\n")[-2]
+    return launch
 
 
 def leaving_grace_s(settings: Settings) -> float:

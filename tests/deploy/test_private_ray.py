@@ -41,6 +41,7 @@ CALLABLES = {
     "ray.serve._private.client:ServeControllerClient.get_serve_details": "self",
     "ray.serve._private.client:ServeControllerClient.get_deployment_info": "self name app_name",
     "ray.serve._private.client:ServeControllerClient.shutdown_async": "self timeout_s",
+    "ray.serve._private.controller:ServeController.get_deployment_status": "self name app_name",
     "ray.serve:RunTarget": "target name route_prefix logging_config",
     "ray.serve:run_many": "targets wait_for_applications_running",
     "ray.serve._private.replica:add_port_to_grpc_server": "server address",
@@ -168,6 +169,34 @@ def test_only_a_change_that_no_rollout_can_apply_gives_the_deployments_a_new_ver
         (first,) = versions(model="a")
         assert versions(model="b", dtype="float16", max_model_len=99) == {first}
         assert versions(model="a", max_queue=7) != {first}, moved("the way that it sets a version")
+
+
+def test_a_deployment_that_serve_gave_up_gets_a_new_launch_which_later_builds_keep(monkeypatch):
+    common, statuses, keys = resolve("ray.serve._private.common"), {}, [b"app\nsame\ndeployed"]
+    client = mock.Mock()
+    client._controller.get_deployment_status.remote = lambda name, app_name: statuses.get((app_name, name))
+    monkeypatch.setattr("ray.serve.context._get_global_client", lambda **_: client)
+    monkeypatch.setattr(ray, "get", lambda stored: stored)
+    applications = {"other": mock.Mock(deployments={"decode": None}), "app": mock.Mock(deployments={})}
+    monkeypatch.setattr(private, "serve_details", lambda: mock.Mock(applications=applications))
+    monkeypatch.setattr(
+        scaling._store, "keys_with_prefix", lambda prefix: [k for k in keys if k.startswith(prefix.encode())]
+    )
+
+    def launch_after(app_name, status, trigger):
+        info = common.DeploymentStatusInfo(
+            "decode", common.DeploymentStatus(status), common.DeploymentStatusTrigger(trigger)
+        )
+        statuses[app_name, "decode"] = info.to_proto().SerializeToString()
+        return scaling.relaunch_if_failed("same", ["router", "decode"])
+
+    keys.append(b"other\nsame\ndeployed")
+    assert launch_after("other", "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED") == "same"
+    assert launch_after("app", "UNHEALTHY", "REPLICA_STARTUP_FAILED") == "same"
+    second = launch_after("app", "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED")
+    assert second != "same"
+    keys[0] = f"app\n{second}\ndeployed".encode()
+    assert launch_after("app", "HEALTHY", "CONFIG_UPDATE_COMPLETED") == second
 
 
 def test_ray_is_not_imported_before_its_environment_is_set():

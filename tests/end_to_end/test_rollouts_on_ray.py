@@ -122,3 +122,18 @@ def test_by_a_changed_serve_config(models, tmp_path):
         with checked_load(cluster, old, new) as answers:
             pass
         assert answers.orders() == {("new",)}
+
+
+def test_a_corrected_model_mends_a_first_deployment_that_serve_gave_up(models, tmp_path):
+    class GivenUp(Declared):
+        def _is_up(self):
+            return self._call("failure")
+
+    old, new = models
+    with GivenUp(model=str(broken_copy(old, tmp_path / "broken")), kv_tokens=8192) as cluster:
+        cluster.change(model=str(old))
+        until(lambda: cluster.healthy() and has_only(cluster, old, 2))
+        routers = replicas(cluster, "router")
+        cluster.change(model=str(new))
+        assert rollout_ends(cluster, 1)["state"] == "done"
+        assert replicas(cluster, "router") == routers
