@@ -44,8 +44,11 @@ class PoolReplacement:
         self._size = record.least_replicas - (self._holds_extra and not record.cramped)
         self._needed_at = 0 if self._holds_extra else -math.inf
 
-    def begin(self, ready_now: int) -> None:
-        self.record.wanted, self.record.cramped, self.record.ready_before = 1, False, ready_now
+    def begin(self, pool: PoolView, old: str) -> None:
+        self.record.wanted, self.record.cramped = 1, False
+        self.record.ready_before = sum(member.state == "ready" for member in pool.members)
+        # A pool that has yet to shrink has more workers than its size, and the extra place is beyond them.
+        self._size = max(self._size, len(pool.staying(old)))
 
     def found_no_room(self, pool: PoolView, new: str) -> None:
         self.record.cramped, self.record.wanted = True, len(pool.staying(new))

@@ -95,7 +95,7 @@ class Rollouts:
             return
         self._abandon()
         for role, pool in self._pools.items():
-            pool.begin(sum(member.state == "ready" for member in view.pools[role].members))
+            pool.begin(view.pools[role], self.generations.serving.id)
         if generation.id == self.generations.serving.id:
             self._enter("draining", "")
             return

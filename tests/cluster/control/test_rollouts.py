@@ -217,3 +217,11 @@ async def test_status_does_not_blame_a_pool_for_a_generation_that_was_abandoned(
     assert (await plane.Status(StatusRequest(), None)).pools[0].start_failure == "out of memory"
     cluster.rollouts.fail("it cannot start")
     assert (await plane.Status(StatusRequest(), None)).pools[0].start_failure == ""
+
+
+def test_a_pool_that_has_yet_to_shrink_still_gets_a_place_for_a_new_worker():
+    cluster = Cluster(3)
+    cluster.size = 2
+    cluster.begin()
+    cluster.step()
+    assert cluster.replicas == 4
