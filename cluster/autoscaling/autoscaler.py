@@ -192,8 +192,11 @@ class Autoscaler:
 
 def replicas_in(record: ScalingRecord) -> dict[str, int]:
     """How many workers the orchestrator should keep in each pool."""
-    least = {role: pool.least_replicas for role, pool in record.rollouts.pools.items()}
-    return {pool.role: max(pool.target_workers, least.get(pool.role, 0)) for pool in record.pools}
+    replicas = {pool.role: pool.target_workers for pool in record.pools}
+    for role, pool in record.rollouts.pools.items():
+        if held := pool.least_replicas:
+            replicas[role] = held if pool.cramped else max(held, replicas[role])
+    return replicas
 
 
 def describe(decision: ScalingDecision) -> str:

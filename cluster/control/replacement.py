@@ -2,7 +2,8 @@
 
 The pool asks for one more worker than its size, and that worker loads the next generation. Old workers then
 leave one at a time, until the next generation has half of the pool. A pool with no room for the extra worker
-begins by giving up an old one.
+begins by giving up an old one. It then asks only for the places that it has, or a worker of its own that
+waits for room would take the place that another pool frees.
 """
 
 import math
@@ -52,11 +53,13 @@ class PoolReplacement:
 
     def found_no_room(self, pool: PoolView, new: str) -> None:
         self.record.cramped, self.record.wanted = True, len(pool.staying(new))
+        self._size = min(self._size, max(len(pool.members), self.record.ready_before))
 
     def awaits_a_place(self, pool: PoolView, old: str, new: str) -> bool:
-        """Whether a worker of the next generation should have appeared, and none is about to make room."""
+        """Whether a worker should have appeared, and none is about to make room."""
         leaving = pool.is_draining or any(each.generation not in (old, new) for each in pool.members)
-        return len(pool.staying(new)) < self.record.wanted and not leaving
+        asks_for_more = not self.record.cramped and len(pool.members) < self.record.least_replicas
+        return (asks_for_more or len(pool.staying(new)) < self.record.wanted) and not leaving
 
     def can_take_over(self, pool: PoolView, old: str, new: str) -> bool:
         if self.record.cramped and not pool.size:
@@ -82,7 +85,9 @@ class PoolReplacement:
         does not shrink in a rollout, and keeps its extra place until the last old worker is known to be gone.
         """
         if in_rollout:
-            self._size, self._holds_extra, self._needed_at = max(self._size, pool.size), True, now
+            self._holds_extra, self._needed_at = True, now
+            if not self.record.cramped:
+                self._size = max(self._size, pool.size)
         elif now - self._needed_at > NOTICE_S:
             self._holds_extra = False
         if not self._holds_extra:

@@ -158,7 +158,7 @@ class Rollouts:
             self._failed_starts = 0
 
     def awaiting_a_place(self, view: ClusterView) -> list[str]:
-        """The pools in which a worker of the next generation has yet to appear."""
+        """The pools in which a worker that the rollout asks for has yet to appear."""
         old, new = self.generations.serving.id, self.generations.next.id
         pools = self._pools.items() if new else ()
         return [role for role, pool in pools if pool.awaits_a_place(view.pools[role], old, new)]

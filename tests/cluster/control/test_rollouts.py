@@ -6,15 +6,15 @@ from copy import deepcopy
 
 import pytest
 
-from cluster.autoscaling.autoscaler import Autoscaler
+from cluster.autoscaling.autoscaler import Autoscaler, replicas_in
 from cluster.config.settings import Settings
 from cluster.control.replacement import NOTICE_S, PoolView
 from cluster.control.rollouts import MAX_FAILED_STARTS, ClusterView, Rollouts, first_record
 from cluster.control.server import ControlPlane, Scaling
 from cluster.errors import InvalidRequest, Unavailable
 from cluster.model.pinning import model_settings
-from protos.admin_pb2 import RolloutRequest, StatusRequest
-from protos.control_pb2 import DeregisterRequest, Member, ModelGeneration
+from protos.admin_pb2 import PoolStatus, RolloutRequest, StatusRequest
+from protos.control_pb2 import DeregisterRequest, Member, ModelGeneration, ScalingRecord
 from protos.routers_pb2 import RouterModels
 
 ROLE = "colocated"
@@ -57,7 +57,8 @@ class Cluster:
 
     @property
     def replicas(self):
-        return max(self.size, self.rollouts.record.pools[ROLE].least_replicas)
+        pools = [PoolStatus(role=ROLE, target_workers=self.size)]
+        return replicas_in(ScalingRecord(pools=pools, rollouts=self.rollouts.record))[ROLE]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 10])
@@ -225,3 +226,24 @@ def test_a_pool_that_has_yet_to_shrink_still_gets_a_place_for_a_new_worker():
     cluster.begin()
     cluster.step()
     assert cluster.replicas == 4
+
+
+@pytest.mark.parametrize("has_a_new_worker", [False, True])
+def test_a_pool_with_no_room_leaves_no_worker_waiting_to_take_another_pools_place(has_a_new_worker):
+    cluster = Cluster(2)
+    cluster.size = 5
+    cluster.router.loaded[:] = ["old"]
+    cluster.begin()
+    cluster.step()
+    if has_a_new_worker:
+        cluster.start()
+    assert (cluster.replicas, cluster.rollouts.awaiting_a_place(cluster.view())) == (6, [ROLE])
+    cluster.rollouts.found_no_room(ROLE, cluster.view())
+    cluster.step()
+    assert cluster.replicas == len(cluster.members)
+
+    cluster.rollouts.fail("it cannot start")
+    cluster.step()
+    cluster.now += NOTICE_S + 1
+    cluster.step()
+    assert cluster.replicas == 5
