@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from cluster.autoscaling.autoscaler import replicas_in
 from cluster.errors import SetupError
@@ -43,7 +44,8 @@ class BareOrchestrator:
     async def _replica(self, role):
         pool, task = self._pools[role], asyncio.current_task()
         async with self._places:
-            slot = pool[task] = WorkerSlot(role, self._settings, self._placement, self._control())
+            placement = replace(self._placement, devices=["cpu"] * self._settings.tp_of(role))
+            slot = pool[task] = WorkerSlot(role, self._settings, placement, self._control())
             try:
                 with suppress(SetupError):
                     await slot.start()
