@@ -189,7 +189,7 @@ class Service:
                     choices.append(choice)
                     leader = leader or choice
             undo.pop_all()
-        return Generation(choices, model.tokenizer.full_spellings)
+        return Generation(choices, model.name, model.tokenizer.full_spellings)
 
 
 def build_service(backend: Backend, settings: Settings, models: ServedModels | None = None) -> Service:

@@ -21,9 +21,10 @@ class Generation:
     A single choice is read directly. With several, each has a task that waits while the reader is behind.
     """
 
-    def __init__(self, choices: Sequence[Choice], token_bytes: Mapping[int, bytes]) -> None:
+    def __init__(self, choices: Sequence[Choice], model_name: str, token_bytes: Mapping[int, bytes]) -> None:
         self.id = choices[0].stream.id
-        self.token_bytes = token_bytes  # of the model that answers, which a rollout may have replaced since
+        # These are of the model that answers, which a rollout may have replaced since.
+        self.model_name, self.token_bytes = model_name, token_bytes
         self.choice_count = len(choices)
         self._choices = choices
         self._unfinished = 0  # counted only when there are several choices

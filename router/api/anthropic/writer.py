@@ -62,7 +62,7 @@ class MessageWriter(BlockWriter):
             "id": f"msg_{self._generation.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._service.model_name,
+            "model": self._generation.model_name,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,

@@ -75,11 +75,10 @@ class CompletionEndpoint:
 
     async def _answer(self, asked: ApiRequest, send: Send) -> None:
         with await self._service.start(asked.request) as generation:
-            model, token_bytes = self._service.model_name, generation.token_bytes
             if asked.stream:
-                await _send_events(generation, EventWriter(asked, generation, model, token_bytes), send)
+                await _send_events(generation, EventWriter(asked, generation), send)
             else:
-                await send_json_pieces(await BodyWriter(asked, generation, model, token_bytes).pieces(), send)
+                await send_json_pieces(await BodyWriter(asked, generation).pieces(), send)
 
 
 async def _send_events(generation: Generation, writer: EventWriter, send: Send) -> None:

@@ -37,12 +37,10 @@ def _one_line(value: object) -> bytes:
 
 
 class _Writer:
-    def __init__(
-        self, asked: ApiRequest, generation: Generation, model: str, token_bytes: Mapping[int, bytes]
-    ) -> None:
+    def __init__(self, asked: ApiRequest, generation: Generation) -> None:
         self._asked = asked
         self._generation = generation
-        self._token_bytes = token_bytes
+        self._token_bytes = generation.token_bytes
         self._chat = asked.request.chat is not None
         self._columns = chat_columns if self._chat else completion_columns
         if self._chat:
@@ -53,7 +51,7 @@ class _Writer:
             "id": f"{prefix}-{generation.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": model,
+            "model": generation.model_name,
         }
         if asked.request.background:
             self._head["service_tier"] = "flex"

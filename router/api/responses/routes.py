@@ -18,7 +18,7 @@ from router.service import Service
 def responses_routes(service: Service, bodies: BodyReader) -> list[Route]:
     def translate(body: bytes) -> Translation:
         asked = ResponsesBody.parse(load_json(body))
-        return asked.to_request(), partial(ResponseWriter, service, asked)
+        return asked.to_request(), partial(ResponseWriter, asked)
 
     async def input_tokens(request: Request) -> Response:
         asked = ResponsesBody.parse(load_json(await bodies.read(request)))

@@ -15,13 +15,12 @@ from router.api.responses.tools import CustomToolParam, flattened
 from router.outputs.answer import Finish
 from router.outputs.choice import Delta
 from router.outputs.generation import Generation
-from router.service import Service
 
 _ID_PREFIXES = {Kind.THINKING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, service: Service, asked: ResponsesBody, generation: Generation) -> None:
+    def __init__(self, asked: ResponsesBody, generation: Generation) -> None:
         super().__init__(asked.stream)
         self._generation = generation
         self._token_bytes = generation.token_bytes
@@ -35,7 +34,7 @@ class ResponseWriter(BlockWriter):
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.model_name,
+            "model": generation.model_name,
             "status": "in_progress",
             "output": [],
             "error": None,
