@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12protos/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\xf5\x02\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x07workers\x18\x02 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1a\n\x12waiting_for_worker\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12#\n\x05pools\x18\x05 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x06 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x12\n\ngeneration\x18\x07 \x01(\t\x12(\n\x07rollout\x18\x08 \x01(\x0b\x32\x17.baton.v1.RolloutStatus\x12\x37\n\x08settings\x18\x0f \x03(\x0b\x32%.baton.v1.ClusterStatus.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"q\n\rRolloutStatus\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x12\n\ngeneration\x18\x05 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x06 \x01(\t\"\xb6\x01\n\nPoolStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\r\x12\x13\n\x0bmax_workers\x18\x03 \x01(\r\x12\x16\n\x0etarget_workers\x18\x04 \x01(\r\x12\x18\n\x10unplaced_workers\x18\x05 \x01(\r\x12\x17\n\x0funplaced_reason\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65mand\x18\x07 \x01(\x01\x12\x15\n\rstart_failure\x18\x08 \x01(\t\"|\n\x0fScalingDecision\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\tunix_time\x18\x02 \x01(\x01\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x14\n\x0c\x66rom_workers\x18\x04 \x01(\r\x12\x12\n\nto_workers\x18\x05 \x01(\r\x12\x0e\n\x06reason\x18\x06 \x01(\t\"\xc8\x02\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\n\n\x02tp\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x15\n\rkv_pages_held\x18\t \x01(\r\x12\x16\n\x0ekv_pages_total\x18\n \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\r\n\x05\x64type\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x17\n\x0fkv_pages_cached\x18\x0e \x01(\r\x12(\n\x0bkv_channels\x18\x0f \x03(\x0b\x32\x13.baton.v1.KvChannel\x12\x0f\n\x07weights\x18\x10 \x01(\t\x12\x12\n\ngeneration\x18\x11 \x01(\t\"_\n\tKvChannel\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x11\n\tpeer_rank\x18\x03 \x01(\r\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x10\n\x08\x66\x61llback\x18\x05 \x01(\t\"!\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"*\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\t2\xf2\x01\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x35\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x14.baton.v1.PoolStatus\x12<\n\x07Rollout\x12\x18.baton.v1.RolloutRequest\x1a\x17.baton.v1.RolloutStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12protos/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\xf5\x02\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x07workers\x18\x02 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1a\n\x12waiting_for_worker\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12#\n\x05pools\x18\x05 \x03(\x0b\x32\x14.baton.v1.PoolStatus\x12,\n\tdecisions\x18\x06 \x03(\x0b\x32\x19.baton.v1.ScalingDecision\x12\x12\n\ngeneration\x18\x07 \x01(\t\x12(\n\x07rollout\x18\x08 \x01(\x0b\x32\x17.baton.v1.RolloutStatus\x12\x37\n\x08settings\x18\x0f \x03(\x0b\x32%.baton.v1.ClusterStatus.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x11\n\tspeculate\x18\x03 \x01(\t\"q\n\rRolloutStatus\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x12\n\ngeneration\x18\x05 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x06 \x01(\t\"\xb6\x01\n\nPoolStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\r\x12\x13\n\x0bmax_workers\x18\x03 \x01(\r\x12\x16\n\x0etarget_workers\x18\x04 \x01(\r\x12\x18\n\x10unplaced_workers\x18\x05 \x01(\r\x12\x17\n\x0funplaced_reason\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65mand\x18\x07 \x01(\x01\x12\x15\n\rstart_failure\x18\x08 \x01(\t\"|\n\x0fScalingDecision\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\tunix_time\x18\x02 \x01(\x01\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x14\n\x0c\x66rom_workers\x18\x04 \x01(\r\x12\x12\n\nto_workers\x18\x05 \x01(\r\x12\x0e\n\x06reason\x18\x06 \x01(\t\"\xc8\x02\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\n\n\x02tp\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x15\n\rkv_pages_held\x18\t \x01(\r\x12\x16\n\x0ekv_pages_total\x18\n \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\r\n\x05\x64type\x18\x0c \x01(\t\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x17\n\x0fkv_pages_cached\x18\x0e \x01(\r\x12(\n\x0bkv_channels\x18\x0f \x03(\x0b\x32\x13.baton.v1.KvChannel\x12\x0f\n\x07weights\x18\x10 \x01(\t\x12\x12\n\ngeneration\x18\x11 \x01(\t\"_\n\tKvChannel\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x11\n\tpeer_rank\x18\x03 \x01(\r\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x10\n\x08\x66\x61llback\x18\x05 \x01(\t\"!\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"*\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\t2\xf2\x01\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12\x35\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x14.baton.v1.PoolStatus\x12<\n\x07Rollout\x12\x18.baton.v1.RolloutRequest\x1a\x17.baton.v1.RolloutStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,23 +40,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLUSTERSTATUS_SETTINGSENTRY']._serialized_start=376
   _globals['_CLUSTERSTATUS_SETTINGSENTRY']._serialized_end=423
   _globals['_ROLLOUTREQUEST']._serialized_start=425
-  _globals['_ROLLOUTREQUEST']._serialized_end=474
-  _globals['_ROLLOUTSTATUS']._serialized_start=476
-  _globals['_ROLLOUTSTATUS']._serialized_end=589
-  _globals['_POOLSTATUS']._serialized_start=592
-  _globals['_POOLSTATUS']._serialized_end=774
-  _globals['_SCALINGDECISION']._serialized_start=776
-  _globals['_SCALINGDECISION']._serialized_end=900
-  _globals['_WORKERSTATUS']._serialized_start=903
-  _globals['_WORKERSTATUS']._serialized_end=1231
-  _globals['_KVCHANNEL']._serialized_start=1233
-  _globals['_KVCHANNEL']._serialized_end=1328
-  _globals['_DRAINREQUEST']._serialized_start=1330
-  _globals['_DRAINREQUEST']._serialized_end=1363
-  _globals['_DRAINRESPONSE']._serialized_start=1365
-  _globals['_DRAINRESPONSE']._serialized_end=1380
-  _globals['_SCALEREQUEST']._serialized_start=1382
-  _globals['_SCALEREQUEST']._serialized_end=1424
-  _globals['_ADMIN']._serialized_start=1427
-  _globals['_ADMIN']._serialized_end=1669
+  _globals['_ROLLOUTREQUEST']._serialized_end=493
+  _globals['_ROLLOUTSTATUS']._serialized_start=495
+  _globals['_ROLLOUTSTATUS']._serialized_end=608
+  _globals['_POOLSTATUS']._serialized_start=611
+  _globals['_POOLSTATUS']._serialized_end=793
+  _globals['_SCALINGDECISION']._serialized_start=795
+  _globals['_SCALINGDECISION']._serialized_end=919
+  _globals['_WORKERSTATUS']._serialized_start=922
+  _globals['_WORKERSTATUS']._serialized_end=1250
+  _globals['_KVCHANNEL']._serialized_start=1252
+  _globals['_KVCHANNEL']._serialized_end=1347
+  _globals['_DRAINREQUEST']._serialized_start=1349
+  _globals['_DRAINREQUEST']._serialized_end=1382
+  _globals['_DRAINRESPONSE']._serialized_start=1384
+  _globals['_DRAINRESPONSE']._serialized_end=1399
+  _globals['_SCALEREQUEST']._serialized_start=1401
+  _globals['_SCALEREQUEST']._serialized_end=1443
+  _globals['_ADMIN']._serialized_start=1446
+  _globals['_ADMIN']._serialized_end=1688
 # @@protoc_insertion_point(module_scope)

@@ -39,12 +39,14 @@ class ClusterStatus(_message.Message):
     def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for_worker: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., decisions: _Optional[_Iterable[_Union[ScalingDecision, _Mapping]]] = ..., generation: _Optional[str] = ..., rollout: _Optional[_Union[RolloutStatus, _Mapping]] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class RolloutRequest(_message.Message):
-    __slots__ = ("model", "revision")
+    __slots__ = ("model", "revision", "speculate")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    SPECULATE_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+    speculate: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., speculate: _Optional[str] = ...) -> None: ...
 
 class RolloutStatus(_message.Message):
     __slots__ = ("number", "model", "state", "detail", "generation", "commit")

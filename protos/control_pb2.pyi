@@ -28,20 +28,22 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., generation: _Optional[str] = ...) -> None: ...
 
 class ModelGeneration(_message.Message):
-    __slots__ = ("id", "settings_json", "name", "commit", "tokenizer_commit", "weights")
+    __slots__ = ("id", "settings_json", "name", "commit", "tokenizer_commit", "weights", "draft_commit")
     ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_COMMIT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COMMIT_FIELD_NUMBER: _ClassVar[int]
     id: str
     settings_json: str
     name: str
     commit: str
     tokenizer_commit: str
     weights: str
-    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., name: _Optional[str] = ..., commit: _Optional[str] = ..., tokenizer_commit: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
+    draft_commit: str
+    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., name: _Optional[str] = ..., commit: _Optional[str] = ..., tokenizer_commit: _Optional[str] = ..., weights: _Optional[str] = ..., draft_commit: _Optional[str] = ...) -> None: ...
 
 class Generations(_message.Message):
     __slots__ = ("serving", "next", "retiring", "paused", "served_names", "rollout")
@@ -78,7 +80,7 @@ class DeclareResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens")
+    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens", "speculation")
     COMPATIBILITY_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +88,7 @@ class Profile(_message.Message):
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPECULATION_FIELD_NUMBER: _ClassVar[int]
     compatibility: Compatibility
     kv_pages_total: int
     device: str
@@ -93,7 +96,8 @@ class Profile(_message.Message):
     max_batch_size: int
     max_step_tokens: int
     local_prefill_tokens: int
-    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ...) -> None: ...
+    speculation: str
+    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ..., speculation: _Optional[str] = ...) -> None: ...
 
 class Compatibility(_message.Message):
     __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights", "kv_cache", "quantization")

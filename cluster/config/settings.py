@@ -126,6 +126,13 @@ class Settings:
     model_impl: Literal["auto", "native", "transformers"] = setting(
         "auto", Range("NAME"), "Engine", "Whose code runs the model: auto, native or transformers."
     )
+    speculate: str | None = setting(
+        None,
+        text("off|ngram|MODEL"),
+        "Engine",
+        "What proposes tokens to verify: nothing, the text so far, or a draft model or EAGLE-3 head.",
+        chosen="ngram",
+    )
     gpu_memory_utilization: float = setting(
         0.98, SHARE, "Engine", "The share of a GPU's memory that its ranks may fill."
     )
@@ -217,6 +224,8 @@ class Settings:
             raise SetupError(
                 f"--batching {self.batching} is a baseline for colocated workers: add --colocated 1"
             )
+        if self.batching != "continuous" and self.speculation != "off":
+            raise SetupError(f"--batching {self.batching} is a baseline, so it cannot go with --speculate")
         if self.batching == "continuous" and self.batch_wait is not None:
             raise SetupError("--batch-wait has no meaning with --batching continuous, which never waits")
         if self.max_step_tokens and self.max_batch_size and self.max_step_tokens < self.max_batch_size:
@@ -257,6 +266,15 @@ class Settings:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def speculation(self) -> str:
+        return self.speculate or ("ngram" if self.batching == "continuous" else "off")
+
+    @property
+    def draft(self) -> str | None:
+        """The model that `--speculate` names, if it names one."""
+        return None if self.speculation in ("off", "ngram") else self.speculate
 
     @property
     def shutdown_grace_s(self) -> float:

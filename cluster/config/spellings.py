@@ -19,6 +19,8 @@ _SYNONYMS: dict[str, dict[str, object]] = {
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "device": {"gpu": "cuda"},
     "quantization": {"none": None},
+    # YAML reads a bare `off` as false.
+    "speculate": {**dict.fromkeys(("off", "false", "none"), "off"), "ngram": "ngram"},
     "max_model_len": {"auto": None, "-1": None},
 }
 

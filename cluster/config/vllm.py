@@ -141,7 +141,7 @@ VLLM_SETTINGS = {
         unless="false",
     ),
     **_refused(
-        "leave it out, which changes only the speed",
+        "give --speculate ngram or --speculate MODEL, which chooses the number of tokens itself",
         values="speculative_config speculative_model num_speculative_tokens",
     ),
     **_refused("Baton only generates text", values="task runner", unless="auto generate"),

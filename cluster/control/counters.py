@@ -20,6 +20,8 @@ class Counters:
     prompt_slots: float = _counter("Prompt tokens computed, and the padding beside them.")
     useful_slot_steps: float = _counter("Tokens sampled for a request that still wanted one.")
     held_slot_steps: float = _counter("Tokens sampled, also for finished requests in a batch slot.")
+    speculative_proposed_tokens: float = _counter("Proposed tokens that a step verified.")
+    speculative_accepted_tokens: float = _counter("Proposed tokens that were right.")
     preemptions: float = _counter("Sequences that lost their pages to older ones.")
     expired_leases: float = _counter("Requests dropped because their router went silent.")
     kv_transfer_bytes: float = _counter("Bytes of KV received from prefill workers.")

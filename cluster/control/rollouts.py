@@ -68,13 +68,16 @@ class Rollouts:
         """Keeps the serving generation's other settings. Raises `InvalidRequest`."""
         if not request.model:
             raise InvalidRequest("name the model to roll out: a Hugging Face id or a folder", "model")
-        for name, text in (("model", request.model), ("revision", request.revision)):
+        for name in ("model", "revision", "speculate"):
+            text = getattr(request, name)
             if len(text) > MAX_NAME_CHARS or not text.isprintable():
                 raise InvalidRequest(
                     f"the {name} must be at most {MAX_NAME_CHARS} printable characters", name
                 )
         values = json.loads(self.generations.serving.settings_json)
         values |= {"model": request.model, "revision": request.revision or None}
+        if request.speculate:
+            values["speculate"] = request.speculate
         if not self.record.keeps_name:
             values["served_model_name"] = None
         self._begin(json.dumps(values))

@@ -67,6 +67,13 @@ def fetch_tokenizer(name: str, commit: str = "") -> Path:
     return folder
 
 
+def fetch_draft(name: str, *, weights: bool, commit: str = "") -> Path:
+    try:
+        return fetch_model(name, weights=weights, commit=commit)
+    except SetupError as error:
+        raise SetupError(f"--speculate must be off, ngram or a model, but {error}") from None
+
+
 def commit_of(name: str, fetched: Path) -> str:
     """The commit in the folder that was fetched for `name`, or "" if `name` is itself a folder."""
     return "" if Path(name).expanduser().is_dir() else fetched.name

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from cluster.config.settings import PAGE_SIZE, Settings
@@ -52,8 +52,14 @@ def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> L
     sequences, tokens = settings.step_size(on_gpu=gpu)
     beside_streams = sequences + settings.local_prefill_budget(gpu)
     graph_tokens = {"prefill": 0, "decode": beside_streams, "colocated": tokens}[role]
+    context, draft = settings.context_limit(spec.max_positions), spec.draft
+    # Baton's own families take any position, however badly, but others may have a table of them.
+    if draft and draft.model_impl != "native" and draft.max_positions < context:
+        raise SetupError(
+            f"the model of --speculate has only {draft.max_positions} positions: lower --max-model-len"
+        )
     return Limits(
-        max_model_len=settings.context_limit(spec.max_positions),
+        max_model_len=context,
         max_batch_size=sequences,
         max_step_tokens=tokens,
         staging_tokens=staging_budget(role, tokens),
@@ -100,6 +106,7 @@ class ShardSize:
     cache: CacheSpec
     matrices: tuple[Matrices, ...] = ()
     expert_width: int = 0  # the activations that a token needs while it is in its experts
+    draft: "ShardSize | None" = None  # `weight_bytes` and `cache` include it, and nothing else does.
 
 
 def graph_buckets(max_batch_size: int) -> list[int]:
@@ -116,6 +123,16 @@ def token_buckets(graph_tokens: int) -> list[int]:
 
 def footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     """Weights and staging are exact; the rest are estimates, which a runner on a GPU mostly measures."""
+    used = _model_footprint(size, limits, gpu=gpu)
+    if not size.draft:
+        return used
+    draft, eagle3 = _model_footprint(size.draft, limits, gpu=gpu), size.draft.spec.eagle3
+    tapped = (len(eagle3.taps) + 1) * size.spec.hidden_size * size.item_bytes if eagle3 else 0
+    activations = used.activations + draft.activations + limits.max_step_tokens * tapped
+    return replace(used, activations=activations, graphs=used.graphs + draft.graphs)
+
+
+def _model_footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint:
     spec, shard, item_bytes, batch = size.spec, size.shard, size.item_bytes, limits.max_batch_size
     attention_width = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_dim
     activation_bytes = item_bytes if gpu else ITEM_BYTES["float32"]  # A CPU replay keeps float32.

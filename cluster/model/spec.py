@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from cluster.errors import SetupError
+from cluster.model.eagle3 import Eagle3Spec
 from cluster.model.json_files import AUTOGPTQ_FILE, MODELOPT_FILE, read_json_object
 from cluster.model.quantization import Code, QuantizationSpec, WeightScheme, quantize_on_load
 from cluster.model.quantization_config import read_quantization
@@ -45,6 +46,8 @@ class ModelSpec:
     quantization: QuantizationSpec | None = None
     kv_cache_dtype: str = "auto"  # or "fp8"
     model_impl: str = "native"  # or "transformers"
+    draft: "ModelSpec | None" = None  # the model that proposes tokens for this one
+    eagle3: Eagle3Spec | None = None  # set if this is the spec of an EAGLE-3 head
 
     @property
     def quantization_name(self) -> str:

@@ -94,9 +94,10 @@ class GrpcClient:
             scale, request = AdminStub(self._channel).Scale, ScaleRequest(role=role, size=size)
             return as_json(scale(request, timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers))
 
-    def rollout(self, model: str, revision: str) -> dict:
+    def rollout(self, model: str, revision: str, speculate: str) -> dict:
         with self._plain_errors():
-            begin, request = AdminStub(self._channel).Rollout, RolloutRequest(model=model, revision=revision)
+            begin = AdminStub(self._channel).Rollout
+            request = RolloutRequest(model=model, revision=revision, speculate=speculate)
             return as_json(begin(request, timeout=ADMIN_TIMEOUT_S, metadata=self._endpoint.headers))
 
     @contextmanager

@@ -76,6 +76,7 @@ def fit(
     quantization: Annotated[str | None, typer.Option(help="fp8, int8 or int4, for a 16-bit model.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
     model_impl: Annotated[str, typer.Option(help="auto, native or transformers.")] = "auto",
+    speculate: Annotated[str | None, typer.Option(help="A draft model or head to make room for.")] = None,
     gpu_memory_utilization: Annotated[
         float, typer.Option(help="The share of a GPU's memory that may be filled.")
     ] = Settings.gpu_memory_utilization,
@@ -86,13 +87,14 @@ def fit(
 ) -> None:
     """Say whether a model fits on a kind of GPU, and how many KV tokens remain."""
     from cluster.config.parsing import parse_settings
-    from cluster.model.hub import fetch_model
+    from cluster.model.hub import fetch_draft, fetch_model
     from workers.models.loader import spec_for
 
     flags = {
         "quantization": quantization,
         "kv_cache_dtype": kv_cache_dtype,
         "model_impl": model_impl,
+        "speculate": speculate,
         "gpu_memory_utilization": gpu_memory_utilization,
         "max_model_len": max_model_len,
         "max_batch_size": max_batch_size,
@@ -102,6 +104,8 @@ def fit(
     card_bytes = _card_bytes(gpu)
     if gpus_per_node < 1:
         raise SetupError(f"--gpus-per-node must be at least 1, not {gpus_per_node}")
+    if settings.draft:
+        settings = replace(settings, speculate=str(fetch_draft(settings.draft, weights=False)))
     spec = spec_for(replace(settings, model=str(fetch_model(model, weights=False))), on_gpu=True)
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
     worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node, gpu_memory_utilization)

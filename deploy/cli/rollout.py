@@ -20,26 +20,38 @@ def rollout(
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")
     ] = None,
+    speculate: Annotated[
+        str | None, typer.Option(help="off, ngram, or a draft for the new model.", show_default="unchanged")
+    ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Move a running cluster to other weights, while it serves. Returns when it has."""
+    from cluster.config.parsing import parse_settings
     from deploy.cli.connection import Endpoint, GrpcClient
     from deploy.cli.status_view import rollout_line
 
-    if not (model + (revision or "")).isprintable():
+    if not (model + (revision or "") + (speculate or "")).isprintable():
         raise BatonError("give a Hugging Face id or a folder, such as `baton rollout Qwen/Qwen3-32B`")
-    if model and Path(model).expanduser().is_dir():  # The cluster has another home and working folder.
-        model = str(Path(model).expanduser().resolve())
+    choice = parse_settings({"speculate": speculate})
+    speculate = _anywhere(choice.draft) if choice.draft else choice.speculate
     with GrpcClient(Endpoint(url, api_key, ("grpc",))) as client:
         try:
-            for stage in follow(client.rollout(model, revision or ""), client.status):
+            for stage in follow(
+                client.rollout(_anywhere(model), revision or "", speculate or ""), client.status
+            ):
                 if stage["state"] == "failed":
                     raise BatonError(printable(rollout_line(stage)))
                 commit = f", at commit {stage['commit']}" * bool(stage["state"] == "done" and stage["commit"])
                 print(printable(rollout_line(stage) + commit), flush=True)
         except KeyboardInterrupt:
             raise BatonError("the rollout goes on; to undo it, roll the old model out") from None
+
+
+def _anywhere(model: str) -> str:
+    """The cluster has another home and working folder."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if model and folder.is_dir() else model
 
 
 def follow(begun: dict, status: Callable[[], dict]) -> Iterator[dict]:

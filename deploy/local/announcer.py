@@ -101,7 +101,7 @@ class Announcer:
         node = f" on {member.node}" if self._settings.ray_address else ""
         self.say(
             f"{member.id} is ready{node}: {profile.device}{ranks}, {profile.compatibility.dtype}, "
-            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens"
+            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens, speculation {profile.speculation}"
         )
         if profile.kernels == "pytorch":
             self.warn(

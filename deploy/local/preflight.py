@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cluster.config.settings import Settings, flag
 from cluster.errors import SetupError
-from cluster.model.hub import fetch_model, fetch_tokenizer
+from cluster.model.hub import fetch_draft, fetch_model, fetch_tokenizer
 from cluster.rpc import host_of
 from deploy.model_check import check_model
 from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
@@ -30,6 +30,8 @@ def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, 
     check_model(settings, in_host_memory=not devices.cuda)
     if settings.tokenizer:
         settings = replace(settings, tokenizer=str(fetch_tokenizer(settings.tokenizer).resolve()))
+    if settings.draft:
+        settings = replace(settings, speculate=str(fetch_draft(settings.draft, weights=True).resolve()))
     folder = fetch_model(settings.model, weights=True, revision=settings.revision).resolve()
     settings = replace(settings, model=str(folder), revision=None, served_model_name=settings.model_name)
     return settings, devices, gpus
@@ -47,6 +49,8 @@ def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
         fetch_tokenizer(settings.tokenizer)
         if Path(folder := _absolute(settings.tokenizer)).is_dir():
             settings = replace(settings, tokenizer=folder)
+    if settings.draft and Path(folder := _absolute(settings.draft)).is_dir():
+        settings = replace(settings, speculate=folder)
     if Path(folder := _absolute(settings.model)).is_dir():
         return replace(settings, model=folder, served_model_name=settings.model_name)
     return settings

@@ -34,10 +34,13 @@ WORKER_CHECKS = [
     Part("tp2", 70, RUN_TESTS, (f"{TESTS}/test_hand_off.py", "-k", "tp2")),
     Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
-FAMILY_CHECKS = [Part("families", 75, RUN_TESTS, (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py"))]
-CHECKS = [*RANK_CHECKS, *FAMILY_CHECKS, *WORKER_CHECKS]
+MODEL_CHECKS = [
+    Part("families", 75, RUN_TESTS, (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py")),
+    Part("speculation", 40, RUN_TESTS, (f"{TESTS}/test_speculation.py",)),
+]
+CHECKS = [*RANK_CHECKS, *MODEL_CHECKS, *WORKER_CHECKS]
 # Each group's limits add up to less than ten minutes, for machines that cap a job's time.
-GROUPS = {"rank": RANK_CHECKS, "families": FAMILY_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}
+GROUPS = {"rank": RANK_CHECKS, "models": MODEL_CHECKS, "workers": WORKER_CHECKS, "timings": timing_parts()}
 PYTEST_FLAGS = [
     *("-m", "gpu", "-q", "--tb=short"),
     "--capture=no",  # The report keeps the workers' log, which says which transport they chose.

@@ -43,11 +43,12 @@ class SimulatedCluster:
         *,
         startup_s: float = SimulationConfig.worker_startup,
         timeout_s: float = SimulationConfig.timeout,
+        acceptance: float = SimulationConfig.acceptance,
         latency_s: float = MESSAGE_LATENCY_S,
         worker_type: type[SimulatedWorker] = SimulatedWorker,
     ) -> None:
         self.clock = clock = VirtualClock()
-        self.pools = Pools(settings, cost, clock, startup_s, self._publish, worker_type)
+        self.pools = Pools(settings, cost, clock, startup_s, self._publish, worker_type, acceptance)
         self.max_model_len = next(iter(self.pools.limits.values())).max_model_len
         self.metrics = RequestMetrics()  # The routers share it. It leaves out the ITL, which records hold.
         self.metrics.itl = cast(Any, _Unobserved())

@@ -22,9 +22,14 @@ class SimulationConfig(LoadConfig):
     worker_startup: float = setting(
         60, HARDWARE, "Seconds until a worker that the autoscaler adds is ready.", sign="0 or more"
     )
+    acceptance: float = setting(
+        0, HARDWARE, "The chance that a token of --speculate is right, from 0 to 1.", sign="0 or more"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.acceptance > 1:
+            raise LoadError(f"--acceptance is a chance from 0 to 1, not {self.acceptance:g}")
         if not self.ignore_eos:
             raise LoadError(
                 "--no-ignore-eos needs a real model: set the answers' lengths with --output-tokens"

@@ -37,6 +37,7 @@ def simulate_experiment(
             context=context,
             startup_s=config.worker_startup,
             timeout_s=config.timeout,
+            acceptance=config.acceptance,
             stop=partial(progress, title),
         )
 

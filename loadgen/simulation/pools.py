@@ -17,9 +17,10 @@ from loadgen.simulation.worker import SimulatedWorker
 from protos.control_pb2 import Member, Membership
 from protos.rank_pb2 import Send
 from protos.routers_pb2 import PendingRequests
-from workers.engine.sizes import build_scheduler, capacity_profile, scheduler_limits
+from workers.engine.sizes import build_proposer, build_scheduler, capacity_profile, scheduler_limits
 from workers.process.supervisor import IDLE_READINGS_TO_LEAVE
 from workers.scheduling.limits import SchedulerLimits
+from workers.speculation.drafted import DraftProposer
 
 
 class Pools:
@@ -33,6 +34,7 @@ class Pools:
         startup_s: float,
         publish: Callable[[Membership], None],
         worker_type: type[SimulatedWorker],
+        acceptance: float,
     ) -> None:
         self.workers: dict[str, SimulatedWorker] = {}  # By id. Those that have left stay, with `left_at` set.
         self._settings, self._clock, self._startup_s, self._publish = settings, clock, startup_s, publish
@@ -42,7 +44,7 @@ class Pools:
         self.limits = {role: self._limits_of(role, cost) for role in settings.bounds}
         self.autoscaler = Autoscaler(settings, on_gpu=self._on_gpu, clock=clock)
         self._members: list[Member] = []  # Oldest first, whatever their state.
-        self._worker_type = worker_type
+        self._worker_type, self._acceptance = worker_type, acceptance
         self._restarts = 0  # Of the control plane.
         self._unheard: set[str] = set()  # The members that it has yet to hear from.
         self._draining_since: dict[str, float] = {}
@@ -141,9 +143,12 @@ class Pools:
         member.state = "ready"
         member.address = member.id
         member.profile.CopyFrom(capacity_profile(self.limits[role]))
-        scheduler = build_scheduler(self._settings, self.limits[role])
+        # There is no text to match, so every proposer learns of its acceptance as a draft model's does.
+        real = build_proposer(self._settings, self.limits[role])
+        proposer = DraftProposer(drafts=real.drafts) if real and self._acceptance else None
+        scheduler = build_scheduler(self._settings, self.limits[role], proposer)
         self.workers[member.id] = self._worker_type(
-            member, scheduler, self._costs[role], self._clock, self._send
+            member, scheduler, self._costs[role], self._clock, self._send, self._acceptance
         )
 
     def _remove(self, worker: SimulatedWorker) -> None:

@@ -62,6 +62,7 @@ def simulate(
     context: int | None = None,
     startup_s: float = SimulationConfig.worker_startup,
     timeout_s: float = SimulationConfig.timeout,
+    acceptance: float = SimulationConfig.acceptance,
     stop: Callable[[Run], object] = lambda _: False,
 ) -> SimulatedStep:
     """Runs a workload that `experiment.plan` made from `config`. Its seed is the only source of chance.
@@ -70,7 +71,9 @@ def simulate(
     `stop` sees the run twice a simulated second, and can end it early, which leaves the step incomplete.
     Raises `SetupError` if a worker does not fit.
     """
-    cluster = SimulatedCluster(settings, cost, startup_s=startup_s, timeout_s=timeout_s)
+    cluster = SimulatedCluster(
+        settings, cost, startup_s=startup_s, timeout_s=timeout_s, acceptance=acceptance
+    )
     context = context or cluster.length_limit.tokens
     clock, run = cluster.clock, Traffic(cluster, config, workload).run
     loads: dict[str, list[Load]] = defaultdict(list)

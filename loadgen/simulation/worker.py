@@ -5,6 +5,7 @@ by Python's work and by the wait for a step, and the next turn is scheduled for 
 its inbox only as a turn begins, so it misses nothing meanwhile. Its ranks count as one, with one head.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -39,7 +40,9 @@ class SimulatedWorker:
         cost: WorkerCost,
         clock: VirtualClock,
         send: Callable[[Port, Send], None],
+        acceptance: float = 0.0,
     ) -> None:
+        """Each proposal is right with the chance `acceptance`."""
         self.member = member
         self.scheduler = scheduler
         self.overlaps = cost.on_gpu
@@ -52,6 +55,8 @@ class SimulatedWorker:
         self._cost = cost
         self._clock = clock
         self._send = send
+        self._acceptance, self._chance = acceptance, random.Random(member.id)
+        self._accepted: list[int] = []  # by draw, if the latest step had proposals
         self._device_free_at = 0.0
         self._asleep = True
         self._due = 0  # Only the turn with this number may run, so a message cancels the timer.
@@ -84,8 +89,9 @@ class SimulatedWorker:
             self._clock.at(max(self.now, self._device_free_at), self._send, self.port, send)
         if batch is None:
             return None
-        starts = batch.query_starts
-        seconds = self._cost.step_seconds(starts[1:] - starts[:-1], batch.context_lens, len(draws))
+        query_lens = batch.query_starts[1:] - batch.query_starts[:-1]
+        seconds = self._cost.step_seconds(query_lens, batch.context_lens, len(batch.sample_rows))
+        seconds += self._cost.draft_seconds(query_lens, batch.context_lens, batch.proposed)
         self.now += self._cost.host_seconds(len(batch.context_lens))
         self._device_free_at = max(self.now, self._device_free_at) + seconds
         self.device_seconds += seconds
@@ -95,7 +101,20 @@ class SimulatedWorker:
 
     def sample(self, batch: ForwardBatch, draws: Sequence[Draw]) -> list[list[int]]:
         """A test may override this with a model whose tokens depend on the batch."""
-        return [[STOP_ID if draw.position == draw.sampling.seed else ANSWER_ID] for draw in draws]
+        earlier, proposed = self._accepted, batch.proposed.tolist()
+        if not (earlier or proposed):
+            return [[_token(draw, 0)] for draw in draws]
+        self._accepted, token_ids, row = [self._verify(count) for count in proposed], [], 0
+        for index, draw in enumerate(draws):
+            last_id = batch.token_ids[batch.sample_rows[row]]
+            shift = earlier[-1 - last_id] if earlier and last_id < 0 else 0
+            count, accepted = (proposed[index], self._accepted[index]) if proposed else (0, 0)
+            token_ids.append([_token(draw, shift + ahead) for ahead in range(accepted + 1)])
+            row += count + 1
+        return token_ids
+
+    def _verify(self, proposed: int) -> int:
+        return next((n for n in range(proposed) if self._chance.random() >= self._acceptance), proposed)
 
     def _schedule_turn(self, time: float, *, asleep: bool) -> None:
         self._asleep = asleep
@@ -122,6 +141,10 @@ class _DeviceStep:
     def result(self) -> StepOutput:
         self.worker.now = max(self.worker.now, self.ends_at)
         return self.output
+
+
+def _token(draw: Draw, ahead: int) -> int:
+    return STOP_ID if draw.position + ahead == draw.sampling.seed else ANSWER_ID
 
 
 def _no_processor(submit: Submit) -> NoReturn:

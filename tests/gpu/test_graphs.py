@@ -62,7 +62,7 @@ def test_a_replayed_step_matches_an_eager_one(eager, graphed, decodes, chunks, r
     graphed.cache.tensors[0].copy_(eager.cache.tensors[0].normal_())
     ids = [torch.randint(SHAPE.vocab, (count,)).tolist() for count in [1] * decodes + chunks]
     batch = make_batch([(int(torch.randint(LENGTH - len(new) + 1, ())), new) for new in ids], LENGTH)
-    assert graphed._graphs.bucket_for(batch)
+    assert graphed.forward.graphs.bucket_for(batch)
     logits_error = row_error(graphed.logits(batch), eager.logits(batch))
     kv_error = row_error(graphed.cache.tensors[0], eager.cache.tensors[0])
     name = f"{decodes} decodes and {sum(chunks)} prompt tokens" if chunks else f"batch {decodes}"

@@ -19,6 +19,7 @@ from loadgen.bench.engine.shapes import SHAPES, TINY
 from tests.gpu.devices import DEVICE, ON_GPU
 from tests.support.fake_card import FakeCard, GpuRunner
 from tests.support.launches import Launches, triton_recorded
+from tests.support.proposers import Oracle
 from tests.support.traffic import random_submit, serve
 from workers.models.loader import size_shard
 from workers.process.lone_rank import LoneRank
@@ -75,6 +76,7 @@ def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, 
         page_size=PAGE_SIZE,
         kv_tokens=None,
         sharers=1,
+        speculates=True,
         **asdict(limits),
     )
     with Launches() as starting:
@@ -83,6 +85,9 @@ def test_traffic_stays_within_the_budget_and_does_nothing_new(name, empty_card, 
     pinned = pinned_blocks()
     with Launches() as serving:
         serve(runner, traffic(limits), overlap=runner.overlaps, arrivals=8)
+        proposer = Oracle("right", lambda stream, count: stream.tokens[-1:] * count)
+        submits = [random_submit(seed, spec.vocab_size) for seed in range(8)]
+        serve(runner, submits, overlap=runner.overlaps, proposer=proposer, at_once=2)
     (reserved, outside, free), pinned = held_mib(), pinned_blocks() - pinned
     retries = torch.cuda.memory_stats(DEVICE).get("num_alloc_retries", 0) - retries
     new = sorted({launch[0] for launch in set(serving.seen) - set(starting.seen)})

@@ -13,7 +13,7 @@ import torch
 from cluster.model.memory import CUDA_CONTEXT_BYTES, GIB
 from tests.support.launches import triton_recorded
 from tests.support.runner_driver import options
-from workers.runner import model_runner
+from workers.runner import forward_pass, model_runner
 from workers.runner.graphs import StepGraphs
 
 
@@ -73,7 +73,7 @@ class FakeCard:
             (torch.cuda, "memory_reserved", lambda device: self.reserved),
             (model_runner, "reserve_pinned_memory", Mock()),
             (model_runner, "KvCache", charged(model_runner.KvCache, lambda cache: cache.tensors[0].nbytes)),
-            (model_runner, "StepGraphs", charged(model_runner.StepGraphs, next_capture)),
+            (forward_pass, "StepGraphs", charged(StepGraphs, next_capture)),
         ]
         with ExitStack() as stack, triton_recorded(run=False):
             for replacement in replacements:

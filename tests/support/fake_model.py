@@ -5,6 +5,7 @@ so a wrong page, a missing chunk or a stale slot changes the answer.
 """
 
 import zlib
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -39,12 +40,19 @@ def logprob(context, token):
     return -float((next_token(context) + token) % VOCAB)
 
 
+def _first_rows(batch):
+    return (batch.proposed + 1).cumsum() - batch.proposed - 1
+
+
 class FakeProcessor:
     """Checks that it is shown real tokens, and fails at the position that its `min_tokens` names."""
 
     def __init__(self, submit):
         self.fails_at = submit.logits_processing.min_tokens
         self.has_grammar = bool(submit.logits_processing.grammar)
+
+    def forced_after(self, tokens):
+        return []
 
 
 class Clock:
@@ -73,6 +81,7 @@ class FakeWorker:
         batch_wait=None,
         overlaps=False,
         processor=FakeProcessor,
+        proposer=None,
         **limits,
     ):
         limits = {"page_count": 64, "page_size": 4, "max_model_len": 10_000, "max_batch_size": 8} | limits
@@ -81,9 +90,8 @@ class FakeWorker:
         self.limits = SchedulerLimits(**{"staging_tokens": 2 * limits["max_step_tokens"]} | limits)
         self.clock = clock or Clock()
         self.overlaps = overlaps
-        self.tokens_per_draw = lambda: 1  # A test may make a step give several, as speculation will.
         if batching == "continuous":
-            self.scheduler = Scheduler(self.limits)
+            self.scheduler = Scheduler(self.limits, proposer)
         else:
             self.scheduler = PaddedScheduler(self.limits, batching, batch_wait)
         self.counters = self.scheduler.counters
@@ -105,22 +113,29 @@ class FakeWorker:
         assert sum(len(kv) for _, kv in self.outbox) <= self.limits.staging_tokens
         if batch is None:
             return None
-        self._check(batch, draws)
+        batch, shifts = self._placed(batch)
+        proposed = batch.proposed.tolist() or [0] * len(draws)
+        self._check(batch)
         self.batches.append(batch)
-        slots[batch.slots] = [token if token >= 0 else self._sampled[-1 - token] for token in batch.token_ids]
-        contexts = [self._context(batch, row) for row in batch.sample_rows]
+        slots[batch.slots] = batch.token_ids
+        rows = batch.sample_rows[np.cumsum([0, *proposed])[:-1] + np.arange(len(draws))]
+        contexts = [self._context(batch, row) for row in rows]
         token_ids, failures = self.draw(contexts, draws)
-        self._sampled, found = [drawn[0] for drawn in token_ids], StepOutput(token_ids, failures=failures)
-        for index, (row, draw) in enumerate(zip(batch.sample_rows, draws, strict=True)):
+        for row, count, drawn in zip(rows, proposed, token_ids, strict=True):
+            while len(drawn) <= count and drawn[-1] == batch.token_ids[row + len(drawn)]:
+                drawn.append(next_token(self._context(batch, row + len(drawn))))
+        self._sampled, found = token_ids, StepOutput(token_ids, failures=failures)
+        for index, (row, draw) in enumerate(zip(rows, draws, strict=True)):
             context, drawn = contexts[index], token_ids[index]
-            assert draw.position == len(context) and row + 1 in batch.query_starts
+            assert draw.position + shifts[row] == len(context) and row + 1 in batch.query_starts
             if draw.top_logprobs is not None:
                 found.logprobs[index] = [
                     Logprobs(logprob=logprob([*context, *drawn[:i]], token)) for i, token in enumerate(drawn)
                 ]
             if draw.processor:
-                unheard = self.overlaps and not draw.processor.has_grammar
+                unheard = self.overlaps and not draw.processor.has_grammar and not proposed[index]
                 assert list(draw.tokens) in [context.tolist(), context.tolist()[: len(context) - unheard]]
+                assert not shifts[row]
         for row, target in zip(batch.logprob_rows, batch.logprob_targets, strict=True):
             found.prompt_logprobs.append(Logprobs(logprob=logprob(self._context(batch, row), target)))
         return FinishedStep(found)
@@ -130,22 +145,42 @@ class FakeWorker:
         failed = [
             n for n, draw in enumerate(draws) if draw.processor and draw.processor.fails_at == draw.position
         ]
-        token_ids = [answer(context.tolist(), self.tokens_per_draw()) for context in contexts]
-        return token_ids, dict.fromkeys(failed, "the grammar gave up")
+        return [[next_token(context)] for context in contexts], dict.fromkeys(failed, "the grammar gave up")
+
+    def _placed(self, planned):
+        """Does what a device does with tokens that follow the previous step's. Also returns their shifts."""
+        batch, shifts = deepcopy(planned), np.zeros_like(planned.positions)
+        chain_ends = dict(zip(_first_rows(planned), (planned.proposed + 1).cumsum(), strict=True))
+        for row in np.flatnonzero(planned.token_ids < 0):
+            *accepted, batch.token_ids[row] = self._sampled[-1 - planned.token_ids[row]]
+            shifts[row : chain_ends.get(row, row + 1)] = len(accepted)
+        for row in np.flatnonzero(shifts):
+            batch.positions[row] += shifts[row]
+            batch.context_lens[row] += shifts[row]
+            page, offset = divmod(batch.positions[row], self.limits.page_size)
+            batch.slots[row] = batch.page_table[row, page] * self.limits.page_size + offset
+            batch.sparse_slots[..., row : row + 1] = (
+                batch.sparse_tables[:, row, page, None] * self.limits.page_size + offset
+                if batch.sparse_tables.size
+                else 0
+            )
+        return batch, shifts
 
     def _context(self, batch, row):
         sequence = batch.query_starts.searchsorted(row, side="right") - 1
         return self._cache[batch.page_table[sequence]].reshape(-1)[: batch.positions[row] + 1]
 
-    def _check(self, batch, draws):
+    def _check(self, batch):
         counts = [stop - start for start, stop in pairwise(batch.query_starts.tolist())]
         assert min(counts) >= 1 and sum(counts) <= self.limits.max_step_tokens
         assert len(counts) <= self.limits.max_batch_size
         assert sorted(counts, key=lambda count: count > 1) == counts
         assert batch.positions.max() < self.limits.max_model_len
+        last = (batch.proposed + 1).cumsum() - 1 if len(batch.proposed) else slice(None)  # of each chain
+        tables, lengths = batch.page_table[last].tolist(), batch.context_lens[last].tolist()
         used = [
             page
-            for pages, length in zip(batch.page_table.tolist(), batch.context_lens.tolist(), strict=True)
+            for pages, length in zip(tables, lengths, strict=True)
             for page in pages[: -(-length // self.limits.page_size)]
         ]
         written = {slot // self.limits.page_size for slot in batch.slots.tolist()}

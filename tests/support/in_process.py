@@ -18,7 +18,7 @@ from workers.scheduling.sequence import Sequence
 
 
 class Worker:
-    def __init__(self, folder, tp=1, **overrides):
+    def __init__(self, folder, tp=1, proposer=None, overlaps=False, **overrides):
         settings = {"max_step_tokens": 24, "max_model_len": 256, "staging_tokens": 48} | overrides
         self.options = options(folder, **settings)
         self.ranks = on_ranks(tp, self._load) if tp > 1 else [self._load(None)]
@@ -26,7 +26,8 @@ class Worker:
         limits = scheduler_limits(
             Settings(tp=tp), "colocated", self.options.limits, spec, on_gpu=False, page_count=pages
         )
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, proposer)
+        self._overlaps, self._in_flight = overlaps, []
         self.answers, self.logprobs, self.sent_bytes = {}, {}, 0
 
     def _load(self, group):
@@ -51,10 +52,19 @@ class Worker:
                 output = self.ranks[0].launch(plan.batch, plan.draws).result()
             for follower in followers:
                 follower.result()
-            for row, sequence in enumerate(plan.sampled):
-                self.logprobs[sequence.attempt_id].append(output.logprobs[row][0].logprob)
-            for token in self.scheduler.commit(plan, output.token_ids):
-                self.answers[token.attempt_id].append(token.id)
+            self._in_flight.append((plan, output))
+        while len(self._in_flight) > (self._overlaps and bool(plan.batch) and not plan.blocks_next):
+            self._commit(*self._in_flight.pop(0))
+
+    def _commit(self, plan, output):
+        logprobs = {
+            (sequence.attempt_id, position): each.logprob
+            for row, sequence in enumerate(plan.sampled)
+            for position, each in enumerate(output.logprobs[row], len(sequence.tokens))
+        }
+        for token in self.scheduler.commit(plan, output.token_ids):
+            self.answers[token.attempt_id].append(token.id)
+            self.logprobs[token.attempt_id].append(logprobs[token.attempt_id, token.position])
 
     def generate(self, prompts, count):
         for number, prompt in enumerate(prompts):

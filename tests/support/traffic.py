@@ -21,11 +21,14 @@ class ShiftingGrammar:
     def add(self, token):
         self._last = token
 
+    def forced(self):
+        return []
+
     def allowed(self, *, may_end):
         return np.packbits((self._ids + self._last + may_end) % 3 == 0, bitorder="little")
 
 
-def random_submit(seed, vocab_size, longest=40):
+def random_submit(seed, vocab_size, longest=40, longest_answer=6):
     """Its tokens come from a small range, so that they repeat and penalties matter."""
     chance = random.Random(seed)
 
@@ -43,7 +46,7 @@ def random_submit(seed, vocab_size, longest=40):
         attempt_id=seed + 1,
         token_ids=tokens,
         answer_start=chance.randint(1, len(tokens)),
-        max_tokens=chance.randint(1, 6),
+        max_tokens=chance.randint(1, longest_answer),
         stop_ids=ids[:1],
         sampling=sampling | {"seed": chance.getrandbits(64)},
         **some(top_logprobs=[0, 1, 5, 20], prompt_top_logprobs=[0, 3]),
@@ -73,8 +76,9 @@ def draws_of(sequences):
     return [Draw(each.sampling, len(each.tokens), None, each.processor, each.tokens) for each in sequences]
 
 
-def serve(runner, submits, *, overlap, arrivals=1):
-    """Returns each request's new tokens. Requests arrive at every step, so most steps are mixed."""
+def serve(runner, submits, *, overlap, arrivals=1, proposer=None, at_once=None, logprobs=None):
+    """Returns each request's new tokens. Requests arrive at every step, so most steps are mixed, unless only
+    `at_once` may run. `logprobs` gains those of each attempt and position."""
     options = runner.options
     limits = SchedulerLimits(
         page_count=runner.page_count,
@@ -85,16 +89,22 @@ def serve(runner, submits, *, overlap, arrivals=1):
         staging_tokens=0,
     )
     sequences = [sequence_of(submit, runner.spec.vocab_size) for submit in submits]
-    scheduler, waiting, in_flight = Scheduler(limits), sequences[::-1], []
+    scheduler, waiting, in_flight = Scheduler(limits, proposer), sequences[::-1], []
     while waiting or scheduler.sequences:
-        for _ in range(min(arrivals, len(waiting))):
+        for _ in range(min(arrivals, len(waiting), (at_once or len(submits)) - len(scheduler.sequences))):
             scheduler.add(waiting.pop(), 0)
         plan = scheduler.plan(0)
         if plan.batch:
             in_flight.append((plan, runner.launch(plan.batch, plan.draws)))
         while len(in_flight) > (overlap and bool(plan.batch) and not plan.blocks_next):
             planned, step = in_flight.pop(0)
-            scheduler.commit(planned, step.result().token_ids)
+            output = step.result()
+            for row, drawn in output.logprobs.items() if logprobs is not None else ():
+                sequence = planned.sampled[row]
+                logprobs |= {
+                    (sequence.attempt_id, n): each for n, each in enumerate(drawn, len(sequence.tokens))
+                }
+            scheduler.commit(planned, output.token_ids)
     answers = [sequence.tokens[sequence.prompt_len :] for sequence in sequences]
     # A step that overlapped an answer's last may have drawn one token more.
     return [

@@ -21,7 +21,7 @@ from protos.rank_pb2 import RankLaunch
 from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
-from workers.engine.sizes import build_scheduler, capacity_profile, scheduler_limits
+from workers.engine.sizes import build_proposer, build_scheduler, capacity_profile, scheduler_limits
 from workers.kernels.select import resolve_dtype
 from workers.kv_transfer.endpoint import Endpoint, gpu_id
 from workers.kv_transfer.order import LaunchOrder, follow
@@ -69,6 +69,8 @@ class AssembledRank:
             page_count=runner.page_count,
         )
 
+        self._proposer = build_proposer(settings, self._limits)
+
         sends = launch.role == "prefill"
         endpoint = Endpoint(launch.worker_id, sends, launch.rank, tp, launch.host, spec, staging)
         own_gpu = "" if settings.kv_transfer == "host" else gpu_id(runner.device)
@@ -101,9 +103,17 @@ class AssembledRank:
             ),
             device=str(runner.device),
             kernels=runner.kernels.name,
+            speculation=self._describe_speculation(),
         )
         profile.MergeFrom(capacity_profile(self._limits))
         return profile
+
+    def _describe_speculation(self) -> str:
+        if draft := self._runner.spec.draft:
+            return "by an EAGLE-3 head" if draft.eagle3 else "by a draft model"
+        if self._proposer:
+            return "off" if self._launch.role == "prefill" else "by n-grams"
+        return "off" if self._settings.speculation == "off" else "off, since the model has a recurrent state"
 
     def _lead(self, order: LaunchOrder, nccl: NcclPolicy) -> None:
         inbox, host, kind = Inbox(), self._launch.host, PEERS_OF_ROLE.get(self._launch.role)
@@ -119,7 +129,7 @@ class AssembledRank:
 
     def _build_engine(self, inbox: Inbox) -> Engine:
         folder, spec = self._runner.options.folder, self._runner.spec
-        scheduler = build_scheduler(self._settings, self._limits)
+        scheduler = build_scheduler(self._settings, self._limits, self._proposer)
         eos_ids = read_eos_ids(folder, spec.eos_token_id)
         processors = LogitsProcessorFactory(
             Path(self._settings.tokenizer or folder), spec.vocab_size, eos_ids
@@ -137,6 +147,8 @@ def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> 
         quantization=settings.quantization,
         kv_cache_dtype=settings.kv_cache_dtype,
         model_impl=settings.model_impl,
+        speculates=settings.speculation != "off" and launch.role != "prefill",
+        draft=Path(settings.draft) if settings.draft else None,
         gpu_memory_utilization=settings.gpu_memory_utilization,
         page_size=PAGE_SIZE,
         kv_tokens=settings.kv_tokens,

@@ -83,6 +83,7 @@ class Engine:
         self._compiling: dict[int, Future[LogitsProcessor]] = {}
         self._stores: list[Store] = []
         self._in_flight: list[tuple[StepPlan, Step]] = []
+        self._step_began = 0.0  # A step that overlaps another is timed from that one's end.
         self._next_sweep = 0.0
         self._turns = 0
         self._reported_state: tuple[int, float] | None = None
@@ -101,6 +102,8 @@ class Engine:
             self._handle(self.inbox.get(), now)
         self._expire_leases(now)
 
+        if not self._in_flight:
+            self._step_began = now
         plan = self._scheduler.plan(now)
         for attempt_id, tokens in plan.cached.items():
             self._reports.about(attempt_id).cached_tokens[attempt_id] = tokens
@@ -141,16 +144,17 @@ class Engine:
             self._reports.add_capacity(capacity)
 
     def _commit(self, plan: StepPlan, step: Step) -> None:
-        output = step.result()
+        output, began = step.result(), self._step_began
+        self._step_began = self._clock()
         for row, reason in output.failures.items():
             self._fail(plan.sampled[row].attempt_id, reason, invalid=True)
         for (sequence, position), logprobs in zip(plan.logprob_owners, output.prompt_logprobs, strict=True):
             if not sequence.finished:
                 self._reports.add_logprobs(sequence.attempt_id, position, [logprobs])
         for row, drawn in output.logprobs.items():
-            if not plan.sampled[row].finished:
-                self._reports.add_logprobs(plan.sampled[row].attempt_id, plan.draws[row].position, drawn)
-        self._reports.add_tokens(self._scheduler.commit(plan, output.token_ids))
+            if not (sequence := plan.sampled[row]).finished:
+                self._reports.add_logprobs(sequence.attempt_id, len(sequence.tokens), drawn)
+        self._reports.add_tokens(self._scheduler.commit(plan, output.token_ids, self._step_began - began))
         self._reports.flush()
 
     def _wait_for_message(self) -> None:

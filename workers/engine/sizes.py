@@ -8,6 +8,9 @@ from workers.kv_cache.sparse_pool import SparseLimits
 from workers.scheduling.limits import SchedulerLimits, TransferGroup
 from workers.scheduling.padded import PaddedScheduler
 from workers.scheduling.scheduler import Scheduler
+from workers.speculation.drafted import DraftProposer
+from workers.speculation.ngram import NgramProposer
+from workers.speculation.proposer import Proposer
 
 
 def scheduler_limits(
@@ -59,9 +62,16 @@ def scheduler_limits(
     )
 
 
-def build_scheduler(settings: Settings, limits: SchedulerLimits) -> Scheduler:
+def build_proposer(settings: Settings, limits: SchedulerLimits) -> Proposer | None:
+    """A recurrent state cannot take a rejected token back, so such a model goes without."""
+    if settings.speculation == "off" or any(pool.retention.recurrent for pool in limits.sparse):
+        return None
+    return DraftProposer() if settings.draft else NgramProposer()
+
+
+def build_scheduler(settings: Settings, limits: SchedulerLimits, proposer: Proposer | None) -> Scheduler:
     if settings.batching == "continuous":
-        return Scheduler(limits)
+        return Scheduler(limits, proposer)
     return PaddedScheduler(limits, settings.batching, settings.batch_wait)
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 # Triton compiles a kernel anew for each alignment of its pointers and strides, so all arrays get the same.
 ALIGNMENT = 16
-# torch rounds pinned blocks up to powers of two. Two steps in flight hold a few of them each.
+# torch rounds pinned blocks up to powers of two. Two steps in flight hold a few of them each, and dozens
+# of small ones if they draft.
 LARGEST_PINNED_POWER, PINNED_OF_A_SIZE = 23, 4
+LARGEST_SMALL_POWER, SMALL_PINNED_OF_A_SIZE = 17, 96
 
 
 def aligned(count: int) -> int:
@@ -21,6 +23,9 @@ def aligned(count: int) -> int:
 def reserve_pinned_memory() -> None:
     """Fills torch's cache of pinned memory, because pinning more under traffic may wait for the device."""
     sizes = [1 << power for power in range(2, LARGEST_PINNED_POWER + 1) for _ in range(PINNED_OF_A_SIZE)]
+    sizes += [
+        1 << power for power in range(2, LARGEST_SMALL_POWER + 1) for _ in range(SMALL_PINNED_OF_A_SIZE)
+    ]
     held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
     held.clear()
 

@@ -30,18 +30,19 @@ class Attention:
         output_bias: bool = False,
         window: int = 0,
         qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        input_width: int | None = None,
     ) -> None:
         """A token sees the last `window` tokens, or all if it is 0. `qk_norms` apply to each head."""
         if window < 0:
             raise SetupError(f"sliding_window in config.json must not be negative, and is {window}")
         spec, shard = context.spec, context.shard
-        hidden = Axis.whole(spec.hidden_size)
+        hidden, inputs = Axis.whole(spec.hidden_size), Axis.whole(input_width or spec.hidden_size)
         queries = Axis.of_heads(spec.heads, shard.heads, spec.head_dim)
         keys = Axis.of_heads(spec.kv_heads, shard.kv_heads, spec.head_dim)
         self.qkv = context.linear(
-            Projection(f"{name}.q_proj", hidden, queries, qkv_bias),
-            Projection(f"{name}.k_proj", hidden, keys, qkv_bias),
-            Projection(f"{name}.v_proj", hidden, keys, qkv_bias),
+            Projection(f"{name}.q_proj", inputs, queries, qkv_bias),
+            Projection(f"{name}.k_proj", inputs, keys, qkv_bias),
+            Projection(f"{name}.v_proj", inputs, keys, qkv_bias),
         )
         self._output = context.linear(Projection(f"{name}.o_proj", queries, hidden, output_bias))
         self._head_norm = (

@@ -48,7 +48,7 @@ class BuildContext:
     reader: WeightReader
     max_positions: int
     weight_bytes: int = 0
-    _caches: list[LayerCache] = field(default_factory=list)
+    caches: list[LayerCache] = field(default_factory=list)  # A drafter's begin with its target's.
     _matrices: list[Matrices] = field(default_factory=list)
     _expert_width: int = 0
 
@@ -109,9 +109,9 @@ class BuildContext:
         layer = LayerCache(
             kind, heads.size, heads.keep, width, "float32" if kind == "state" else dtype, window
         )
-        self._caches.append(layer)
-        pool = CacheSpec(tuple(self._caches)).retentions.index(layer.retention) if layer.retention else None
-        return CacheEntry(len(self._caches) - 1, pool)
+        self.caches.append(layer)
+        pool = CacheSpec(tuple(self.caches)).retentions.index(layer.retention) if layer.retention else None
+        return CacheEntry(len(self.caches) - 1, pool)
 
     def size(self) -> ShardSize:
         """Of the layers that have been built."""
@@ -120,7 +120,7 @@ class BuildContext:
             self.shard,
             self.reader.dtype.itemsize,
             self.weight_bytes,
-            CacheSpec(tuple(self._caches)),
+            CacheSpec(tuple(self.caches)),
             tuple(self._matrices),
             self._expert_width,
         )

@@ -19,11 +19,14 @@ TIED_SAMPLE_ROWS = 64
 
 
 class Embedding:
-    def __init__(self, context: BuildContext, name: str, width: int | None = None) -> None:
-        spec, self._vocab, self._group = context.spec, context.shard.vocab, context.group
-        self.name = name
+    def __init__(
+        self, context: BuildContext, name: str, width: int | None = None, vocab: Axis | None = None
+    ) -> None:
+        """`width` and `vocab` are the model's, unless they are given."""
+        self.name, self.vocab = name, vocab or Axis(context.spec.vocab_size, context.shard.vocab)
+        self._vocab, self._group = self.vocab.keep, context.group
         self.weight = context.parameter(
-            f"{name}.weight", spec.vocab_size, width or spec.hidden_size, keep=self._vocab
+            f"{name}.weight", self.vocab.size, width or context.spec.hidden_size, keep=self._vocab
         )
 
     def __call__(self, token_ids: Tensor, look_up: Callable[[Tensor], Tensor] | None = None) -> Tensor:

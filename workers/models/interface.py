@@ -6,6 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from workers.kernels.interface import AttentionMetadata
+from workers.layers.embedding import Embedding
+from workers.layers.taps import Taps
 
 
 class Model(Protocol):
@@ -13,6 +15,7 @@ class Model(Protocol):
 
     hidden_size: int  # of what `forward` returns
     capturable: bool  # whether `forward` never waits for the device, so that a CUDA graph can hold it
+    embedding: Embedding
 
     def forward(
         self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor], rows: Tensor | None
@@ -24,3 +27,6 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[R, hidden] -> [R, vocabulary]`."""
+
+    def tap(self, taps: Taps) -> None:
+        """Makes `forward` fill `taps`. It is called before `forward` is recorded."""

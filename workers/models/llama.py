@@ -12,6 +12,7 @@ from workers.layers.embedding import Embedding, OutputHead
 from workers.layers.mlp import GatedMLP
 from workers.layers.norm import RMSNorm
 from workers.layers.rope import rope_table
+from workers.layers.taps import NO_TAPS, Taps
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class DecoderLayer:
 
 class Llama:
     capturable = True
+    _taps = NO_TAPS
 
     def __init__(self, context: BuildContext) -> None:
         self.context, self.config, self.hidden_size = context, context.spec.config, context.spec.hidden_size
@@ -58,7 +60,8 @@ class Llama:
     ) -> Tensor:
         select_rows = self.context.kernels.select_rows
         residual, update = self.embedding(token_ids), None  # [T, hidden]
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            self._taps.keep(index, residual, update)
             qkv = layer.attention_norm.feed(layer.attention.qkv, residual, update)
             attended = layer.attention.attend(qkv, metadata, cache)
             if rows is not None and layer is self.layers[-1]:
@@ -70,3 +73,6 @@ class Llama:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
+
+    def tap(self, taps: Taps) -> None:
+        self._taps = taps

@@ -1,6 +1,7 @@
 """Building one rank of a model, or only measuring it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
+from cluster.model.cache_spec import RECURRENT, CacheSpec
+from cluster.model.eagle3 import is_head, read_head
 from cluster.model.memory import ShardSize
 from cluster.model.quantization_config import refusal
 from cluster.model.sharding import Shard, shard_of, shards_of
@@ -18,15 +21,20 @@ from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import DTYPES
 from workers.layers.context import BuildContext
 from workers.layers.weights import RandomWeights, WeightReader
+from workers.models.eagle3 import Eagle3
 from workers.models.interface import Model
 from workers.models.registry import FAMILIES, check_supported
 from workers.process.groups import Group
 
+MOST_VOCABULARY_PADDING = 1024  # Models with one tokenizer may round their vocabularies up differently.
+
 
 def spec_for(settings: Settings, *, on_gpu: bool) -> ModelSpec:
-    """`settings.model` is a folder."""
-    types = settings.quantization, settings.kv_cache_dtype
-    return read_supported_spec(Path(settings.model), *types, settings.model_impl, on_gpu=on_gpu)
+    """`settings.model` is a folder, and so is any draft."""
+    types, draft = (settings.quantization, settings.kv_cache_dtype), settings.draft
+    return read_supported_spec(
+        Path(settings.model), *types, settings.model_impl, Path(draft) if draft else None, on_gpu=on_gpu
+    )
 
 
 def read_supported_spec(
@@ -34,13 +42,42 @@ def read_supported_spec(
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     model_impl: str = "auto",
+    draft: Path | None = None,
     *,
     on_gpu: bool = False,
 ) -> ModelSpec:
     spec = choose_spec(read_model_config(folder), quantization, kv_cache_dtype, model_impl, on_gpu=on_gpu)
     if spec.quantization and spec.quantization.unserved:
         raise refusal(spec.quantization.unserved)
-    return spec
+    return with_draft(spec, draft, quantization, on_gpu=on_gpu) if draft else spec
+
+
+def with_draft(target: ModelSpec, folder: Path, quantization: str | None, *, on_gpu: bool) -> ModelSpec:
+    """`quantization` is the flag, which applies to a draft model too unless that is already quantised."""
+    with _about_the_draft():
+        config = read_model_config(folder)
+        if is_head(config):
+            layers, eagle3 = read_head(config, target.layers)
+            draft = replace(
+                spec_from_config(layers, None, target.kv_cache_dtype, on_gpu=on_gpu), eagle3=eagle3
+            )
+            tap_width = config.get("target_hidden_size") or draft.hidden_size
+            if tap_width != target.hidden_size or draft.vocab_size > target.vocab_size:
+                raise SetupError("its width or vocabulary is not the model's, so it is another model's head")
+        else:
+            flag = None if config.get("quantization_config") else quantization
+            draft = read_supported_spec(folder, flag, target.kv_cache_dtype, on_gpu=on_gpu)
+            if abs(draft.vocab_size - target.vocab_size) > MOST_VOCABULARY_PADDING:
+                raise SetupError(f"it has {draft.vocab_size:,} tokens, and the model {target.vocab_size:,}")
+    return replace(target, draft=draft)
+
+
+@contextmanager
+def _about_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"--speculate names a model that cannot draft for this one: {error}") from None
 
 
 def choose_spec(
@@ -81,7 +118,7 @@ def load_model(
     reader: WeightReader,
     max_positions: int,
 ) -> tuple[Model, ShardSize]:
-    """`group` is None when `shard` is the whole model."""
+    """`group` is None when `shard` is the whole model. The size leaves out any draft."""
     context = BuildContext(
         spec=spec,
         shard=shard,
@@ -90,19 +127,56 @@ def load_model(
         reader=reader,
         max_positions=max_positions,
     )
-    if spec.model_impl == "native":
-        return FAMILIES[spec.config.model_type](context), context.size()
+    return _build(context), context.size()
+
+
+def load_draft(
+    target: Model,
+    size: ShardSize,
+    group: Group | None,
+    kernels: Kernels,
+    reader: WeightReader,
+    max_positions: int,
+    step_tokens: int,
+) -> tuple[Model, ShardSize]:
+    """Takes what `load_model` gave. Returns the draft, and the size of both, whose caches are one."""
+    spec, shard = size.spec.draft, size.shard
+    assert spec
+    with _about_the_draft():
+        context = BuildContext(
+            spec=spec,
+            shard=shard_of(spec, shard.rank, shard.size),
+            group=group,
+            kernels=kernels,
+            reader=reader,
+            max_positions=max_positions,
+            caches=list(size.cache.layers),
+        )
+        draft = Eagle3(context, target, size.spec, step_tokens) if spec.eagle3 else _build(context)
+        both = context.size()
+        if RECURRENT in both.cache.retentions:
+            raise SetupError("one of the two has a recurrent state, which cannot take a rejected token back")
+    own = replace(both, cache=CacheSpec(both.cache.layers[len(size.cache.layers) :]))
+    return draft, replace(
+        size, weight_bytes=size.weight_bytes + own.weight_bytes, cache=both.cache, draft=own
+    )
+
+
+def _build(context: BuildContext) -> Model:
+    if context.spec.model_impl == "native":
+        return FAMILIES[context.spec.config.model_type](context)
     from workers.models.generic.model import TransformersModel
     from workers.models.generic.trial import recipe_for
 
-    return TransformersModel(context, recipe_for(spec, shard.size)), context.size()
+    return TransformersModel(context, recipe_for(replace(context.spec, draft=None), context.shard.size))
 
 
 @lru_cache(maxsize=64)
 def size_shard(spec: ModelSpec, shard: Shard, dtype: torch.dtype) -> ShardSize:
     """Builds the model on the meta device, which reads no weights. Raises if a layer refuses the config."""
-    reader = WeightReader(RandomWeights(), dtype, torch.device("meta"))
-    return load_model(spec, shard, None, ReferenceKernels(), reader, max_positions=2)[1]
+    common = None, ReferenceKernels(), WeightReader(RandomWeights(), dtype, torch.device("meta")), 2
+    model, size = load_model(spec, shard, *common)
+    return load_draft(model, size, *common, step_tokens=1)[1] if spec.draft else size
 
 
 def size_worker(spec: ModelSpec, tp: int, dtype: str) -> list[ShardSize]:

@@ -17,8 +17,9 @@ from cluster.model.memory import graph_buckets, token_buckets
 from workers.kernels.interface import AttentionMetadata
 from workers.kernels.upload import aligned
 from workers.runner.batch import NO_INTS, ForwardBatch, Ints
-from workers.runner.inputs import StepInputs, upload_batch
+from workers.runner.inputs import StepInputs, shift_tokens, upload_batch
 from workers.runner.options import RunnerOptions
+from workers.speculation.verification import LateInputs
 
 # (token ids, metadata) -> the hidden states of all tokens
 Step = Callable[[Tensor, AttentionMetadata], Tensor]
@@ -47,7 +48,7 @@ class StepGraphs:
         device: torch.device,
     ) -> None:
         self._step, self._sparse_pools, self._device = step, sparse_pools, device
-        batch_size = options.max_batch_size
+        self._page_size, batch_size = options.page_size, options.max_batch_size
         self._decode = [Bucket(size, size, False) for size in graph_buckets(batch_size)]
         self._mixed = [
             Bucket(size, min(size, batch_size) + 1, True)
@@ -74,9 +75,13 @@ class StepGraphs:
         buckets = self._decode if tokens == sequences else self._mixed
         return next((bucket for bucket in buckets if bucket.tokens >= tokens), None)
 
-    def run(self, batch: ForwardBatch, bucket: Bucket) -> Tensor:
+    def run(self, batch: ForwardBatch, bucket: Bucket, late: LateInputs | None) -> Tensor:
         """Returns the hidden states of the sample rows and the logprob rows."""
-        _, metadata, wanted_rows = self._upload(batch, bucket)
+        token_ids, metadata, wanted_rows = self._upload(batch, bucket)
+        if late:
+            token_ids[: len(late.token_ids)] = late.token_ids
+            if late.shifts is not None:
+                shift_tokens(batch, metadata, late.shifts, self._page_size)
         # Only the rows and columns in use cross the bus. What lies beyond a context's end is never read.
         sequences, pages = batch.page_table.shape
         for table, pool in zip(self._page_tables, (metadata, *metadata.sparse), strict=True):

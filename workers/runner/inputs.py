@@ -43,3 +43,13 @@ def upload_batch(
         pools = zip(slots[1:], tables[1:], strict=True)
         metadata = replace(metadata, sparse=tuple(replace(metadata, slots=s, page_table=t) for s, t in pools))
     return StepInputs(token_ids, metadata, rows)
+
+
+def shift_tokens(batch: ForwardBatch, metadata: AttentionMetadata, shifts: Tensor, page_size: int) -> None:
+    """Moves the uploaded tokens of `batch` to later positions, in place. Only decodes ever move."""
+    decodes = int((np.diff(batch.query_starts) == 1).sum())
+    positions = metadata.positions[:decodes].add_(shifts[:decodes])
+    metadata.context_lens[:decodes].add_(shifts[:decodes])
+    pages, offsets = (positions // page_size).long().unsqueeze(1), positions % page_size
+    for pool in (metadata, *metadata.sparse):
+        pool.slots[:decodes] = pool.page_table[:decodes].gather(1, pages)[:, 0] * page_size + offsets

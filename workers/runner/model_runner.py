@@ -6,6 +6,7 @@ step can be queued before this one has run.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -16,23 +17,25 @@ from cluster.errors import SetupError
 from cluster.model import host_memory, memory
 from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec
-from workers.kernels.interface import AttentionMetadata, Kernels
+from workers.kernels.interface import Kernels
 from workers.kernels.select import resolve_dtype, select_kernels
 from workers.kernels.upload import reserve_pinned_memory, upload
 from workers.kv_cache.tensors import KvCache
 from workers.layers.weights import Checkpoint, RandomWeights, WeightReader, Weights
-from workers.models.loader import load_model, read_supported_spec, size_shard
+from workers.models.interface import Model
+from workers.models.loader import load_draft, load_model, read_supported_spec, size_shard
 from workers.process.groups import Group
 from workers.runner import sizing, warm_up
 from workers.runner.batch import ForwardBatch
-from workers.runner.graphs import StepGraphs
-from workers.runner.inputs import upload_batch
+from workers.runner.drafters import drafter_for
+from workers.runner.forward_pass import ForwardPass
 from workers.runner.options import RunnerOptions
 from workers.runner.pending import PendingStep
 from workers.sampling.draw import Draw
 from workers.sampling.host import HostSampler
 from workers.sampling.logprobs import PendingLogprobs, compute_logprobs
 from workers.sampling.sampler import Sampler, row_runs
+from workers.speculation.verification import Chains, LateInputs, Verifier, redraw_processed
 
 
 class ModelRunner:
@@ -61,6 +64,7 @@ class ModelRunner:
             options.quantization,
             options.kv_cache_dtype,
             options.model_impl,
+            options.draft,
             on_gpu=self.on_gpu,
         )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
@@ -76,8 +80,7 @@ class ModelRunner:
         if options.graphs and self.on_gpu and not self._triton:
             raise SetupError("the plain PyTorch kernels wait for the GPU, so they cannot run in CUDA graphs")
 
-        self._graphs: StepGraphs | None = None
-        self._sampled = torch.zeros(options.max_batch_size, dtype=torch.int32, device=self.device)
+        self._verifier = Verifier(options.max_batch_size, self.device)
         try:
             self._load(RandomWeights() if random_spec else Checkpoint(options.folder))
         except torch.OutOfMemoryError as error:
@@ -88,42 +91,65 @@ class ModelRunner:
             ) from None
 
     def launch(self, batch: ForwardBatch, draws: Sequence[Draw]) -> PendingStep:
-        """Starts a step. Rank 0 passes a draw for each sample row; the others pass none and get no tokens."""
+        """Starts a step. Rank 0 passes the draws; the others pass none and get no tokens."""
         leads, count = self.shard.rank == 0, len(batch.sample_rows)
-        if len(draws) != (count if leads else 0) or count > len(self._sampled):
+        chains = Chains.of(batch.proposed) if len(batch.proposed) else None
+        row_draws = chains.row_draws(draws) if chains else draws
+        if len(row_draws) != (count if leads else 0) or count > self.options.max_batch_size:
             raise ValueError(f"rank {self.shard.rank} got {len(draws)} draws for {count} sample rows")
-        hidden, prompt_logprobs = self._run(batch), []
+        self._claim_device()
+        late = self._late_inputs(batch, chains, draws)
+        hidden, prompt_logprobs = self.forward(batch, late), []
         if len(batch.logprob_rows):
             hidden, prompt_logprobs = hidden[:count], self._prompt_logprobs(batch, hidden[count:])
-        sampled, failures = self._sampled[:count], {}
-        if count:
-            logits = self.model.logits(hidden)
-            if leads:  # On a GPU the model is running by now, which hides the time that grammar masks take.
-                failures = self._sampler.sample(logits, draws, sampled)
-            if self._group is not None:
-                self._group.broadcast(sampled, 0).wait()
-        widths = {row: draw.top_logprobs for row, draw in enumerate(draws) if draw.top_logprobs is not None}
-        draw_logprobs = self._draw_logprobs(logits, sampled, widths) if widths else []
-        tokens, finished = (sampled if leads else sampled[:0]).to("cpu", non_blocking=True, copy=True), None
+
+        logits, failures = self.model.logits(hidden) if count else hidden, {}
+        drawn = self._verifier.tokens.new_zeros(count) if chains else self._verifier.tokens[:count]
+        if draws:  # On a GPU the model is running by now, which hides the time that grammar masks take.
+            failures = self._sampler.sample(logits, row_draws, drawn, _sample_shifts(batch, late))
+        if chains and late:
+            failures = redraw_processed(self._sampler, logits, draws, chains, late.token_ids, drawn, failures)
+        self._broadcast(drawn)
+        verdict = self._verifier.accept(chains, late.token_ids, drawn) if chains and late else None
+
+        widths = {row: own.top_logprobs for row, own in enumerate(row_draws) if own.top_logprobs is not None}
+        draw_logprobs = self._draw_logprobs(logits, drawn, widths) if widths else []
+        accepted = (verdict.chains, _to_host(verdict.accepted)) if verdict and leads else None
+        tokens, finished = _to_host(drawn if leads else drawn[:0]), None
         if self.on_gpu and leads:
             finished = torch.cuda.Event()
             finished.record()
-        return PendingStep(tokens, finished, list(widths), draw_logprobs, prompt_logprobs, failures)
+        if self.drafter and late:
+            self.drafter.follow(batch, late, drawn, verdict.last_rows if verdict else None)
+        return PendingStep(tokens, accepted, finished, list(widths), draw_logprobs, prompt_logprobs, failures)
 
     def logits(self, batch: ForwardBatch) -> Tensor:
         """Runs a step without sampling: `[sample rows, vocabulary]`."""
-        hidden = self._run(batch)[: len(batch.sample_rows)]
+        self._claim_device()
+        hidden = self.forward(batch)[: len(batch.sample_rows)]
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.spec.vocab_size)
 
-    def _run(self, batch: ForwardBatch) -> Tensor:
-        """Returns the hidden states of the sample rows and the logprob rows."""
-        self._claim_device()
-        if self._graphs is not None and (bucket := self._graphs.bucket_for(batch)):
-            return self._graphs.run(batch, bucket)
-        token_ids, metadata, wanted_rows = upload_batch(batch, len(self.cache.spec.retentions), self.device)
-        if batch.token_ids.min() < 0:
-            token_ids = self._resolve(token_ids)
-        return self._forward(token_ids, metadata, wanted_rows)
+    def _late_inputs(
+        self, batch: ForwardBatch, chains: Chains | None, draws: Sequence[Draw]
+    ) -> LateInputs | None:
+        """None unless speculation has a part in this step, since a plain one takes fewer launches."""
+        if not (chains or self.drafter or self._verifier.accepted is not None):
+            return None
+        late = self._verifier.begin(batch.token_ids, chains)
+        if chains and self.drafter:
+            self.drafter.propose(batch, chains, draws, late, self._draw_proposals)
+        return late
+
+    def _draw_proposals(self, logits: Tensor, draws: Sequence[Draw], shifts: Tensor | None) -> Tensor:
+        drawn = self._verifier.tokens.new_zeros(len(logits))
+        if draws:
+            self._sampler.sample(logits, draws, drawn, shifts)
+        self._broadcast(drawn)
+        return drawn
+
+    def _broadcast(self, drawn: Tensor) -> None:
+        if self._group is not None and len(drawn):
+            self._group.broadcast(drawn, 0).wait()
 
     def _prompt_logprobs(self, batch: ForwardBatch, hidden: Tensor) -> list[PendingLogprobs]:
         """Takes a few rows at a time, since a whole chunk's logits need gigabytes. Every rank takes part."""
@@ -144,15 +170,6 @@ class ModelRunner:
             for run in row_runs(len(rows))
         ]
 
-    def _graph_step(self, token_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """The step that a CUDA graph captures."""
-        return self.model.forward(self._resolve(token_ids), metadata, self.cache.layers, None)
-
-    def _resolve(self, token_ids: Tensor) -> Tensor:
-        """Puts the previous step's tokens in the place of negative ids."""
-        earlier = self._sampled.index_select(0, (-1 - token_ids).clamp_(min=0))
-        return torch.where(token_ids < 0, earlier, token_ids)
-
     def _claim_device(self) -> None:
         """The current GPU is a setting of each thread, and Triton launches on it."""
         if self.on_gpu:
@@ -163,9 +180,14 @@ class ModelRunner:
         used = memory.footprint(size, options.limits, gpu=self.on_gpu)
         sizing.check_weights_fit(used, self.device)
         reader = WeightReader(weights, self.dtype, self.device)
-        self.model, _ = load_model(
-            self.spec, self.shard, self._group, self.kernels, reader, options.max_model_len
-        )
+        common = self._group, self.kernels, reader, options.max_model_len
+        self.model, target = load_model(self.spec, self.shard, *common)
+        self._draft: Model | None = None
+        if self.spec.draft:
+            reader = replace(reader, weights=Checkpoint(options.draft) if options.draft else weights)
+            rows = max(options.max_step_tokens, options.max_batch_size)
+            common = self._group, self.kernels, reader, options.max_model_len
+            self._draft, _ = load_draft(self.model, target, *common, rows)
         self._sampler, self._pools = (
             self._build_sampler(),
             options.limits.pool_plan(size.cache, options.page_size),
@@ -194,29 +216,24 @@ class ModelRunner:
         """Makes the pool and all that depends on its address or its strides."""
         options = self.options
         if self.on_gpu:  # An earlier pool and its graphs must make way.
-            self._graphs = None
             self._allocate_cache(0)
             torch.cuda.empty_cache()
         self._allocate_cache(pages)
-        if self.overlaps and self.model.capturable if options.graphs is None else options.graphs:
-            sparse_pools, width = len(self.cache.spec.retentions), self.model.hidden_size
-            self._graphs = StepGraphs(self._graph_step, options, sparse_pools, width, self.dtype, self.device)
+        for run in (self.forward, *([self.drafter.run] if self.drafter else [])):
+            if self.overlaps and run.model.capturable if options.graphs is None else options.graphs:
+                run.capture(self.dtype)
         if self.on_gpu:  # This follows the graphs, because a capture empties torch's cache of pinned memory.
             reserve_pinned_memory()
         self._warm_up(every_size=self._triton)
 
     def _allocate_cache(self, pages: int) -> None:
-        """A recording holds the cache's addresses, so a new cache needs a new one.
-
-        With 0 `pages`, every pool has only the page that warm-up uses.
-        """
+        """With 0 `pages`, every pool has only the page that warm-up uses."""
         spec, size = self._pools.cache, self.options.page_size
         sparse = self._sparse_pages(pages) if pages else [1] * len(spec.retentions)
         self.cache = KvCache(spec, pages or 1, size, self.kernels, self.device, sparse)
-        model, layers = self.model, self.cache.layers
-        self._forward = self.kernels.record(
-            lambda ids, metadata, rows: model.forward(ids, metadata, layers, rows)
-        )
+        common = self.cache, self.kernels, self.options, self._verifier.resolve
+        self.forward = ForwardPass(self.model, *common)
+        self.drafter = self._draft and drafter_for(ForwardPass(self._draft, *common), self.spec, self.options)
 
     def _sparse_pages(self, pages: int) -> list[int]:
         return self._pools.sparse_pages(pages)
@@ -227,13 +244,27 @@ class ModelRunner:
         if not self.on_gpu:  # A CPU's memory is not measured, so small steps will do.
             sequences, tokens = min(2, sequences), min(8, tokens)
         steps = warm_up.every_path(options, self.spec.vocab_size, sequences, tokens)
+        if options.speculates:
+            steps = chain(steps, warm_up.with_proposals(options, self.spec.vocab_size))
         self.cache.zero_page(0)
         for batch, draws in chain(steps, warm_up.every_size(options) if every_size else ()):
             self.launch(batch, () if self.shard.rank else draws).result()
         if every_size:  # The output head is in no graph, so it meets every number of rows.
-            hidden = torch.zeros(sequences, self.model.hidden_size, dtype=self.dtype, device=self.device)
-            for rows in range(sequences, 0, -1):
-                self.model.logits(hidden[:rows])
+            for model in filter(None, (self.model, self._draft)):
+                hidden = torch.zeros(sequences, model.hidden_size, dtype=self.dtype, device=self.device)
+                for rows in range(sequences, 0, -1):
+                    model.logits(hidden[:rows])
         for number, group in enumerate(self.cache.spec.groups):
             slots = np.arange(group.entries_in_page(options.page_size), dtype=np.int32)
             self.cache.scatter(slots, 0, self.cache.gather(slots, group=number), number)
+
+
+def _sample_shifts(batch: ForwardBatch, late: LateInputs | None) -> Tensor | None:
+    if late is None or late.shifts is None:
+        return None
+    [rows] = upload([batch.sample_rows], late.shifts.device)
+    return late.shifts[rows]
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

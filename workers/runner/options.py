@@ -25,6 +25,8 @@ class RunnerOptions:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     model_impl: str = "auto"
+    speculates: bool = False  # whether steps may have proposals, so that warm-up must cover them
+    draft: Path | None = None  # the folder of a draft model or an EAGLE-3 head
     gpu_memory_utilization: float = Settings.gpu_memory_utilization
     graphs: bool | None = None  # run steps through static buffers; None does so where they can be captured
     graph_tokens: int = MAX_GRAPH_TOKENS  # the largest step with a prompt chunk that does so

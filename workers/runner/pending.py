@@ -7,25 +7,39 @@ from torch import Tensor
 
 from workers.runner.batch import StepOutput
 from workers.sampling.logprobs import PendingLogprobs
+from workers.speculation.verification import Chains
 
 
 @dataclass(frozen=True, slots=True)
 class PendingStep:
-    tokens: Tensor  # [draws] on the host, and valid once `finished` has fired
+    """Its tensors are on the host, and valid once `finished` has fired."""
+
+    tokens: Tensor  # [sample rows]
+    verdict: tuple[Chains, Tensor] | None  # If there were proposals: how many of each chain were accepted.
     finished: torch.cuda.Event | None
-    logprob_draws: list[int]  # the draws that `draw_logprobs` belong to
+    logprob_rows: list[int]  # the sample rows that `draw_logprobs` belong to
     draw_logprobs: list[PendingLogprobs]
     prompt_logprobs: list[PendingLogprobs]
     failures: dict[int, str]
 
     def result(self) -> StepOutput:
-        """Waits for the step. The token of a draw that failed means nothing."""
+        """Waits for the step. The tokens of a draw that failed mean nothing."""
         if self.finished is not None:
             self.finished.synchronize()
-        drawn = [[logprobs] for run in self.draw_logprobs for logprobs in run.result()]
+        tokens = self.tokens.tolist()
+        firsts, stops = list(range(len(tokens))), list(range(1, len(tokens) + 1))
+        if self.verdict:
+            chains, accepted = self.verdict
+            firsts, stops = chains.first.tolist(), (chains.first + accepted.numpy() + 1).tolist()
+        drawn = (logprobs for run in self.draw_logprobs for logprobs in run.result())
+        by_row = dict(zip(self.logprob_rows, drawn, strict=True))
         return StepOutput(
-            token_ids=[[token] for token in self.tokens.tolist()],
-            logprobs=dict(zip(self.logprob_draws, drawn, strict=True)),
+            token_ids=[tokens[first:stop] for first, stop in zip(firsts, stops, strict=True)],
+            logprobs={
+                draw: [by_row[row] for row in range(first, stops[draw])]
+                for draw, first in enumerate(firsts)
+                if first in by_row
+            },
             prompt_logprobs=[logprobs for run in self.prompt_logprobs for logprobs in run.result()],
             failures=self.failures,
         )

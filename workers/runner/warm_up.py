@@ -25,9 +25,9 @@ _GREEDY = Draw(Sampling(), 0)
 _PROCESSED = Submit(
     token_ids=[0, 0],
     answer_start=1,
-    stop_ids=[0],
+    stop_ids=[1],
     logits_processing=LogitsProcessingSpec(
-        presence_penalty=1, frequency_penalty=1, repetition_penalty=2, logit_bias={1: 1}, min_tokens=2
+        presence_penalty=1, frequency_penalty=1, repetition_penalty=2, logit_bias={0: 1}, min_tokens=2
     ),
 )
 
@@ -37,7 +37,7 @@ def every_path(options: RunnerOptions, vocab_size: int, sequences: int, tokens: 
 
     def draws(sampling: Sampling, top_logprobs: int) -> list[Draw]:
         own = [
-            Draw(sampling, 2, top_logprobs, _AnyToken(vocab_size), _PROCESSED.token_ids)
+            Draw(sampling, 2, top_logprobs, _Masked(vocab_size, allowed=vocab_size), _PROCESSED.token_ids)
             for _ in range(sequences)
         ]
         return [*own[:-1], _GREEDY] if sequences > 1 else own
@@ -56,7 +56,25 @@ def every_path(options: RunnerOptions, vocab_size: int, sequences: int, tokens: 
     yield mixed, draws(Sampling(temperature=1, min_p=0.01), 1)
     decode = _dummy_batch(options, [1] * sequences)
     yield replace(decode, token_ids=decode.token_ids - 1), [_GREEDY] * sequences  # It reads the last samples.
-    yield replace(_dummy_batch(options, [min(2, tokens)]), sample_rows=NO_INTS), []
+    chunk = _dummy_batch(options, [min(2, tokens)])
+    yield replace(chunk, sample_rows=NO_INTS, successors=chunk.token_ids[:1]), []
+
+
+def with_proposals(options: RunnerOptions, vocab_size: int) -> Steps:
+    """Steps that verify, with a logits processor and without, and steps that go on from their verdicts."""
+    if (rows := min(3, options.max_batch_size, options.max_model_len)) < 2:
+        return
+    decode = _dummy_batch(options, [1] * rows)
+    chain = replace(decode, proposed=np.array([rows - 1], np.int32), earlier_draws=decode.token_ids[:1])
+    yield chain, [Draw(Sampling(), 2, 1, _Masked(vocab_size, allowed=1), _PROCESSED.token_ids)]
+    yield replace(chain, token_ids=chain.token_ids - (chain.sample_rows == 0)), [Draw(Sampling(1), 0)]
+    if rows > 2:  # torch scans several rows with another kernel than one.
+        yield (
+            replace(decode, proposed=np.array([1, 0], np.int32), earlier_draws=decode.token_ids[:2]),
+            [_GREEDY] * 2,
+        )
+    mixed = _dummy_batch(options, [1, min(2, options.max_step_tokens - 1)])
+    yield replace(mixed, token_ids=mixed.token_ids - (np.arange(len(mixed.slots)) == 0)), [_GREEDY] * 2
 
 
 def every_size(options: RunnerOptions) -> Steps:
@@ -68,15 +86,15 @@ def every_size(options: RunnerOptions) -> Steps:
         yield _dummy_batch(options, _even(size, sequences)), [_GREEDY] * sequences
 
 
-class _AnyToken(LogitsProcessor):
+class _Masked(LogitsProcessor):
     """Has every kind of processing. Its mask stands in for a grammar's, which would need a tokenizer."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self._everything = np.full(-(-vocab_size // 32) * 4, 255, np.uint8)
+    def __init__(self, vocab_size: int, allowed: int) -> None:
+        self._mask = np.packbits(np.arange(-(-vocab_size // 32) * 32) < allowed, bitorder="little")
         super().__init__(_PROCESSED, None)
 
     def allowed_after(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
-        return self._everything
+        return self._mask
 
 
 def _even(tokens: int, sequences: int) -> list[int]:

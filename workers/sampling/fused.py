@@ -28,7 +28,9 @@ class FusedSampler:
         self._kernels = SamplingKernels(capacity, vocab_size, device)
         self._slots = CountSlots(capacity)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], out: Tensor) -> dict[int, str]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], out: Tensor, shifts: Tensor | None = None
+    ) -> dict[int, str]:
         failures: dict[int, str] = {}
         rows, biases, masks, tokens = [], _Packed(), _Packed(), _Packed()
         self._slots.keep([draw.processor.penalties for draw in draws if draw.processor])
@@ -51,7 +53,7 @@ class FusedSampler:
                     failures[index] = str(error)
             rows.append(row)
         self._kernels.draw(
-            logits, rows, out, biases=biases.whole(), masks=masks.whole(), tokens=tokens.whole()
+            logits, rows, out, shifts, biases=biases.whole(), masks=masks.whole(), tokens=tokens.whole()
         )
         return failures
 

@@ -17,7 +17,7 @@ class Vocabulary:
     """A model's tokens as llguidance knows them. Ids that only pad the model's head match nothing."""
 
     def __init__(self, folder: Path, size: int, eos_ids: frozenset[int]) -> None:
-        self._size, self._eos_ids = size, eos_ids
+        self.size, self._eos_ids = size, eos_ids
         self._tokenizer = LLTokenizer(_tokenizer_json(folder), eos_token=sorted(self._eos_ids))
         self._text_bits = self.bits(range(min(size, self._tokenizer.vocab_size))) & ~self.bits(self._eos_ids)
 
@@ -28,7 +28,7 @@ class Vocabulary:
         return Grammar(self, matcher, stop_ids or self._eos_ids)
 
     def bits(self, ids: Iterable[int]) -> Bits:
-        members = np.zeros(-(-self._size // 32) * 32, np.bool_)
+        members = np.zeros(-(-self.size // 32) * 32, np.bool_)
         members[list(ids)] = True
         return np.packbits(members, bitorder="little")
 
@@ -59,6 +59,11 @@ class Grammar:
         self._ended = self._ended or token in self._end_ids
         if not self._ended:
             self._matcher.consume_token(token)
+
+    def forced(self) -> list[int]:
+        """Empty once the grammar has failed. A tokenizer may have more tokens than its model."""
+        tokens = [] if self._ended else self._matcher.compute_ff_tokens()
+        return tokens if max(tokens, default=0) < self._vocabulary.size else []
 
     def allowed(self, *, may_end: bool) -> Bits:
         """Returns at least one token that may come next. A complete grammar may end despite `may_end`."""

@@ -22,8 +22,13 @@ _GREEDY = Sampling()
 class HostSampler:
     """See `Sampler`. It waits for the logits, and a draw's processor needs all of the tokens before it."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], out: Tensor) -> dict[int, str]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], out: Tensor, shifts: Tensor | None = None
+    ) -> dict[int, str]:
         failures: dict[int, str] = {}
+        if shifts is not None:
+            shifted = zip(draws, shifts.tolist(), strict=True)
+            draws = [draw._replace(position=draw.position + shift) for draw, shift in shifted]
         if not any(draw.sampling.temperature or draw.processor for draw in draws):
             out.copy_(_argmax(logits.cpu()))
             return failures

@@ -51,12 +51,21 @@ class LogitsProcessor:
 
     def allowed_after(self, tokens: Sequence[int]) -> "Bits | None":
         """The grammar's mask, if there is one. `tokens` may only grow. Raises InvalidRequest if it fails."""
-        if self._grammar and (self._allowed is None or len(tokens) > self._followed):
-            for token in tokens[self._followed :]:
-                self._grammar.add(token)
-            self._followed, self._allowed = len(tokens), None  # A failure must not leave the last mask.
+        self._follow(tokens)
+        if self._grammar and self._allowed is None:
             self._allowed = self._grammar.allowed(may_end=len(tokens) >= self._least_length)
         return self._allowed
+
+    def forced_after(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens that a grammar leaves no choice of. `tokens` may only grow."""
+        self._follow(tokens)
+        return self._grammar.forced() if self._grammar else []
+
+    def _follow(self, tokens: Sequence[int]) -> None:
+        if self._grammar and len(tokens) > self._followed:
+            for token in tokens[self._followed :]:
+                self._grammar.add(token)
+            self._followed, self._allowed = len(tokens), None
 
     def apply(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
         """Processes, in place and on the host, the row of logits that follows `tokens`."""

@@ -14,9 +14,12 @@ from workers.sampling.draw import Draw
 
 
 class Sampler(Protocol):
-    def sample(self, logits: Tensor, draws: Sequence[Draw], out: Tensor) -> dict[int, str]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], out: Tensor, shifts: Tensor | None = None
+    ) -> dict[int, str]:
         """Writes a token for each row of `logits` to int32 `out`, and leaves the logits as they are.
 
+        `shifts` are added to the draws' positions. They are 0 for a draw with a logits processor.
         Returns, by draw, why a logits processor gave up. The token of such a draw means nothing.
         """
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from protos.rank_pb2 import Send
 from workers.kv_cache.page_pool import PagePool
-from workers.runner.batch import ForwardBatch, Ints
+from workers.runner.batch import ForwardBatch, Ints, decode_batch
 from workers.sampling.draw import Draw
 from workers.scheduling.sequence import Sequence
 
 Run = tuple[Sequence, int]  # a sequence, and how many of its tokens the step computes
+Proposals = dict[Sequence, list[int]]
 
 
 class Token(NamedTuple):
@@ -31,12 +32,13 @@ class StepPlan:
     draws: list[Draw] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # each draw's sequence
     logprob_owners: list[tuple[Sequence, int]] = field(default_factory=list)  # of each row, with its position
-    # Whether the next step must wait to be planned until this one ends. A grammar needs this
-    # step's tokens. So does a hand-off, and its copy of the KV would queue behind a step launched early.
+    # Whether the next step must wait to be planned until this one ends. A grammar needs this step's tokens,
+    # as does any logits processor that speculates. So does a hand-off, and its copy of the KV would queue
+    # behind a step launched early.
     blocks_next: bool = False
 
 
-def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool) -> StepPlan:
+def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool, proposals: Proposals) -> StepPlan:
     """Packs runs of tokens end to end, and moves each sequence's counts as if the step had run."""
     if not runs:
         return plan
@@ -44,7 +46,9 @@ def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool) -> StepPlan:
     token_ids: list[int] = []
     sample_rows: list[int] = []
     logprob_rows: list[int] = []
-    blocks_next = False
+    successors: list[int] = []
+    earlier_draws = [sequence.pending_row for sequence, _ in runs] if proposals else []
+    blocks_next = any(sequence.processor for sequence in proposals)
     for sequence, count in runs:
         tokens, start = sequence.tokens, sequence.computed
         sequence.computed = stop = start + count
@@ -69,6 +73,8 @@ def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool) -> StepPlan:
                 blocks_next |= sequence.processor.has_grammar
             else:
                 plan.draws.append(Draw(sequence.sampling, stop, sequence.top_logprobs))
+        else:
+            successors.append(tokens[stop] if stop < len(tokens) else 0)
 
     counts = _ints([count for _, count in runs])
     query_starts = np.concatenate([_ints([0]), counts.cumsum(dtype=np.int32)])
@@ -94,8 +100,22 @@ def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool) -> StepPlan:
         logprob_widths=_ints([sequence.prompt_top_logprobs for sequence, _ in plan.logprob_owners]),
         sparse_tables=sparse_tables,
         sparse_slots=sparse_tables[:, rows, page_index] * pool.page_size + offset,
+        successors=_ints(successors),
     )
+    if any(proposals.values()):
+        chains = [proposals.get(sequence, []) for sequence, _ in runs]
+        batch = replace(_with_chains(batch, chains, pool.page_size), earlier_draws=_ints(earlier_draws))
     return replace(plan, batch=batch, blocks_next=blocks_next)
+
+
+def _with_chains(batch: ForwardBatch, chains: list[list[int]], page_size: int) -> ForwardBatch:
+    """Puts each sequence's proposals after its one token."""
+    proposed, last_tokens = _ints([len(chain) for chain in chains]), batch.token_ids.tolist()
+    token_ids = [token for last, chain in zip(last_tokens, chains, strict=True) for token in (last, *chain)]
+    owners = np.repeat(np.arange(len(chains)), proposed + 1)
+    ahead = _ints([step for chain in chains for step in range(len(chain) + 1)])
+    rows = decode_batch(batch, owners, _ints(token_ids), batch.positions[owners] + ahead, page_size)
+    return replace(rows, proposed=proposed)
 
 
 def _page_table(rows: list["array[int]"]) -> Ints:

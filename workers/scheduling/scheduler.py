@@ -28,6 +28,8 @@ from workers.scheduling.page_budget import PageBudget
 from workers.scheduling.plan import Run, StepPlan, Token, with_batch
 from workers.scheduling.send_window import SendWindow
 from workers.scheduling.sequence import Sequence
+from workers.scheduling.speculator import Speculator
+from workers.speculation.proposer import Proposer
 
 # A reservation may count on the batch slot of a stream that ends within this many steps.
 SLOT_LOOKAHEAD_STEPS = 8
@@ -53,11 +55,12 @@ class PriorityClass:
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, proposer: Proposer | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages, limits.sparse)
         self.counters = Counters()
         self.window = SendWindow(limits, self.counters)
+        self.speculator = Speculator(proposer, self.pool, limits.max_batch_size, self.counters)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
         self.priorities = [
             PriorityClass(background, self._admission_policy()) for background in (False, True)
@@ -75,9 +78,17 @@ class Scheduler:
         return ContinuousAdmission(self.pool)
 
     def page_budget(self, background: bool) -> PageBudget:
-        holders = [*self._running, *self.priorities[0].reserved, *self.priorities[1].reserved]
         step = int(self.counters.steps)
-        return PageBudget(self.pool, self.limits, self.answer_lengths, holders, background, step)
+        return PageBudget(self.pool, self.limits, self.answer_lengths, self._holders(), background, step)
+
+    def _holders(self) -> list[Sequence]:
+        return [*self._running, *self.priorities[0].reserved, *self.priorities[1].reserved]
+
+    def _pages_suffice(self) -> bool:
+        """Whether all answers fit at once. If not, admission relies on each growing one token a step."""
+        pages_for, remaining = self.pool.pages_for, self.answer_lengths.remaining
+        lacking = sum(max(0, pages_for(s.known + remaining(s)) - len(s.pages)) for s in self._holders())
+        return lacking <= self.pool.free
 
     def wake_at(self) -> float:
         """The time at which an empty plan may get work, even if no message arrives."""
@@ -191,22 +202,26 @@ class Scheduler:
         self.counters.step_sequences += len(runs)
         self.version += bool(admitted) or had_prompts or any(self.step_prompt_tokens)
         plan = StepPlan([sequence.attempt_id for sequence in admitted], self._returned, self._cached, sends)
-        self._returned, self._cached, size = [], {}, self.pool.page_size
+        self._returned, self._cached = [], {}
+        proposals = self.speculator.propose([] if any(self.step_prompt_tokens) else runs, self._pages_suffice)
         self.pool.cover(runs)
-        plan = with_batch(plan, runs, self.pool)
+        plan = with_batch(plan, runs, self.pool, proposals)
         for sequence, _ in runs:
-            if sequence.computed // size > sequence.published:
-                self.pool.publish(sequence)
+            self._publish(sequence)
         return plan
 
-    def commit(self, plan: StepPlan, token_ids: list[list[int]]) -> list[Token]:
-        """Appends each draw's tokens to its sequence, and returns those that belong to an answer."""
+    def commit(self, plan: StepPlan, token_ids: list[list[int]], seconds: float = 0.0) -> list[Token]:
+        """Appends each draw's tokens to its sequence, and returns those that belong to an answer.
+
+        `seconds` is the time that the step took, if it was measured.
+        """
+        self.speculator.observe(plan, token_ids, seconds)
         tokens = []
-        for sequence, draw, drawn in zip(plan.sampled, plan.draws, token_ids, strict=True):
-            # Skip the tokens that an earlier step with several tokens has already appended.
-            start, stop = len(sequence.tokens) - draw.position, sequence.last_step_len - draw.position
-            for token_id in drawn[start:stop]:
+        for sequence, drawn in zip(plan.sampled, token_ids, strict=True):
+            for index, token_id in enumerate(drawn[: sequence.last_step_len - len(sequence.tokens)]):
                 sequence.tokens.append(token_id)
+                if index:
+                    self._count_accepted(sequence)
                 self.counters.held_slot_steps += 1
                 if not sequence.finished:
                     tokens.append(Token(sequence.attempt_id, len(sequence.tokens) - 1, token_id))
@@ -214,6 +229,17 @@ class Scheduler:
                         self._finish(sequence)
         self.counters.useful_slot_steps += len(tokens)
         return tokens
+
+    def _count_accepted(self, sequence: Sequence) -> None:
+        """The step went one token further than was planned. The KV is lost if the sequence has no pages."""
+        sequence.drawn_to += 1
+        if sequence.pages:
+            sequence.computed += 1
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        if sequence.computed // self.pool.page_size > sequence.published:
+            self.pool.publish(sequence)
 
     def _handed_off(self, sequence: Sequence, held: int) -> list[range]:
         return [self.pool.handed_off(sequence, group.pool, held) for group in self.limits.groups]

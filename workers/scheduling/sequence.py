@@ -9,7 +9,7 @@ from protos.worker_pb2 import Destination, Submit
 from workers.sampling.processors import LogitsProcessor
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """There is no state field. Progress is three counts: tokens known, tokens computed and tokens sent."""
 
@@ -39,6 +39,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in its pages, or will be once the planned steps have run
     drawn_to: int = 0  # its length after the last planned draw
     pending_row: int = 0  # that draw's index in its step
+    unverified: int = 0  # proposals in the planned steps, which the other counts leave out
     unsent: list[range] = field(
         default_factory=list
     )  # by group of the cache: the positions still to hand off
@@ -84,6 +85,11 @@ class Sequence:
     def pending(self) -> bool:
         """Whether a planned step has yet to give its last token."""
         return self.drawn_to > len(self.tokens)
+
+    @property
+    def unheard(self) -> int:
+        """The most tokens that the planned steps may give."""
+        return self.pending + self.unverified
 
     @property
     def uncomputed(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
-from cluster.model.cache_spec import ITEM_BYTES, RECURRENT
+from cluster.model.cache_spec import ITEM_BYTES, RECURRENT, CacheSpec
 from loadgen.simulation.cost.hardware import Hardware
 from loadgen.simulation.cost.shape import ModelShape
 
@@ -38,21 +38,27 @@ class _Attention(NamedTuple):
 class WorkerCost:
     """One worker of `tp` ranks. A step takes as long as it does on the rank that holds the most."""
 
-    def __init__(self, shape: ModelShape, hardware: Hardware, tp: int) -> None:
+    def __init__(self, shape: ModelShape, hardware: Hardware, tp: int, *, of_draft: bool = False) -> None:
         if hardware.on_gpu and tp > hardware.gpus_per_node:
             raise SetupError(
                 f"a worker never spans nodes, so --tp {tp} needs more than {hardware.gpus_per_node} "
                 "GPUs in a node: lower --tp or raise --gpus-per-node"
             )
         self.shape, self.hardware, self.tp, self.on_gpu = shape, hardware, tp, hardware.on_gpu
-        spec, card, constants = shape.spec, hardware.card, hardware.constants
-        auto_dtype = "bfloat16" if spec.quantization else hardware.auto_dtype  # as a CPU's runner chooses
+        card, constants = hardware.card, hardware.constants
+        auto_dtype = (
+            "bfloat16" if shape.spec.quantization else hardware.auto_dtype
+        )  # as a CPU's runner chooses
         dtype = auto_dtype if shape.dtype == "auto" else shape.dtype
         self._sizes = shape.ranks(tp, dtype)
         size = max(self._sizes, key=lambda size: size.weight_bytes)
-        shard = size.shard
-
-        self.cache = size.cache
+        self.cache = own_cache = size.cache
+        self._draft = WorkerCost(shape, hardware, tp, of_draft=True) if size.draft and not of_draft else None
+        if (draft := size.draft) and of_draft:
+            size, own_cache = draft, draft.cache
+        elif draft:
+            own_cache = CacheSpec(own_cache.layers[: -len(draft.cache.layers)])
+        spec, shard = size.spec, size.shard
         bandwidth = 1e9 * card.memory_gb_per_s
 
         def seconds(role: str) -> tuple[float, float]:
@@ -85,7 +91,7 @@ class WorkerCost:
                 group.entry_bytes / kv_rate,
                 4 * group.count * len(shard.heads) * group.layer.width / flops,
             )
-            for group in self.cache.token_groups
+            for group in own_cache.token_groups
         ]
         # A step reads and writes each sequence's state, and each token takes three products with it.
         state_bytes = self.cache.page_bytes(RECURRENT, PAGE_SIZE)
@@ -128,6 +134,19 @@ class WorkerCost:
         if sampled_rows:
             seconds += self._product_seconds(self._head, sampled_rows) + sampled_rows * self._row_s
         return seconds * self.hardware.slowdown
+
+    def draft_seconds(self, query_lens: np.ndarray, context_lens: np.ndarray, proposed: np.ndarray) -> float:
+        """What a draft model or head adds to a step: it follows the step, and makes a pass for each position.
+
+        A head's first proposal needs no pass of its layer, so this overestimates it a little.
+        """
+        if not self._draft:
+            return 0.0
+        seconds, last = self._draft.step_seconds(query_lens, context_lens, 0), (proposed + 1).cumsum() - 1
+        for ahead in range(proposed.max(initial=0)):
+            rows = last[proposed > ahead]
+            seconds += self._draft.step_seconds(query_lens[rows], context_lens[rows], len(rows))
+        return seconds
 
     def host_seconds(self, sequences: int) -> float:
         """Python's part of a step, which is hidden when it overlaps the device's previous step."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.config.settings import Settings
+from cluster.model.hub import fetch_draft
 from cluster.model.memory import ShardSize
 from cluster.model.spec import ModelSpec, read_model_config
 
@@ -40,7 +41,13 @@ class ModelShape:
 
 def read_model_shape(folder: Path, settings: Settings, *, on_gpu: bool = True) -> ModelShape:
     types = settings.dtype, settings.quantization, settings.kv_cache_dtype
-    return shape_from_config(read_model_config(folder), *types, settings.model_impl, on_gpu=on_gpu)
+    shape = shape_from_config(read_model_config(folder), *types, settings.model_impl, on_gpu=on_gpu)
+    if not settings.draft:
+        return shape
+    from workers.models.loader import with_draft  # It imports torch.
+
+    draft = fetch_draft(settings.draft, weights=False)
+    return replace(shape, spec=with_draft(shape.spec, draft, settings.quantization, on_gpu=on_gpu))
 
 
 def shape_from_config(

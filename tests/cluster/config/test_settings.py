@@ -158,3 +158,12 @@ def test_a_rank_gets_the_same_settings_from_json():
 def test_the_prefix_cache_is_off_by_its_flag_and_for_the_padded_baselines(settings, pages):
     assert settings.cache_pages(100, page_bytes=1024, on_gpu=False) == pages
     assert settings.caches_prefixes == bool(pages)
+
+
+def test_speculation_is_on_unless_it_is_turned_off_or_the_batching_is_a_baseline(tmp_path):
+    assert (Settings().speculation, Settings().draft) == ("ngram", None)
+    assert from_file(tmp_path, "speculate: off").speculation == "off"
+    assert from_file(tmp_path, "speculate: Org/Small").draft == "Org/Small"
+    assert Settings(colocated=1, batching="static").speculation == "off"
+    with pytest.raises(SetupError, match=r"--batching static .* --speculate"):
+        Settings(colocated=1, batching="static", speculate="ngram")

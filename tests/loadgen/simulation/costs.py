@@ -43,6 +43,9 @@ class FlatCost:
     def step_seconds(self, query_lens, context_lens, sampled_rows):
         return self.step_s
 
+    def draft_seconds(self, query_lens, context_lens, proposed):
+        return 0.0
+
     def host_seconds(self, sequences):
         return self.host_s
 

@@ -101,3 +101,30 @@ def test_a_flag_that_would_mean_nothing_is_refused_by_name(baton, flag):
     refusal = baton("simulate", "llama", flag, "1")
     assert refusal.exit_code == 2
     assert flag in refusal.output
+
+
+def test_speculation_gains_by_its_acceptance_and_a_draft_has_its_price(baton, tmp_path):
+    def run(*flags):
+        sizes = "--requests", "2", "--concurrency", "1", "--prompt-tokens", "100", "--output-tokens", "200"
+        baton("simulate", "llama", "--tp", "2", *sizes, *flags, "--out", "a")
+        result = summary(tmp_path / "a")
+        assert result["output_tokens"] == 400
+        return result["tpot_ms"]["p50"], result["workers"][1]
+
+    (tmp_path / "small").mkdir()
+    small = {
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+    }
+    (tmp_path / "small/config.json").write_text(json.dumps(LLAMA_70B | small))
+    (plain_ms, plain), (free_ms, free), (drafted_ms, drafted) = (
+        run("--acceptance", "0.7", "--speculate", choice) for choice in ("off", "ngram", "small")
+    )
+    assert run()[0] == plain_ms > 1.5 * drafted_ms > 1.5 * free_ms
+    assert (
+        not plain["counters"]["speculative_proposed_tokens"]
+        and free["counters"]["speculative_accepted_tokens"]
+    )
+    assert drafted["kv_tokens"] < free["kv_tokens"] == plain["kv_tokens"]

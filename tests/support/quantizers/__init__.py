@@ -2,16 +2,12 @@
 
 import os
 import shutil
-import site
 import subprocess
-import sys
-import venv
 from pathlib import Path
-
-import torch
 
 from cluster.config.settings import DEFAULT_MODEL
 from cluster.model.hub import fetch_model
+from tests.support.other_python import python_with
 
 # The scripts call functions that are private to these versions.
 REQUIREMENTS = {
@@ -29,21 +25,7 @@ def write_with(tool, name, root):
         shutil.rmtree(case, ignore_errors=True)
         dequantized.mkdir(parents=True)
         script = Path(__file__).with_name(f"with_{tool.replace('-', '_')}.py")
-        command = [_python_with(tool, root), script, source, name, checkpoint, weights]
+        command = [python_with(root / tool, REQUIREMENTS[tool]), script, source, name, checkpoint, weights]
         subprocess.run(command, cwd=case, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
     shutil.copyfile(source / "config.json", dequantized / "config.json")
     return checkpoint, dequantized
-
-
-def _python_with(tool, root):
-    """The environment borrows the packages of this one, so that torch is not installed again."""
-    folder = root / tool
-    python, ready = folder / "bin/python", folder / "ready"
-    if not ready.exists():
-        venv.create(folder, symlinks=True, clear=True)
-        packages = folder / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-        same_torch = f"torch=={torch.__version__}"
-        subprocess.run([python, "-m", "pip", "install", "-q", same_torch, *REQUIREMENTS[tool]], check=True)
-        ready.touch()
-    return python

@@ -25,13 +25,13 @@ def folder(tmp_path_factory):
 def test_mixed_traffic_stays_in_graphs_and_gets_the_same_tokens(folder):
     submits = [random_submit(seed, 259) for seed in range(30)]
     eager, graphed = (poisoned_runner(folder, graphs=graphs, max_step_tokens=37) for graphs in (False, True))
-    graphed._forward = Mock(side_effect=AssertionError("a step ran eagerly"))
+    graphed.forward.recorded = Mock(side_effect=AssertionError("a step ran eagerly"))
     assert serve(graphed, submits, overlap=False) == serve(eager, submits, overlap=False)
 
 
 def test_a_step_beyond_the_largest_bucket_runs_eagerly_between_graphs(folder):
     runner, prompts = poisoned_runner(folder, graphs=True, graph_tokens=16), random_prompts(5, 20, 30)
-    runner._forward = eager = Mock(wraps=runner._forward)
+    runner.forward.recorded = eager = Mock(wraps=runner.forward.recorded)
     assert generate(runner, prompts, 4) == generate(poisoned_runner(folder), prompts, 4)
     assert eager.call_count == 2
 
@@ -61,7 +61,7 @@ def test_a_mixed_step_on_a_gpu_takes_a_dozen_launches_however_deep_the_model(lay
     batch = make_batch([(row, 9, [-1 - row]) for row in range(7)] + [(7, 0, [1] * 20)])
     with FakeCard().installed() as card:
         runner, replay = card.runner(replace(TINY, layers=layers).spec, max_step_tokens=32), Mock()
-        runner._graphs._replays = dict.fromkeys(runner._graphs._replays, replay)
+        runner.forward.graphs._replays = dict.fromkeys(runner.forward.graphs._replays, replay)
         with Launches() as launches:
             runner.launch(batch, draws_of(sequences))
     assert replay.call_count == 1 and len(launches.seen) <= 11, launches.seen

@@ -8,13 +8,14 @@ import pytest
 from loadgen.bench.engine.shapes import TINY
 from tests.support.fake_card import FakeCard
 from tests.support.launches import Launches
+from tests.support.proposers import Oracle
 from tests.support.runner_driver import options
 from tests.support.traffic import random_submit, serve
 from workers.process.lone_rank import LoneRank
 from workers.runner.model_runner import ModelRunner
 
 SPEC = replace(TINY, layers=1, hidden=256, mlp=256, vocab=320).spec
-SETTINGS = {"max_step_tokens": 72, "graph_tokens": 40}
+SETTINGS = {"max_step_tokens": 72, "graph_tokens": 40, "speculates": True}
 long = pytest.mark.long
 
 
@@ -24,6 +25,8 @@ def first_used_under_traffic(start):
         runner = start()
     with Launches() as serving:
         serve(runner, submits, overlap=runner.overlaps)
+        proposer = Oracle("right", lambda stream, count: [stream.tokens[-1]] * count)
+        serve(runner, submits[:8], overlap=runner.overlaps, proposer=proposer, at_once=2)
         slots = np.arange(3, 40, dtype=np.int32)
         runner.cache.scatter(slots, 0, runner.cache.gather(slots))
     assert any("topk" in launch[0] for launch in serving.seen)

@@ -1,5 +1,4 @@
 import itertools
-import random
 
 import numpy as np
 import pytest
@@ -8,7 +7,8 @@ from hypothesis import strategies as st
 
 from cluster.timeouts import LEASE_S
 from protos.worker_pb2 import Destination
-from tests.support.fake_model import VOCAB, Clock, FakeWorker, answer, logprob
+from tests.support.fake_model import VOCAB, Clock, FakeWorker, answer
+from tests.support.proposers import RIGHTNESS, Oracle
 from workers.engine.loop import SessionMessage
 from workers.kv_cache.page_pool import PagePool
 from workers.scheduling.admission import AGEING_S
@@ -59,13 +59,13 @@ def test_every_page_is_free_or_has_one_owner(operations):
     overlaps=st.booleans(),
     cache_pages=st.sampled_from([0, 3, 30]),
     assumed_answer_tokens=st.sampled_from([1, 256]),
-    draw_sizes=st.just([1]) | st.lists(st.integers(1, 6), min_size=1, max_size=5),
+    proposals=st.sampled_from([None, *RIGHTNESS]),
 )
-def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, draw_sizes, **options):
+def test_any_mix_of_requests_and_cancels_gets_the_right_tokens(requests, proposals, **options):
     if options["batching"] != "continuous":
-        options["cache_pages"], draw_sizes = 0, [1]
+        options["cache_pages"], proposals = 0, None
+    options["proposer"] = proposals and Oracle(proposals)
     worker, stop_ids = FakeWorker(max_model_len=48, batch_wait=0.5, **options), range(5)
-    worker.tokens_per_draw = itertools.cycle(draw_sizes).__next__
     arrivals = list(itertools.accumulate(gap for _, _, gap, _ in requests))
     for step in range(arrivals[-1] + 13):
         for attempt_id, (length, max_tokens, _, cancel_after) in enumerate(requests, 1):
@@ -117,40 +117,6 @@ def test_generations_that_fit_alone_but_not_together_both_finish(overlaps, stop_
     assert worker.tokens == {attempt_id: answer(prompt(6, attempt_id), 40) for attempt_id in (1, 2)}
     assert worker.counters.preemptions == preemptions
     worker.assert_clean()
-
-
-@pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("seed", range(10))
-def test_a_step_may_give_any_number_of_tokens(seed, overlaps):
-    """The pool is small enough for preemption, and one answer ends on a stop id."""
-    worker, chance = (
-        FakeWorker(page_count=14, overlaps=overlaps, assumed_answer_tokens=1),
-        random.Random(seed),
-    )
-    worker.tokens_per_draw = lambda: chance.randint(1, 9)
-    stop_ids = {1: NEVER, 2: NEVER, 3: [answer(prompt(6, 3), 40)[20]]}
-    for attempt_id, stops in stop_ids.items():
-        worker.submit(attempt_id, prompt(6, attempt_id), 40, stop_ids=stops, top_logprobs=0)
-    worker.run()
-    for attempt_id, stops in stop_ids.items():
-        whole = prompt(6, attempt_id) + answer(prompt(6, attempt_id), 40, stops)
-        assert worker.tokens[attempt_id] == whole[6:]
-        for position in range(6, len(whole)):
-            assert worker.logprobs[attempt_id, position] == logprob(whole[:position], whole[position])
-    assert worker.counters.preemptions and worker.counters.steps < 40
-    worker.assert_clean()
-
-
-def test_a_prefill_worker_hands_off_after_one_token_however_many_its_step_gives():
-    prefill, decode = FakeWorker(), FakeWorker()
-    prefill.tokens_per_draw = lambda: 4
-    decode.submit(1, prompt(9), 6, awaits_kv=True)
-    prefill.submit(1, prompt(9), 6, destination=ELSEWHERE)
-    decode.run()
-    prefill.run()
-    prefill.carry(decode)
-    decode.run()
-    assert (prefill.tokens[1], decode.tokens[1]) == (answer(prompt(9), 1), answer(prompt(9), 6)[1:])
 
 
 def test_requests_join_and_leave_at_every_step():

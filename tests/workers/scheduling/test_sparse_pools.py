@@ -59,6 +59,7 @@ class SparseWorker(FakeWorker):
         self.outbox += [(send, self._pools[send.group - 1][list(send.slots)]) for send in sends if send.group]
         full = ([each for each in messages if not each.group] for messages in (stores, sends))
         step = super().execute(*full, batch, draws)
+        batch = batch and self.batches[-1]
         for number, limits in enumerate(self.limits.sparse if batch else ()):
             for sequence, table in enumerate(batch.sparse_tables[number]):
                 rows = range(*batch.query_starts[sequence : sequence + 2])

@@ -83,6 +83,7 @@ class SamplingKernels:
         logits: Tensor,
         rows: Sequence[Row],
         out: Tensor,
+        shifts: Tensor | None = None,
         *,
         biases: NDArray[np.int32],
         masks: NDArray[np.int32],
@@ -91,10 +92,13 @@ class SamplingKernels:
         """Writes a token for each row to `out`, and never waits for the device.
 
         `biases` is `[n, 2]`: a token, and the bits of a float32. `masks` has a bit for each allowed token.
+        `shifts` are added to the rows' positions.
         """
         (count, vocab_size), width = logits.shape, self._counts.shape[1]
         records = np.array(rows, _ROW_TYPE).view(np.int32)
         table, bias_pairs, mask_words, token_ids = upload([records, biases, masks, tokens], logits.device)
+        if shifts is not None:
+            table.view(count, -1)[:, POSITION.value].add_(shifts)
         if len(tokens):
             recount_kernel[count, self._chunks](table, token_ids, self._counts, width, num_warps=8)
         process_kernel[count, self._chunks](

@@ -8,9 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from cluster.errors import SetupError
 from workers.kernels.interface import AttentionMetadata
 from workers.kernels.recording import recordable
 from workers.layers.context import BuildContext
+from workers.layers.taps import Taps
 from workers.models.generic import modules, skeleton
 from workers.models.generic.attention import SERVING, build_attention
 from workers.models.generic.builder import Builder
@@ -84,6 +86,18 @@ class TransformersModel:
         with torch.no_grad():
             return self._model(inputs_embeds=hidden.unsqueeze(0), use_cache=False).logits[0]
 
+    def tap(self, taps: Taps) -> None:
+        def keep(index: int, _: nn.Module, args: tuple, kwargs: dict) -> None:
+            hidden = args[0] if args else kwargs["hidden_states"]
+            taps.keep(index, hidden.view(-1, taps.states.shape[2]))
+
+        spec, children = self._builder.context.spec, skeleton.decoder_of(self._model).children()
+        lists = [each for each in children if isinstance(each, nn.ModuleList) and len(each) == spec.layers]
+        if len(lists) != 1:
+            raise SetupError(f"{spec.config.model_type} has no plain list of layers for a head to read")
+        for index in taps.layers:
+            lists[0][index].register_forward_pre_hook(partial(keep, index), with_kwargs=True)
+
     def _swap_vocabulary(self) -> set[nn.Module]:
         """The largest tensors load first, so that their temporary copies do not add to the peak."""
         model, builder = self._model, self._builder
@@ -91,8 +105,8 @@ class TransformersModel:
         table, head = skeleton.decoder_of(model).get_input_embeddings(), model.get_output_embeddings()
         is_tied = model.all_tied_weights_keys.get(f"{names[head]}.weight") is not None
         self._head_bias = model.all_tied_weights_keys.get(f"{names[head]}.bias")  # its other name, if any
-        embedding = modules.swap_embedding(builder, names[table], table)  # type: ignore[arg-type]
-        modules.swap_head(builder, names[head], head, embedding if is_tied else None)
+        self.embedding = modules.swap_embedding(builder, names[table], table)  # type: ignore[arg-type]
+        modules.swap_head(builder, names[head], head, self.embedding if is_tied else None)
         return {table, head}
 
     def _swap(self, name: str, module: Foreign) -> None:

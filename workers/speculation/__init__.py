@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers, the draft budget, and verification, which alone needs torch."""
