@@ -26,9 +26,9 @@ def measure(url: str, workload: Workload, streams: int | None, *, watch: bool = 
 
 def measure_with_metrics(url: str, workload: Workload, streams: int | None) -> tuple[Run, dict[str, float]]:
     """Returns the run, and how much each of Baton's metrics grew during it, summed over labels."""
-    before = _metrics(url)
+    before = metric_totals(url)
     run = measure(url, workload, streams)
-    return run, {name: value - before[name] for name, value in _metrics(url).items()}
+    return run, {name: value - before[name] for name, value in metric_totals(url).items()}
 
 
 def warm_up(url: str, counter: TokenCounter, streams: int = 8) -> None:
@@ -51,7 +51,7 @@ async def _run(url: str, workload: Workload, streams: int | None, watch: bool) -
         )
 
 
-def _metrics(url: str) -> dict[str, float]:
+def metric_totals(url: str) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as response:
         for family in text_string_to_metric_families(response.read().decode()):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -32,6 +33,12 @@ class _Server:
     workers: list[str]  # Only a Baton server lists its workers.
 
 
+def speculation_note(flags: Sequence[str]) -> str:
+    """Says what `start_baton` did, given the user's flags."""
+    words = ["--speculate", "off", *(word for flag in flags for word in flag.split("=", 1))]
+    return f"Baton ran with --speculate {dict(pairwise(words))['--speculate']}."
+
+
 class ServersUnderTest:
     """Leaving the block ends every server."""
 
@@ -47,8 +54,9 @@ class ServersUnderTest:
         self._endings.close()
 
     def start_baton(self, name: str, arguments: Sequence[str]) -> None:
+        """It speculates only if told to, since greedy answers of a fixed length loop, which flatters it."""
         self._say(f"Starting {name}")
-        cluster = LocalCluster(arguments)
+        cluster = LocalCluster(["--speculate", "off", *arguments])
         self._endings.callback(cluster.wait)
         tree = self._own(cluster.process.pid)
         cluster.wait_for_line(READY_LINE)

@@ -110,3 +110,20 @@ def test_bench_goodput(tiny_model, tmp_path):
     results = bench("goodput", tmp_path, tiny_model, "--load", 0.2, "--duration", 0.5)
     assert [trial["server"] for trial in results["trials"][:4]] == ["colocated", "auto", "always", "always"]
     assert all(t["smooth_per_s"] <= t["good_per_s"] <= t["offered_per_s"] for t in results["trials"])
+
+
+@pytest.mark.long
+def test_bench_speculation(tiny_model, tmp_path):
+    (dataset := tmp_path / "turns.jsonl").write_text(
+        '{"turns": ["Hello", "Again"]}\n{"prompt": "Good day"}\n'
+    )
+    sizes = "--pairs", 2, "--conversations", 4, "--streams", 2, "--length-scale", 0.1
+    results = bench(
+        "speculation", tmp_path, tiny_model, "--dataset", dataset, "--speculate", tiny_model, *sizes
+    )
+    assert [each["workload"] for each in results["comparisons"]] == ["edit", "sampled", "dataset"]
+    off, on = (
+        [t for t in results["trials"] if t["server"].endswith("off") == side] for side in (True, False)
+    )
+    assert [trial["requests"] for trial in off] == [trial["requests"] for trial in on]
+    assert not any(trial["proposed"] for trial in off) and any(trial["accepted"] for trial in on)

@@ -62,9 +62,10 @@ def run_trials(setup: Setup, say: Callable[[str], None]) -> list[Trial]:
 
 
 def serve_settings(policy: str, slots: int) -> dict[str, object]:
+    common = {"max_batch_size": slots, "speculate": "off"}  # The padded policies cannot speculate.
     if policy == "disaggregated":
-        return {"max_batch_size": slots, "disaggregate": "always"}
-    return {"max_batch_size": slots, "colocated": 1, "batching": policy}
+        return common | {"disaggregate": "always"}
+    return common | {"colocated": 1, "batching": policy}
 
 
 def take_turn(

@@ -8,6 +8,7 @@ app = typer.Typer(name="bench", help="Run a benchmark.", no_args_is_help=True, a
 app.command()(paired.peers)
 app.command()(paired.prefix)
 app.command()(paired.goodput)
+app.command()(paired.speculation)
 app.command()(quality.quality)
 app.command()(scale.scale)
 app.command()(baselines.chat)

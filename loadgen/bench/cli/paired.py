@@ -1,5 +1,6 @@
 """The benchmarks that report ratios between servers that take turns."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -118,4 +119,44 @@ def goodput(
         serve_flags=split_flags(serve_flags),
     )
     with recording("goodput", out) as (_, keep):
+        compare(setup, say, keep)
+
+
+def speculation(
+    model: Model = DEFAULT_MODEL,
+    speculate: Annotated[str, typer.Option(help="ngram, a draft model or an EAGLE-3 head.")] = "ngram",
+    dataset: Annotated[Path | None, typer.Option(help="A file of prompts, such as Spec-Bench's.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="edit, sampled or dataset. May be repeated.", show_default="all")
+    ] = None,
+    streams: Annotated[
+        list[int] | None, typer.Option(min=1, max=1024, help="May be repeated.", show_default="1, 16, 64")
+    ] = None,
+    pairs: Pairs = 5,
+    conversations: Annotated[
+        int, typer.Option(min=1, max=100_000, help="In each workload. The pairs share them out.")
+    ] = 80,
+    length_scale: LengthScale = 1,
+    serve_flags: Annotated[str, typer.Option(help="The flags for `baton serve`.")] = "--colocated 1",
+    out: Out = None,
+) -> None:
+    """Compare a cluster that speculates with one that does not."""
+    from loadgen.bench.cli.recording import recording
+    from loadgen.bench.paired.speculation import WORKLOADS, Setup, compare
+    from loadgen.clients.local_cluster import split_flags
+    from loadgen.report.terminal import say
+
+    names = chosen("--workload", workload, WORKLOADS)
+    setup = Setup(
+        model=model,
+        speculate=speculate,
+        workloads=[name for name in names if workload or dataset or name != "dataset"],
+        dataset=str(dataset) if dataset else None,
+        streams=list(dict.fromkeys(streams or (1, 16, 64))),
+        pairs=pairs,
+        conversations=conversations,
+        length_scale=length_scale,
+        serve_flags=split_flags(serve_flags),
+    )
+    with recording("speculation", out) as (_, keep):
         compare(setup, say, keep)

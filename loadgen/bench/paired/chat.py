@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from cluster.model.hub import fetch_model
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.outcome import Outcome
-from loadgen.bench.servers import ServersUnderTest
+from loadgen.bench.servers import ServersUnderTest, speculation_note
 from loadgen.load.summary import Summary, summarise
 from loadgen.workload.plan import Workload, chat_workload
 from loadgen.workload.tokens import load_tokenizer
@@ -60,6 +60,7 @@ def compare(
             )
     ratios = [pair.ratio for pair in results]
     say(f"Median: {median(ratios):.2f} times transformers, from {min(ratios):.2f} to {max(ratios):.2f}")
+    say(speculation_note(flags))
     figures = {
         "model": model,
         "dtype": str(baseline.dtype).removeprefix("torch."),

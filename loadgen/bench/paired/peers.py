@@ -11,7 +11,7 @@ from cluster.model.spec import read_model_spec
 from loadgen.bench.measure import measure, warm_up
 from loadgen.bench.outcome import Keep, Outcome, Ratio, cache_notes, shown
 from loadgen.bench.paired.floors import Allowed, Machine, allowed, measure_machine
-from loadgen.bench.servers import PORT, ServersUnderTest, in_turn
+from loadgen.bench.servers import PORT, ServersUnderTest, in_turn, speculation_note
 from loadgen.errors import LoadError
 from loadgen.load.summary import Summary, summarise
 from loadgen.report.page import Page, Section, Table
@@ -157,6 +157,7 @@ def _outcome(
     totals = {(t.pair, t.streams, t.summary["output_tokens"]) for t in trials}
     if len(totals) > len({(t.pair, t.streams) for t in trials}):
         notes.append("The servers' answers differed in length, so one of them does not honour ignore_eos.")
+    notes.append(speculation_note(setup.serve_flags))
     subtitle = f"{setup.model}. Medians of {trials[-1].pair + 1} pairs; a ratio is Baton's over the peer's."
     return Outcome(
         {
