@@ -1,6 +1,6 @@
 import socket
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import trustme
@@ -9,12 +9,12 @@ from cluster.config.settings import DEFAULT_MODEL, Settings
 from cluster.errors import SetupError
 from deploy.local import preflight
 from deploy.local.preflight import prepare, prepare_to_join
-from deploy.ray.devices import Devices
 from deploy.ray.interfaces import address_on
-from deploy.ray.replicas import worker
 from loadgen.clients.local_cluster import free_ports
+from protos.control_pb2 import Assignment
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.fake_driver import install_driver, install_torch
+from workers.process import slot
 from workers.process.ranks import Placement
 
 
@@ -128,11 +128,11 @@ def test_the_node_that_joins_a_cluster_needs_no_working_driver(tmp_path, monkeyp
 async def test_a_worker_checks_its_own_nodes_driver_before_it_downloads(tmp_path, monkeypatch):
     install_driver(tmp_path, monkeypatch, cuda=12040)
     install_torch(monkeypatch, "2.11.0", cuda="13.0")
-    monkeypatch.setattr(worker, "place_worker", lambda *_: Placement("127.0.0.1", ["cuda:0"], sharers=1))
-    monkeypatch.setattr(worker, "WorkerSlot", lambda *_, **__: pytest.fail("it began the download"))
-    replica = SimpleNamespace()  # Only Ray can make an object whose constructor is a coroutine.
+    monkeypatch.setattr(slot, "fetch_generation", lambda *_, **__: pytest.fail("it began the download"))
+    control = AsyncMock(**{"assign.return_value": Assignment(serving=True)})
+    place = slot.WorkerSlot("decode", Settings(), Placement("127.0.0.1", ["cuda:0"], sharers=1), control)
     with pytest.raises(SetupError, match=r"pip install torch==2\.11\.0\+cu126 "):
-        await worker.WorkerReplica.__init__(replica, "decode", Settings(), Devices(True, 1), None)
+        await place.start()
 
 
 def test_an_interface_gives_its_address():

@@ -9,6 +9,7 @@ import pytest
 from tests.support.live import BATON
 
 
+@pytest.mark.long
 def test_a_short_chaos_soak_passes(tiny_model, tmp_path):
     flags = [
         "--model",

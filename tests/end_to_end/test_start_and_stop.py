@@ -78,7 +78,7 @@ def test_a_longer_grace_outlasts_every_other_limit_on_stopping(long_context_mode
         assert survivors(processes) == []
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_an_end_while_it_loads_leaves_nothing(tiny_model, how):
     cluster = Live(tiny_model)
     cluster.wait_for_line("is loading the model")

@@ -58,7 +58,7 @@ class StepCosts:
         self._previous = None
 
     def wants_plain_step(self, rows: int, with_proposals: int, depth: int) -> bool:
-        """Steps that always propose as much never show what that costs, so now and then one must go without."""
+        """Steps that always propose as much never show its cost, so now and then one must go without."""
         if not (self._previous and self._previous[1]):
             return False
         change = self._terms(with_proposals, depth) - self._terms(rows, 0)

@@ -5,6 +5,7 @@ hand, because an ordinary one would use more CPU than the router that it measure
 """
 
 import asyncio
+import gc
 import random
 import socket
 from collections.abc import Iterator
@@ -55,13 +56,16 @@ class Flood:
         return sum(await asyncio.gather(*(user() for _ in range(streams)))) / (perf_counter() - began)
 
     async def run(self, capacity: float, seconds: float) -> Replies:
-        return Replies(
-            *await asyncio.gather(
+        gc.disable()  # A full collection in this client would count as the router's delay.
+        try:
+            replies = await asyncio.gather(
                 self._offer(FLOODING_KEY, OVERLOAD * capacity, seconds),
                 self._offer(SECOND_KEY, SECOND_KEY_SHARE * capacity, seconds),
                 self._offer(None, HEALTH_CHECKS_PER_S, seconds),
             )
-        )
+        finally:
+            gc.enable()
+        return Replies(*replies)
 
     async def _offer(self, key: str | None, rate: float, seconds: float) -> list[Reply]:
         """With no key, the requests are health checks."""

@@ -1,6 +1,3 @@
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 
 from loadgen.simulation.clock import VirtualClock
@@ -9,6 +6,7 @@ from loadgen.simulation.worker import SimulatedWorker
 from protos.control_pb2 import Member
 from protos.rank_pb2 import Send
 from tests.loadgen.simulation.costs import FlatCost
+from tests.support.runner_driver import make_batch
 from workers.scheduling.scheduler import Scheduler, SchedulerLimits
 
 
@@ -31,7 +29,7 @@ def test_a_chunk_leaves_after_the_steps_that_were_launched_before_it(clock):
     worker = SimulatedWorker(
         Member(), scheduler, FlatCost(on_gpu=True), clock, lambda *_: left_at.append(clock.now)
     )
-    batch = SimpleNamespace(query_starts=np.array([0, 1]), context_lens=np.array([1]))
+    batch = make_batch([(0, 0, [1])], sample_rows=[])
     for _ in range(2):
         worker.execute([], [Send()], batch, [])
     clock.run(lambda: False, until=1)

@@ -66,7 +66,7 @@ def test_a_draft_draws_with_the_targets_noise(target, overlaps):
 def test_a_poor_draft_of_another_shape_changes_nothing(target, tmp_path, family, config):
     draft = tiny_checkpoint(tmp_path, family, num_key_value_heads=4, **config)
     prefill, decode = Worker(target, 2, draft=draft), Worker(target, 1, Three(), True, draft=draft)
-    for prompt, *found in zip(PROMPTS, *disaggregated(prefill, decode, PROMPTS, 12), strict=True):
+    for prompt, *found in zip(PROMPTS, *disaggregated(prefill, decode, PROMPTS, 16), strict=True):
         assert_equals_reference(target, prompt, *found)
     assert decode.scheduler.counters.speculative_proposed_tokens > 20
 
