@@ -118,12 +118,11 @@ def test_bench_speculation(tiny_model, tmp_path):
         '{"turns": ["Hello", "Again"]}\n{"prompt": "Good day"}\n'
     )
     sizes = "--pairs", 2, "--conversations", 4, "--streams", 2, "--length-scale", 0.1
-    results = bench(
-        "speculation", tmp_path, tiny_model, "--dataset", dataset, "--speculate", tiny_model, *sizes
-    )
+    results = bench("speculation", tmp_path, tiny_model, "--dataset", dataset, *sizes)
     assert [each["workload"] for each in results["comparisons"]] == ["edit", "sampled", "dataset"]
     off, on = (
         [t for t in results["trials"] if t["server"].endswith("off") == side] for side in (True, False)
     )
     assert [trial["requests"] for trial in off] == [trial["requests"] for trial in on]
-    assert not any(trial["proposed"] for trial in off) and any(trial["accepted"] for trial in on)
+    assert not any(trial["proposed"] for trial in off) and any(trial["proposed"] for trial in on)
+    assert not any(trial["changed_answers"] for trial in results["trials"])

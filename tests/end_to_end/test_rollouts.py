@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from contextlib import suppress
+from itertools import takewhile
 from urllib.error import HTTPError
 
 import anthropic
@@ -15,7 +16,7 @@ from cluster.model.checkpoint import weights_fingerprint
 from protos.admin_pb2 import RolloutRequest
 from protos.admin_pb2_grpc import AdminStub
 from tests.support.bare import Bare
-from tests.support.checkpoints import reference_tokens, tiny_checkpoint
+from tests.support.checkpoints import EOS_ID, reference_tokens, tiny_checkpoint
 from tests.support.live import BATON, eventually, greedy, tokens_of
 from tests.support.rollouts import broken_copy, checked_load, two_models
 
@@ -145,7 +146,8 @@ def test_every_api_follows_a_model_of_another_family_template_and_context(models
     def assert_serves(router, model, context):
         tokenizer = AutoTokenizer.from_pretrained(model)
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        expected = (str(model), len(prompt), tokenizer.decode(reference_tokens(model, prompt, 16)).strip())
+        answer = takewhile(lambda token: token != EOS_ID, reference_tokens(model, prompt, 16))
+        expected = (str(model), len(prompt), tokenizer.decode(list(answer)).strip())
         asked = {"model": str(models[0]), "extra_body": {"temperature": 0}}
         chat = router.openai.chat.completions.create(messages=messages, max_tokens=16, **asked)
         assert (chat.model, chat.usage.prompt_tokens, chat.choices[0].message.content.strip()) == expected
