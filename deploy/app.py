@@ -94,9 +94,9 @@ def application(
 
 
 def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
-    tp = settings.tp_of(role)
+    tp, running = settings.tp_of(role), ray.is_initialized() and scaling.is_running(launch)
     return _deployment(WorkerReplica, role, settings).options(
-        **scaling.pool_options(role, settings, launch),  # type: ignore[arg-type]
+        **scaling.pool_options(role, settings, launch, running=running),  # type: ignore[arg-type]
         # One actor holds all of a worker's GPUs, so Ray places them on one node.
         ray_actor_options={
             "num_cpus": devices.cpus_for(tp, settings.threads),

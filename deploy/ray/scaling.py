@@ -9,8 +9,10 @@ and the generations while the control plane restarts, and the pools keep their s
 import asyncio
 import hashlib
 import secrets
+import time
 from collections.abc import Callable, Sequence
 
+import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 from ray.serve.schema import DeploymentDetails
@@ -26,6 +28,7 @@ from deploy.ray.devices import Devices
 from protos.control_pb2 import ModelGeneration, ScalingRecord
 
 KEY_STRETCHING = 100_000
+PROCESS_START_S = 60  # After this, resources that no replica is known to hold are taken to be another job's.
 
 _store = private.KeyValueStore("baton")
 _read_target = _store.get  # Unlike `_store`, this can be unpickled without Baton. See `FollowControlPlane`.
@@ -59,23 +62,31 @@ def relaunch_if_failed(launch: str, deployments: Sequence[str]) -> str:
     return launch
 
 
+def is_running(launch: str) -> bool:
+    applications = private.serve_details().applications if private.serve_is_running() else {}
+    return any(_store.keys_with_prefix(_key(name, launch, "")) for name in applications)
+
+
 def leaving_grace_s(settings: Settings) -> float:
     return max(LEAVING_GRACE_S, settings.shutdown_grace_s)
 
 
-def pool_options(role: Role, settings: Settings, launch: str) -> dict[str, object]:
-    """A pool of fixed size gets the policy too, because `baton scale` may change its bounds later."""
+def pool_options(role: Role, settings: Settings, launch: str, *, running: bool = False) -> dict[str, object]:
+    """A pool of fixed size gets the policy too, because `baton scale` may change its bounds later.
+
+    When Serve builds an application again, it forgets the policy of each deployment whose config is the same.
+    So every build's config differs, and has no initial size if the launch is `running`, which would reset it.
+    """
     least = settings.bounds[role].least
+    arguments = {"launch": launch, "initial": least, "build": new_launch()}
     return {
         "autoscaling_config": AutoscalingConfig(
             min_replicas=0,
-            initial_replicas=least,
+            initial_replicas=None if running else least,
             max_replicas=MAX_POOL_SIZE,
             upscale_delay_s=0,
             downscale_delay_s=0,
-            policy=AutoscalingPolicy(
-                policy_function=FollowControlPlane, policy_kwargs={"launch": launch, "initial": least}
-            ),
+            policy=AutoscalingPolicy(policy_function=FollowControlPlane, policy_kwargs=arguments),
         ),
         "graceful_shutdown_timeout_s": leaving_grace_s(settings) + 2,
     }
@@ -87,7 +98,7 @@ class FollowControlPlane:
     The controller may not have Baton installed, so this class must refer to no other module of Baton.
     """
 
-    def __init__(self, launch: str, initial: int) -> None:
+    def __init__(self, launch: str, initial: int, build: str) -> None:
         self._launch, self._initial = launch, initial
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict]:
@@ -125,7 +136,7 @@ class ServeOrchestrator:
         return await asyncio.to_thread(self._ask, role, explain)
 
     async def lacks_room(self, role: str) -> bool:
-        return bool(await asyncio.to_thread(self._ask, role, _shortage))
+        return bool(await asyncio.to_thread(self._ask, role, _certain_shortage))
 
     async def check_model(self, settings_json: str) -> ModelGeneration:
         settings = with_model_settings(self._settings, settings_json)
@@ -163,6 +174,39 @@ def _shortage(pool: DeploymentDetails, free_by_node: list[dict[str, float]]) -> 
         f"{max((free.get(name, 0) for free in free_by_node), default=0):g} {name}" for name in needs
     )
     return f"a worker needs {wanted} on one node, and the most free on any node is {most}"
+
+
+def _certain_shortage(pool: DeploymentDetails, free_by_node: list[dict[str, float]]) -> str:
+    """Ray takes a replica's resources before its process starts, and Serve learns its node only after."""
+    applications = private.serve_details().applications.values()
+    deployments = [each for application in applications for each in application.deployments.values()]
+    if may_be_placed(pool, deployments, ray.cluster_resources(), free_by_node, time.time()):
+        return ""
+    return _shortage(pool, free_by_node)
+
+
+def may_be_placed(
+    pool: DeploymentDetails,
+    deployments: Sequence[DeploymentDetails],
+    total: dict[str, float],
+    free_by_node: list[dict[str, float]],
+    now: float,
+) -> bool:
+    """Whether a young replica of `pool` could hold resources that no replica with a node accounts for."""
+
+    def unexplained(name: str) -> float:
+        held = sum(
+            each.required_resources.get(name, 0)
+            for each in deployments
+            for replica in each.replicas
+            if replica.node_id
+        )
+        return total.get(name, 0) - sum(free.get(name, 0) for free in free_by_node) - held
+
+    is_young = any(not each.node_id and now - each.start_time_s < PROCESS_START_S for each in pool.replicas)
+    return is_young and all(
+        unexplained(name) >= need for name, need in pool.required_resources.items() if need
+    )
 
 
 def _has_unscheduled(pool: DeploymentDetails) -> bool:

@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -224,3 +225,12 @@ def test_no_other_module_uses_rays_internals():
         found += re.findall(r"\b(?:ray|serve)(?:\.\w+)*\.(?:_\w+|experimental)", source)
         found += set(re.findall(r"\bRAY_\w+", source)) - DOCUMENTED_VARIABLES
         assert not found, f"move these from {path.name} to deploy/ray/private.py"
+
+
+@pytest.mark.parametrize(("gpus", "age_s", "placed"), [(2, 10, True), (1, 10, False), (2, 100, False)])
+def test_a_replica_that_is_slow_to_start_on_the_last_gpu_is_not_short_of_one(gpus, age_s, placed):
+    from deploy.ray import scaling
+
+    replicas = [SimpleNamespace(node_id=node, start_time_s=0) for node in ("node", None)]
+    pool = SimpleNamespace(replicas=replicas, required_resources={"GPU": 1, "CPU": 0})
+    assert scaling.may_be_placed(pool, [pool], {"GPU": gpus}, [{"GPU": 0}], now=age_s) == placed
