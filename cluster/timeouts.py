@@ -72,6 +72,12 @@ STUCK_LIMIT_S = 5.0 * _SCALE
 # An idle engine wakes this often, to expire leases and to show the watchdog that it is alive.
 ENGINE_WAKE_S = 1.0 * _SCALE
 
+# A request waits this long to learn what the disk tier has, and for the next of its pages to be read.
+DISK_LOOKUP_S = 0.25 * _DEADLINE_SCALE
+DISK_STALL_S = 2.0 * _DEADLINE_SCALE
+# How long a slow disk is left alone, and how often a failing one is logged.
+DISK_RETRY_S = 60.0 * _SCALE
+
 # How long running requests get to finish after a signal, and on a worker that its pool no longer wants.
 SHUTDOWN_GRACE_S = 10.0 * _SCALE
 LEAVING_GRACE_S = 30.0 * _SCALE

@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import ray
 from ray import serve
 
 from cluster.config.parsing import canonical_keys, parse_settings
-from cluster.config.settings import DECLARATIONS, Role, Settings
+from cluster.config.settings import DECLARATIONS, PoolName, Settings
 from cluster.errors import SetupError
 from cluster.model.pinning import model_settings
 from deploy.ray import private, scaling
@@ -36,6 +37,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
     if "host" in values and not listen:
         logging.getLogger("ray.serve").warning("host has no effect without http_port or grpc_port")
     settings = parse_settings(values)
+    if settings.kv_disk and not Path(settings.kv_disk).is_absolute():
+        raise SetupError("kv_disk must be an absolute path, because each worker has its own working folder")
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpus(settings).count
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)
@@ -93,7 +96,7 @@ def application(
     return bind(routers, settings, listen, control_plane, *pools)
 
 
-def _pool(role: Role, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
+def _pool(role: PoolName, settings: Settings, devices: Devices, launch: str) -> serve.Deployment:
     tp, running = settings.tp_of(role), ray.is_initialized() and scaling.is_running(launch)
     return _deployment(WorkerReplica, role, settings).options(
         **scaling.pool_options(role, settings, launch, running=running),  # type: ignore[arg-type]

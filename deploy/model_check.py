@@ -48,7 +48,7 @@ def _check(settings: Settings, in_host_memory: bool) -> None:
         _check_same_tokens(Path(settings.tokenizer or settings.model), Path(settings.draft))
     workers = [size_worker(spec, tp, settings.dtype) for tp in settings.worker_tps]
     if in_host_memory:
-        check_host_memory(workers, settings.kv_tokens)
+        check_host_memory(workers, settings.kv_tokens, settings.host_tier_bytes)
     try:
         describe_model(settings.model, settings.tokenizer)
     except Exception as error:  # Each of transformers' loaders raises a type of its own.

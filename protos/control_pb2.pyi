@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pids", "address", "profile", "generation")
+    __slots__ = ("id", "role", "state", "node", "pids", "address", "profile", "generation", "flexible")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Member(_message.Message):
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    FLEXIBLE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -25,7 +26,8 @@ class Member(_message.Message):
     address: str
     profile: Profile
     generation: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., generation: _Optional[str] = ...) -> None: ...
+    flexible: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., address: _Optional[str] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., generation: _Optional[str] = ..., flexible: bool = ...) -> None: ...
 
 class ModelGeneration(_message.Message):
     __slots__ = ("id", "settings_json", "name", "commit", "tokenizer_commit", "weights", "draft_commit")
@@ -80,7 +82,7 @@ class DeclareResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Profile(_message.Message):
-    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens", "speculation")
+    __slots__ = ("compatibility", "kv_pages_total", "device", "kernels", "max_batch_size", "max_step_tokens", "local_prefill_tokens", "speculation", "host_pages", "disk_pages", "disk_id")
     COMPATIBILITY_FIELD_NUMBER: _ClassVar[int]
     KV_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +91,9 @@ class Profile(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DISK_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DISK_ID_FIELD_NUMBER: _ClassVar[int]
     compatibility: Compatibility
     kv_pages_total: int
     device: str
@@ -97,7 +102,10 @@ class Profile(_message.Message):
     max_step_tokens: int
     local_prefill_tokens: int
     speculation: str
-    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ..., speculation: _Optional[str] = ...) -> None: ...
+    host_pages: int
+    disk_pages: int
+    disk_id: str
+    def __init__(self, compatibility: _Optional[_Union[Compatibility, _Mapping]] = ..., kv_pages_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., max_batch_size: _Optional[int] = ..., max_step_tokens: _Optional[int] = ..., local_prefill_tokens: _Optional[int] = ..., speculation: _Optional[str] = ..., host_pages: _Optional[int] = ..., disk_pages: _Optional[int] = ..., disk_id: _Optional[str] = ...) -> None: ...
 
 class Compatibility(_message.Message):
     __slots__ = ("protocol_version", "dtype", "page_size", "max_model_len", "model_config", "weights", "kv_cache", "quantization")
@@ -134,10 +142,12 @@ class HeartbeatRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ..., load: _Optional[_Union[_worker_pb2.Load, _Mapping]] = ...) -> None: ...
 
 class HeartbeatResponse(_message.Message):
-    __slots__ = ("state",)
+    __slots__ = ("state", "role")
     STATE_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     state: str
-    def __init__(self, state: _Optional[str] = ...) -> None: ...
+    role: str
+    def __init__(self, state: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
 
 class DeregisterRequest(_message.Message):
     __slots__ = ("id", "failure")

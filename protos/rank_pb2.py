@@ -26,7 +26,7 @@ from protos import control_pb2 as protos_dot_control__pb2
 from protos import worker_pb2 as protos_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11protos/rank.proto\x12\x0e\x62\x61ton.internal\x1a\x14protos/control.proto\x1a\x13protos/worker.proto\"\xaa\x01\n\nRankLaunch\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x15\n\rsettings_json\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07sharers\x18\x06 \x01(\r\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x11\n\torder_fds\x18\x08 \x03(\r\x12\x14\n\x0ctransfer_fds\x18\t \x03(\r\"Y\n\x0bRankStarted\x12\x0f\n\x07\x66\x61ilure\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12(\n\x07profile\x18\x03 \x01(\x0b\x32\x17.baton.internal.Profile\"F\n\x06Orders\x12-\n\noperations\x18\x01 \x03(\x0b\x32\x19.baton.internal.Operation\x12\r\n\x05\x62\x61tch\x18\x02 \x03(\x0c\"\xdb\x01\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x06gather\x18\x02 \x01(\x0b\x32\x14.baton.internal.CopyH\x00\x12\'\n\x07scatter\x18\x03 \x01(\x0b\x32\x14.baton.internal.CopyH\x00\x12*\n\x07\x63onnect\x18\x04 \x01(\x0b\x32\x17.baton.internal.ConnectH\x00\x12,\n\x08transfer\x18\x05 \x01(\x0b\x32\x18.baton.internal.TransferH\x00\x12\x0f\n\x05\x63lose\x18\x06 \x01(\x04H\x00\x42\x06\n\x04kind\"4\n\x04\x43opy\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05group\x18\x03 \x01(\r\"V\n\x07\x43onnect\x12\x15\n\rconnection_id\x18\x01 \x01(\x04\x12\x0f\n\x07peer_tp\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x0c\n\x04nccl\x18\x04 \x01(\x08\"f\n\x08Transfer\x12\x15\n\rconnection_id\x18\x01 \x01(\x04\x12\x0f\n\x07peer_tp\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x13\n\x0btoken_count\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\r\"-\n\x0eOperationEnded\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"8\n\x05Store\x12\x11\n\tbuffer_id\x18\x01 \x01(\x04\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05group\x18\x03 \x01(\r\"\xc2\x01\n\x04Send\x12\x0f\n\x07send_id\x18\x01 \x01(\x04\x12\x12\n\nattempt_id\x18\x02 \x01(\x06\x12\r\n\x05start\x18\x03 \x01(\r\x12\r\n\x05slots\x18\x04 \x03(\x05\x12\x30\n\x0b\x64\x65stination\x18\x05 \x01(\x0b\x32\x1b.baton.internal.Destination\x12\x17\n\nnext_token\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x07 \x01(\r\x12\r\n\x05group\x18\x08 \x01(\rB\r\n\x0b_next_token\"u\n\rTransferEvent\x12\x31\n\x08received\x18\x01 \x01(\x0b\x32\x1d.baton.internal.ChunkReceivedH\x00\x12)\n\x04sent\x18\x02 \x01(\x0b\x32\x19.baton.internal.ChunkSentH\x00\x42\x06\n\x04kind\"J\n\rChunkReceived\x12\x11\n\tbuffer_id\x18\x01 \x01(\x04\x12&\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x17.baton.internal.KvChunk\"-\n\tChunkSent\x12\x0f\n\x07send_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11protos/rank.proto\x12\x0e\x62\x61ton.internal\x1a\x14protos/control.proto\x1a\x13protos/worker.proto\"\xc0\x01\n\nRankLaunch\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x15\n\rsettings_json\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07sharers\x18\x06 \x01(\r\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x11\n\torder_fds\x18\x08 \x03(\r\x12\x14\n\x0ctransfer_fds\x18\t \x03(\r\x12\x14\n\x0cshared_cores\x18\n \x01(\r\"Y\n\x0bRankStarted\x12\x0f\n\x07\x66\x61ilure\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12(\n\x07profile\x18\x03 \x01(\x0b\x32\x17.baton.internal.Profile\"F\n\x06Orders\x12-\n\noperations\x18\x01 \x03(\x0b\x32\x19.baton.internal.Operation\x12\r\n\x05\x62\x61tch\x18\x02 \x03(\x0c\"\xdd\x02\n\tOperation\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x06gather\x18\x02 \x01(\x0b\x32\x14.baton.internal.CopyH\x00\x12\'\n\x07scatter\x18\x03 \x01(\x0b\x32\x14.baton.internal.CopyH\x00\x12*\n\x07\x63onnect\x18\x04 \x01(\x0b\x32\x17.baton.internal.ConnectH\x00\x12,\n\x08transfer\x18\x05 \x01(\x0b\x32\x18.baton.internal.TransferH\x00\x12\x0f\n\x05\x63lose\x18\x06 \x01(\x04H\x00\x12(\n\x04save\x18\x07 \x01(\x0b\x32\x18.baton.internal.PageCopyH\x00\x12)\n\x05\x66\x65tch\x18\x08 \x01(\x0b\x32\x18.baton.internal.PageCopyH\x00\x12+\n\x07restore\x18\t \x01(\x0b\x32\x18.baton.internal.PageCopyH\x00\x42\x06\n\x04kind\"F\n\x08PageCopy\x12\x0c\n\x04pool\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\r\n\x05slots\x18\x04 \x03(\r\"4\n\x04\x43opy\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05group\x18\x03 \x01(\r\"e\n\x07\x43onnect\x12\x15\n\rconnection_id\x18\x01 \x01(\x04\x12\x0f\n\x07peer_tp\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x0c\n\x04nccl\x18\x04 \x01(\x08\x12\r\n\x05sends\x18\x05 \x01(\x08\"u\n\x08Transfer\x12\x15\n\rconnection_id\x18\x01 \x01(\x04\x12\x0f\n\x07peer_tp\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x13\n\x0btoken_count\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\r\x12\r\n\x05sends\x18\x06 \x01(\x08\"-\n\x0eOperationEnded\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"8\n\x05Store\x12\x11\n\tbuffer_id\x18\x01 \x01(\x04\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05group\x18\x03 \x01(\r\"\xc2\x01\n\x04Send\x12\x0f\n\x07send_id\x18\x01 \x01(\x04\x12\x12\n\nattempt_id\x18\x02 \x01(\x06\x12\r\n\x05start\x18\x03 \x01(\r\x12\r\n\x05slots\x18\x04 \x03(\x05\x12\x30\n\x0b\x64\x65stination\x18\x05 \x01(\x0b\x32\x1b.baton.internal.Destination\x12\x17\n\nnext_token\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x07 \x01(\r\x12\r\n\x05group\x18\x08 \x01(\rB\r\n\x0b_next_token\"u\n\rTransferEvent\x12\x31\n\x08received\x18\x01 \x01(\x0b\x32\x1d.baton.internal.ChunkReceivedH\x00\x12)\n\x04sent\x18\x02 \x01(\x0b\x32\x19.baton.internal.ChunkSentH\x00\x42\x06\n\x04kind\"J\n\rChunkReceived\x12\x11\n\tbuffer_id\x18\x01 \x01(\x04\x12&\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x17.baton.internal.KvChunk\"-\n\tChunkSent\x12\x0f\n\x07send_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,29 +34,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'protos.rank_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RANKLAUNCH']._serialized_start=81
-  _globals['_RANKLAUNCH']._serialized_end=251
-  _globals['_RANKSTARTED']._serialized_start=253
-  _globals['_RANKSTARTED']._serialized_end=342
-  _globals['_ORDERS']._serialized_start=344
-  _globals['_ORDERS']._serialized_end=414
-  _globals['_OPERATION']._serialized_start=417
-  _globals['_OPERATION']._serialized_end=636
-  _globals['_COPY']._serialized_start=638
-  _globals['_COPY']._serialized_end=690
-  _globals['_CONNECT']._serialized_start=692
-  _globals['_CONNECT']._serialized_end=778
-  _globals['_TRANSFER']._serialized_start=780
-  _globals['_TRANSFER']._serialized_end=882
-  _globals['_OPERATIONENDED']._serialized_start=884
-  _globals['_OPERATIONENDED']._serialized_end=929
-  _globals['_STORE']._serialized_start=931
-  _globals['_STORE']._serialized_end=987
-  _globals['_SEND']._serialized_start=990
-  _globals['_SEND']._serialized_end=1184
-  _globals['_TRANSFEREVENT']._serialized_start=1186
-  _globals['_TRANSFEREVENT']._serialized_end=1303
-  _globals['_CHUNKRECEIVED']._serialized_start=1305
-  _globals['_CHUNKRECEIVED']._serialized_end=1379
-  _globals['_CHUNKSENT']._serialized_start=1381
-  _globals['_CHUNKSENT']._serialized_end=1426
+  _globals['_RANKLAUNCH']._serialized_end=273
+  _globals['_RANKSTARTED']._serialized_start=275
+  _globals['_RANKSTARTED']._serialized_end=364
+  _globals['_ORDERS']._serialized_start=366
+  _globals['_ORDERS']._serialized_end=436
+  _globals['_OPERATION']._serialized_start=439
+  _globals['_OPERATION']._serialized_end=788
+  _globals['_PAGECOPY']._serialized_start=790
+  _globals['_PAGECOPY']._serialized_end=860
+  _globals['_COPY']._serialized_start=862
+  _globals['_COPY']._serialized_end=914
+  _globals['_CONNECT']._serialized_start=916
+  _globals['_CONNECT']._serialized_end=1017
+  _globals['_TRANSFER']._serialized_start=1019
+  _globals['_TRANSFER']._serialized_end=1136
+  _globals['_OPERATIONENDED']._serialized_start=1138
+  _globals['_OPERATIONENDED']._serialized_end=1183
+  _globals['_STORE']._serialized_start=1185
+  _globals['_STORE']._serialized_end=1241
+  _globals['_SEND']._serialized_start=1244
+  _globals['_SEND']._serialized_end=1438
+  _globals['_TRANSFEREVENT']._serialized_start=1440
+  _globals['_TRANSFEREVENT']._serialized_end=1557
+  _globals['_CHUNKRECEIVED']._serialized_start=1559
+  _globals['_CHUNKRECEIVED']._serialized_end=1633
+  _globals['_CHUNKSENT']._serialized_start=1635
+  _globals['_CHUNKSENT']._serialized_end=1680
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankLaunch(_message.Message):
-    __slots__ = ("worker_id", "role", "rank", "settings_json", "device", "sharers", "host", "order_fds", "transfer_fds")
+    __slots__ = ("worker_id", "role", "rank", "settings_json", "device", "sharers", "host", "order_fds", "transfer_fds", "shared_cores")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class RankLaunch(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     ORDER_FDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FDS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_CORES_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: str
     rank: int
@@ -27,7 +28,8 @@ class RankLaunch(_message.Message):
     host: str
     order_fds: _containers.RepeatedScalarFieldContainer[int]
     transfer_fds: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[str] = ..., rank: _Optional[int] = ..., settings_json: _Optional[str] = ..., device: _Optional[str] = ..., sharers: _Optional[int] = ..., host: _Optional[str] = ..., order_fds: _Optional[_Iterable[int]] = ..., transfer_fds: _Optional[_Iterable[int]] = ...) -> None: ...
+    shared_cores: int
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[str] = ..., rank: _Optional[int] = ..., settings_json: _Optional[str] = ..., device: _Optional[str] = ..., sharers: _Optional[int] = ..., host: _Optional[str] = ..., order_fds: _Optional[_Iterable[int]] = ..., transfer_fds: _Optional[_Iterable[int]] = ..., shared_cores: _Optional[int] = ...) -> None: ...
 
 class RankStarted(_message.Message):
     __slots__ = ("failure", "address", "profile")
@@ -48,20 +50,38 @@ class Orders(_message.Message):
     def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., batch: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("id", "gather", "scatter", "connect", "transfer", "close")
+    __slots__ = ("id", "gather", "scatter", "connect", "transfer", "close", "save", "fetch", "restore")
     ID_FIELD_NUMBER: _ClassVar[int]
     GATHER_FIELD_NUMBER: _ClassVar[int]
     SCATTER_FIELD_NUMBER: _ClassVar[int]
     CONNECT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
     id: int
     gather: Copy
     scatter: Copy
     connect: Connect
     transfer: Transfer
     close: int
-    def __init__(self, id: _Optional[int] = ..., gather: _Optional[_Union[Copy, _Mapping]] = ..., scatter: _Optional[_Union[Copy, _Mapping]] = ..., connect: _Optional[_Union[Connect, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., close: _Optional[int] = ...) -> None: ...
+    save: PageCopy
+    fetch: PageCopy
+    restore: PageCopy
+    def __init__(self, id: _Optional[int] = ..., gather: _Optional[_Union[Copy, _Mapping]] = ..., scatter: _Optional[_Union[Copy, _Mapping]] = ..., connect: _Optional[_Union[Connect, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., close: _Optional[int] = ..., save: _Optional[_Union[PageCopy, _Mapping]] = ..., fetch: _Optional[_Union[PageCopy, _Mapping]] = ..., restore: _Optional[_Union[PageCopy, _Mapping]] = ...) -> None: ...
+
+class PageCopy(_message.Message):
+    __slots__ = ("pool", "offset", "pages", "slots")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    pool: int
+    offset: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pool: _Optional[int] = ..., offset: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("offset", "slots", "group")
@@ -74,30 +94,34 @@ class Copy(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Connect(_message.Message):
-    __slots__ = ("connection_id", "peer_tp", "store_address", "nccl")
+    __slots__ = ("connection_id", "peer_tp", "store_address", "nccl", "sends")
     CONNECTION_ID_FIELD_NUMBER: _ClassVar[int]
     PEER_TP_FIELD_NUMBER: _ClassVar[int]
     STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     NCCL_FIELD_NUMBER: _ClassVar[int]
+    SENDS_FIELD_NUMBER: _ClassVar[int]
     connection_id: int
     peer_tp: int
     store_address: str
     nccl: bool
-    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., store_address: _Optional[str] = ..., nccl: bool = ...) -> None: ...
+    sends: bool
+    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., store_address: _Optional[str] = ..., nccl: bool = ..., sends: bool = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("connection_id", "peer_tp", "offset", "token_count", "group")
+    __slots__ = ("connection_id", "peer_tp", "offset", "token_count", "group", "sends")
     CONNECTION_ID_FIELD_NUMBER: _ClassVar[int]
     PEER_TP_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    SENDS_FIELD_NUMBER: _ClassVar[int]
     connection_id: int
     peer_tp: int
     offset: int
     token_count: int
     group: int
-    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., offset: _Optional[int] = ..., token_count: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
+    sends: bool
+    def __init__(self, connection_id: _Optional[int] = ..., peer_tp: _Optional[int] = ..., offset: _Optional[int] = ..., token_count: _Optional[int] = ..., group: _Optional[int] = ..., sends: bool = ...) -> None: ...
 
 class OperationEnded(_message.Message):
     __slots__ = ("id", "failure")

@@ -157,18 +157,20 @@ class Capacity(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., classes: _Optional[_Iterable[_Union[ClassCapacity, _Mapping]]] = ..., expected_answer_tokens: _Optional[int] = ...) -> None: ...
 
 class ClassCapacity(_message.Message):
-    __slots__ = ("prompt_tokens", "output_tokens", "free_kv_tokens", "free_batch_slots", "waiting")
+    __slots__ = ("prompt_tokens", "output_tokens", "free_kv_tokens", "free_batch_slots", "waiting", "streams")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FREE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FREE_BATCH_SLOTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     output_tokens: int
     free_kv_tokens: int
     free_batch_slots: int
     waiting: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., free_batch_slots: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    streams: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., free_batch_slots: _Optional[int] = ..., waiting: _Optional[int] = ..., streams: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("attempt_id", "position", "logprob", "top_ids", "top_logprobs")

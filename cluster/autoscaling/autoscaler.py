@@ -3,15 +3,16 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.autoscaling import policy
+from cluster.autoscaling.roles import Needs, RoleAssigner
 from cluster.autoscaling.throughput import ThroughputEstimator
 from cluster.config.settings import Bounds, Settings, parse_bounds
 from cluster.errors import InvalidRequest, SetupError
 from protos.admin_pb2 import PoolStatus, ScalingDecision
-from protos.control_pb2 import ScalingRecord
+from protos.control_pb2 import Member, ScalingRecord
 from protos.routers_pb2 import PendingRequests
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ class Autoscaler:
         self._estimator = ThroughputEstimator(
             step_tokens, step_tokens / (ASSUMED_GPU_SPEED if on_gpu else ASSUMED_CPU_SPEED), now
         )
+        self._roles = RoleAssigner(settings.scale_up_delay)
+        self._observed: policy.Observation | None = None
+        self._has_served = False
         self._configured = dict(record.configured)
         self._pools: dict[str, _Pool] = {
             role: _Pool(bounds, policy.PoolTarget.at(bounds.least, now))
@@ -66,7 +70,7 @@ class Autoscaler:
     ) -> None:
         now, estimator = self._clock(), self._estimator
         estimator.update(workers, now)
-        observed = policy.Observation(
+        self._observed = observed = policy.Observation(
             workers=list(workers.values()),
             pending=pending,
             batch_slots=self._batch_slots,
@@ -81,6 +85,35 @@ class Autoscaler:
             pool.target = policy.next_target(pool.target, pool.demand, pool.bounds, self._delays, now)
             if pool.target.size != before:
                 self._record_decision(role, before, self._reason(pool, before))
+
+    def switch_roles(self, members: Sequence[Member], serving: str) -> int:
+        """Gives flexible members the roles that the latest observation asks for, and counts the switches.
+
+        Until the cluster has served, its workers are only being dealt their first roles, which do not count.
+        """
+        if not (self._settings.workers and (observed := self._observed)):
+            return 0
+        self._has_served |= any(worker.load.counters.get("steps") for worker in observed.workers)
+        needs = Needs(
+            policy.demand("prefill", observed),
+            policy.demand("decode", observed),
+            streams=sum(worker.load.generating for worker in observed.workers),
+            has_served=self._has_served,
+        )
+        roles = self._roles.assign(members, serving, needs, self._clock())
+        own = [member for member in members if (member.state, member.generation) == ("ready", serving)]
+        before = sum(member.role == "prefill" for member in own)
+        for member in members:
+            member.role = roles.get(member.id, member.role)
+        if not needs.has_served:
+            return 0
+        if (after := sum(member.role == "prefill" for member in own)) != before:
+            switched = ", ".join(f"{each.id} to {each.role}" for each in own if each.id in roles)
+            demands = (
+                f"prefill needs {needs.prefill.workers:.1f} workers and decode {needs.decode.workers:.1f}"
+            )
+            self._record_decision("prefill", before, f"switched {switched}, as {demands}", after)
+        return len(roles)
 
     def _reason(self, pool: _Pool, before: int) -> str:
         if before == 0:
@@ -154,13 +187,13 @@ class Autoscaler:
             log.warning("%d %s worker(s) not placed: %s", count, role, reason)
         pool.unplaced = (count, reason if count else "")
 
-    def _record_decision(self, role: str, before: int, reason: str) -> None:
+    def _record_decision(self, role: str, before: int, reason: str, after: int | None = None) -> None:
         decision = ScalingDecision(
             number=self.decisions[-1].number + 1 if self.decisions else 1,
             unix_time=time.time(),
             role=role,
             from_workers=before,
-            to_workers=self._pools[role].target.size,
+            to_workers=self._pools[role].target.size if after is None else after,
             reason=reason,
         )
         self.decisions.append(decision)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cluster.config.settings import PAGE_SIZE, Bounds
+from cluster.config.settings import FLEXIBLE, PAGE_SIZE, Bounds
 from protos.control_pb2 import Profile
 from protos.routers_pb2 import PendingRequests
 from protos.worker_pb2 import Load
@@ -59,6 +59,7 @@ def demand(role: str, observed: Observation) -> Demand:
         "prefill": _prefill_demands,
         "decode": _decode_demands,
         "colocated": _colocated_demands,
+        FLEXIBLE: _flexible_demands,
     }[role](_with_any_pool_assigned(observed))
     return max(measures, key=lambda measure: measure.workers, default=IDLE)
 
@@ -124,6 +125,18 @@ def _colocated_demands(observed: Observation) -> list[Demand]:
         *_answer_demands(observed, running, waiting, kv),
         *_prompt_demands(observed, tokens, observed.prompt_throughput.get("colocated", 0)),
     ]
+
+
+def _flexible_demands(observed: Observation) -> list[Demand]:
+    prefill, decode = (
+        max(demands(observed), key=lambda each: each.workers, default=IDLE)
+        for demands in (_prefill_demands, _decode_demands)
+    )
+    if not (prefill.in_use or decode.in_use):
+        return []
+    local_prefill = observed.prompt_throughput.get("decode", 0) / observed.prompt_speed
+    total = prefill.workers + decode.workers + local_prefill
+    return [Demand(total, f"for prefill, {prefill.reason}; for decode, {decode.reason}")]
 
 
 def _prompt_demands(observed: Observation, tokens: int, throughput: float) -> list[Demand]:

@@ -26,6 +26,7 @@ def text(metavar: str) -> Range:
 COUNT = Range("N", "a whole number from 1 up", least=1)
 TOKENS = Range("N", "a whole number from 1 up, such as 32000, 32k or 32K (32,768)", least=1, suffixes=True)
 SECONDS = Range("S", "from 0 to 3600 seconds", least=0, most=3600)
+GIBIBYTES = Range("X", "a number of GiB, from 0 to 1048576", least=0, most=1 << 20)
 SHARE = Range("X", "from 0.01 to 1", least=0.01, most=1)
 PORT = Range("PORT", "a whole number, at least 1 and at most 65535", least=1, most=65535)
 SWITCH = Range("", "true or false")

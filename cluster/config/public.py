@@ -6,7 +6,7 @@ from cluster.config.settings import DECLARATIONS, Settings
 _LEFT_OUT = {
     *("model", "revision", "served_model_name", "model_aliases", "tokenizer", "chat_template"),
     *("host", "http_port", "grpc_port", "tls_cert", "tls_key", "allowed_origins"),
-    *("ray_address", "interface", "otlp_traces_endpoint"),
+    *("ray_address", "interface", "otlp_traces_endpoint", "kv_disk"),
 }
 
 

@@ -7,12 +7,14 @@ these fields. Workers import this module in an image with no pydantic, so user i
 import json
 import re
 from dataclasses import asdict, dataclass, fields
-from typing import Literal, NamedTuple, Self
+from itertools import product
+from typing import Final, Literal, NamedTuple, Self, cast
 
 from cluster.config.declaration import (
     API_KEY,
     API_KEY_PATTERN,
     COUNT,
+    GIBIBYTES,
     MAX_POOL_SIZE,
     NAMED_KEYS,
     NAMES,
@@ -33,13 +35,18 @@ from cluster.errors import SetupError
 from cluster.timeouts import SHUTDOWN_GRACE_S
 
 Role = Literal["prefill", "decode", "colocated"]
+# A fixed pool is named after its role. The flexible pool's workers each prefill or decode, as the load asks.
+PoolName = Literal[Role, "workers"]
+FLEXIBLE: Final = "workers"
 Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAIN_KEY_NAME = "default"  # what logs and metrics call --api-key
 MAX_NAMED_KEYS = 256
 PAGE_SIZE = 16
-HOST_CACHE_BYTES = 1 << 30
+GIB = 1 << 30
+HOST_CACHE_BYTES = GIB
+DEFAULT_DISK_GIB = 16
 KV_TOKENS = Range(
     "N", f"a whole number of tokens, at least one page of {PAGE_SIZE}", least=PAGE_SIZE, suffixes=True
 )
@@ -69,6 +76,9 @@ class Settings:
     )
     colocated: int | str | None = setting(
         None, POOL_SIZE, "Pools", "Workers that do both phases, instead of the two pools."
+    )
+    workers: int | str | None = setting(
+        None, POOL_SIZE, "Pools", "Workers that take either role as the load asks, instead of the two pools."
     )
     scale_up_delay: float = setting(2.0, SECONDS, "Pools", "How long a pool lacks a worker before it grows.")
     scale_down_delay: float = setting(
@@ -157,6 +167,15 @@ class Settings:
     prefix_cache: bool = setting(
         True, SWITCH, "Engine", "Reuse the KV of repeated prefixes.", aliases=("enable_prefix_caching",)
     )
+    kv_host_gib: float = setting(
+        0.0, GIBIBYTES, "Cache tiers", "Host memory in which each worker keeps the pages that it evicts."
+    )
+    kv_disk: str | None = setting(
+        None, text("DIR"), "Cache tiers", "A folder that keeps pages across restarts. Workers may share it."
+    )
+    kv_disk_gib: float | None = setting(
+        None, GIBIBYTES, "Cache tiers", "The most that --kv-disk may hold.", chosen=str(DEFAULT_DISK_GIB)
+    )
     batching: Batching = setting(  # noqa: RUF009
         "continuous",
         Range("POLICY"),
@@ -217,9 +236,13 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        for name in ("prefill", "decode", "prefill_tp", "decode_tp"):
-            if self.colocated and getattr(self, name):
-                raise SetupError(f"--colocated replaces the two pools, so it cannot go with {flag(name)}")
+        if self.colocated and self.workers:
+            raise SetupError("--colocated and --workers each replace the two pools: give only one of them")
+        for single, name in product(
+            ("colocated", FLEXIBLE), ("prefill", "decode", "prefill_tp", "decode_tp")
+        ):
+            if getattr(self, single) and getattr(self, name):
+                raise SetupError(f"{flag(single)} replaces the two pools, so it cannot go with {flag(name)}")
         if self.batching != "continuous" and not self.colocated:
             raise SetupError(
                 f"--batching {self.batching} is a baseline for colocated workers: add --colocated 1"
@@ -234,7 +257,18 @@ class Settings:
             raise SetupError("--tls-cert and --tls-key go together")
         if self.http_port == self.grpc_port:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
+        self._check_tiers()
         self._check_keys()
+
+    def _check_tiers(self) -> None:
+        if self.kv_disk_gib and not self.kv_disk:
+            raise SetupError("--kv-disk-gib is the size of --kv-disk, so name a folder with that")
+        if self.kv_disk and self.kv_disk_gib == 0:
+            raise SetupError("--kv-disk-gib 0 leaves --kv-disk no room: raise it, or leave both out")
+        if self.has_tiers and not self.caches_prefixes:
+            tier = "--kv-disk" if self.kv_disk else "--kv-host-gib"
+            cause = f"--batching {self.batching}" if self.prefix_cache else "--no-prefix-cache"
+            raise SetupError(f"{tier} is a tier of the prefix cache, so it cannot go with {cause}")
 
     def _check_keys(self) -> None:
         if len(self.api_keys) > MAX_NAMED_KEYS:
@@ -281,7 +315,9 @@ class Settings:
         return SHUTDOWN_GRACE_S if self.shutdown_grace is None else self.shutdown_grace
 
     @property
-    def bounds(self) -> dict[Role, Bounds]:
+    def bounds(self) -> dict[PoolName, Bounds]:
+        if self.workers:
+            return {FLEXIBLE: parse_bounds(FLEXIBLE, self.workers)}
         if self.colocated:
             return {"colocated": parse_bounds("colocated", self.colocated)}
         return {
@@ -290,9 +326,13 @@ class Settings:
         }
 
     @property
-    def pools(self) -> dict[Role, int]:
+    def pools(self) -> dict[PoolName, int]:
         """The number of workers in each pool at its largest."""
         return {role: bounds.most for role, bounds in self.bounds.items()}
+
+    @property
+    def roles(self) -> list[Role]:
+        return [role for pool in self.bounds for role in roles_in(pool)]
 
     def tp_of(self, role: str) -> int:
         return {"prefill": self.prefill_tp, "decode": self.decode_tp}.get(role) or self.tp
@@ -324,6 +364,18 @@ class Settings:
         """Whether the prefix cache is on. The padded baselines always run without it."""
         return self.prefix_cache and self.batching == "continuous"
 
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.kv_host_gib or self.kv_disk)
+
+    @property
+    def host_tier_bytes(self) -> int:
+        return int(self.kv_host_gib * GIB)
+
+    @property
+    def disk_tier_bytes(self) -> int:
+        return int((self.kv_disk_gib or DEFAULT_DISK_GIB) * GIB) if self.kv_disk else 0
+
     def cache_pages(self, page_count: int, page_bytes: int, on_gpu: bool) -> int:
         """The most idle pages that a worker keeps for the prefix cache. A CPU's page pool takes memory only
         as pages are used, so an unlimited cache would in time take all of the machine's free memory."""
@@ -335,6 +387,11 @@ class Settings:
 DECLARATIONS = {
     field.name: Declaration(field.type, field.default, **field.metadata) for field in fields(Settings)
 }
+
+
+def roles_in(pool: str) -> tuple[Role, ...]:
+    """The roles that a pool's workers may have. A new worker has the last."""
+    return ("prefill", "decode") if pool == FLEXIBLE else (cast(Role, pool),)
 
 
 def queue_places(max_queue: int, background: bool) -> int:

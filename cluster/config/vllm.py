@@ -98,6 +98,7 @@ VLLM_SETTINGS = {
     **_refused(
         "use --prefill and --decode, whose workers transfer KV by themselves", values="kv_transfer_config"
     ),
+    **_refused("use --kv-host-gib or --kv-disk", values="kv_offloading_size kv_offloading_backend"),
     **_refused("use --kv-tokens", values="num_gpu_blocks_override kv_cache_memory_bytes"),
     **_refused("use --quantization or --tp to make the model fit", values="cpu_offload_gb", unless="0"),
     **_refused("set HF_HOME to choose where models are kept", values="download_dir"),

@@ -51,11 +51,10 @@ class ControlClient:
         async with self._connection() as stub:
             return (await stub.Register(member, timeout=CALL_TIMEOUT_S)).state
 
-    async def heartbeat(self, member_id: str, load: Load | None) -> str:
-        """Returns the state in which the member is listed."""
+    async def heartbeat(self, member_id: str, load: Load | None) -> pb.HeartbeatResponse:
         request = pb.HeartbeatRequest(id=member_id, load=load)
         async with self._connection() as stub:
-            return (await stub.Heartbeat(request, timeout=CALL_TIMEOUT_S)).state
+            return await stub.Heartbeat(request, timeout=CALL_TIMEOUT_S)
 
     async def deregister(self, member_id: str, failure: str) -> None:
         async with self._connection() as stub:

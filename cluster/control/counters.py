@@ -1,4 +1,4 @@
-"""What a worker counts. Each field becomes the metric `baton_<name>_total{role}`."""
+"""What a worker counts. Most fields become the metric `baton_<name>_total{role}`."""
 
 from dataclasses import dataclass, field
 
@@ -16,6 +16,8 @@ class Counters:
     queued_steps: float = _counter("Steps that ran while a request waited to start, summed over requests.")
     prefill_tokens: float = _counter("Prompt tokens really computed, recomputation included.")
     cached_tokens: float = _counter("Prompt tokens whose KV came from the prefix cache.")
+    host_loaded_tokens: float = _counter("Tokens whose KV came from the host tier.")
+    disk_loaded_tokens: float = _counter("Tokens whose KV came from the disk tier.")
     busy_seconds: float = _counter("Time that the engine spent on steps.")
     prompt_slots: float = _counter("Prompt tokens computed, and the padding beside them.")
     useful_slot_steps: float = _counter("Tokens sampled for a request that still wanted one.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from cluster.autoscaling.policy import WorkerLoad
 from cluster.errors import NotFound, SetupError
+from cluster.members import pool_of
 from cluster.timeouts import SILENCE_LIMIT_S
 from protos.control_pb2 import Compatibility, DeregisterRequest, Member, Membership, Snapshot
 from protos.worker_pb2 import Load
@@ -24,13 +25,13 @@ class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._failures: deque[DeregisterRequest] = deque(maxlen=FAILURES_KEPT)
-        # By role and generation, until such a worker has started.
+        # By pool and generation, until such a worker has started.
         self.start_failures: dict[tuple[str, str], str] = {}
         self.on_failed_start: Callable[[Member, str], None] = lambda *_: None
         self.on_started: Callable[[Member], None] = lambda _: None
 
     def register(self, member: Member, now: float) -> str:
-        """Returns the member's state. A drain that was asked for outlasts a later registration."""
+        """Returns the member's state. A drain or a switch of role outlasts a later registration."""
         for entry in self._entries.values():
             loaded = member.HasField("profile") and entry.member.HasField("profile")
             if loaded and member.generation == entry.member.generation:
@@ -40,19 +41,21 @@ class Registry:
         has_processes = entry.member.pids or entry.member.HasField("profile")
         if entry.member.node != member.node or (has_processes and entry.member.pids != member.pids):
             raise SetupError(f"{member.id} cannot join: a worker on {entry.member.node} has the same id")
+        if member.flexible:
+            member.role = entry.member.role
         if entry.member.state == "draining":
             member.state = "draining"
         if (entry.member.state, member.state) == ("starting", "ready"):
-            self.start_failures.pop((member.role, member.generation), None)
+            self.start_failures.pop((pool_of(member), member.generation), None)
             self.on_started(member)
         entry.member, entry.heard_at = member, now
         return member.state
 
-    def heartbeat(self, member_id: str, load: Load, now: float) -> str:
+    def heartbeat(self, member_id: str, load: Load, now: float) -> Member:
         entry = self._entry(member_id)
         entry.heard_at = now
         self.update_load(member_id, load)
-        return entry.member.state
+        return entry.member
 
     def update_load(self, member_id: str, load: Load) -> None:
         """A heartbeat and an inspection may arrive out of order, so each counter keeps its highest value."""
@@ -71,7 +74,7 @@ class Registry:
             self._failures.append(request)
         entry = self._entries.pop(request.id, None)
         if request.failure and entry and entry.member.state == "starting":
-            self.start_failures[entry.member.role, entry.member.generation] = request.failure
+            self.start_failures[pool_of(entry.member), entry.member.generation] = request.failure
             self.on_failed_start(entry.member, request.failure)
 
     def expire(self, now: float) -> None:
@@ -83,8 +86,9 @@ class Registry:
     def silent(self, seconds: float, now: float) -> list[Member]:
         return [entry.member for entry in self._entries.values() if now - entry.heard_at > seconds]
 
-    def role_of(self, member_id: str) -> str:
-        return self._entry(member_id).member.role
+    def members(self) -> list[Member]:
+        """The registry's own copies, so that a change of role takes effect."""
+        return [entry.member for entry in self._entries.values()]
 
     def worker_loads(self) -> dict[str, WorkerLoad]:
         """Returns the load of each member that has loaded its model."""
@@ -95,11 +99,11 @@ class Registry:
         }
 
     def membership(self) -> Membership:
-        return Membership(members=[entry.member for entry in self._entries.values()], failures=self._failures)
+        return Membership(members=self.members(), failures=self._failures)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
-            members=self.membership().members,
+            members=self.members(),
             loads={member_id: entry.load for member_id, entry in self._entries.items()},
             failures=self._failures,
         )

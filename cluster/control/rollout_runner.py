@@ -9,6 +9,7 @@ from cluster.control.replacement import PoolView
 from cluster.control.rollouts import ClusterView, Rollouts
 from cluster.control.routers import RouterRegistry
 from cluster.errors import BatonError, SetupError
+from cluster.members import pool_of
 from cluster.timeouts import PLACING_S
 from protos.control_pb2 import Assignment, Member, ModelGeneration
 
@@ -37,9 +38,9 @@ class RolloutRunner:
 
     def assign(self, member: Member) -> Assignment:
         """Lists the worker at once, so that the next one to ask finds this place taken."""
-        if member.role not in self._sizes():
-            raise SetupError(f"{member.id} cannot join: this cluster has no {member.role} pool")
-        assignment = self.rollouts.assign(member.role, self._view(without=member.id))
+        if (pool := pool_of(member)) not in self._sizes():
+            raise SetupError(f"{member.id} cannot join: this cluster has no {pool} pool")
+        assignment = self.rollouts.assign(pool, self._view(without=member.id))
         member.generation = assignment.generation.id
         self._registry.register(member, self._clock())
         return assignment
@@ -81,7 +82,9 @@ class RolloutRunner:
         snapshot = self._registry.snapshot()
         busy = {member_id for member_id, load in snapshot.loads.items() if load.waiting or load.running}
         pools = {
-            role: PoolView(size, [m for m in snapshot.members if m.role == role and m.id != without], busy)
+            role: PoolView(
+                size, [m for m in snapshot.members if pool_of(m) == role and m.id != without], busy
+            )
             for role, size in self._sizes().items()
         }
         return ClusterView(pools, self._routers.models(), self._clock())

@@ -15,6 +15,7 @@ from protos.routers_pb2_grpc import RoutersServicer, add_RoutersServicer_to_serv
 
 RETIRE_AFTER_S = 3600.0
 SCALING_DECISIONS = "baton_scaling_decisions_total"
+ROLE_SWITCHES = "baton_role_switches_total"
 
 
 class RouterRegistry(RoutersServicer):
@@ -49,6 +50,9 @@ class RouterRegistry(RoutersServicer):
     def count_scaling(self, role: str, direction: str) -> None:
         """`direction` is "up" or "down"."""
         self._decisions[series_key(SCALING_DECISIONS, {"role": role, "direction": direction})] += 1
+
+    def count_role_switches(self, switches: int) -> None:
+        self._decisions[ROLE_SWITCHES] += switches
 
     async def Exchange(self, report: RouterReport, context: Context) -> RouterReply:
         return self.exchange(report)

@@ -25,6 +25,7 @@ from cluster.control.rollout_runner import RolloutRunner
 from cluster.control.rollouts import Rollouts
 from cluster.control.routers import RouterRegistry
 from cluster.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from cluster.members import pool_of
 from cluster.tasks import repeat
 from cluster.timeouts import HEARTBEAT_S, PLACING_S, SETTLING_S, SWEEP_S
 from protos import control_pb2 as pb
@@ -141,11 +142,11 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
 
     async def Heartbeat(self, request: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
         try:
-            state = self._registry.heartbeat(request.id, request.load, self._awake_s)
+            member = self._registry.heartbeat(request.id, request.load, self._awake_s)
         except NotFound as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-        self.routers.count_worker(request.id, self._registry.role_of(request.id), request.load.counters)
-        return pb.HeartbeatResponse(state=state)
+        self.routers.count_worker(request.id, pool_of(member), request.load.counters)
+        return pb.HeartbeatResponse(state=member.state, role=member.role)
 
     async def Deregister(self, request: pb.DeregisterRequest, context: Context) -> pb.DeregisterResponse:
         self._registry.deregister(request)
@@ -223,7 +224,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
             view.decisions.extend(self._scaling.autoscaler.decisions)
         if self._runner:
             view.generations.CopyFrom(self._runner.rollouts.generations)
-        ready = Counter(member.role for member in view.members if member.state == "ready")
+        ready = Counter(pool_of(member) for member in view.members if member.state == "ready")
         wanted = (view.generations.serving.id, view.generations.next.id)
         for pool in view.pools:
             if ready[pool.role] < pool.target_workers:
@@ -281,6 +282,10 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         self._scaling.autoscaler.observe(self._registry.worker_loads(), self.routers.pending_by_role())
         if self._runner:
             self._runner.step()
+        serving = self._runner.rollouts.generations.serving.id if self._runner else ""
+        self.routers.count_role_switches(
+            self._scaling.autoscaler.switch_roles(self._registry.members(), serving)
+        )
         await self._apply(self._scaling)
 
     async def _settled(self) -> None:
@@ -313,7 +318,7 @@ class ControlPlane(control_pb2_grpc.ControlPlaneServicer):
         assert self._scaling
         autoscaler, now = self._scaling.autoscaler, self._awake_s
         # A worker that is drained by hand keeps its place until it has left, so draining workers count too.
-        listed = Counter(member.role for member in self._membership.members)
+        listed = Counter(map(pool_of, self._membership.members))
         for pool in autoscaler.pools():
             missing = pool.target_workers - listed[pool.role]
             if missing <= 0:

@@ -152,6 +152,16 @@ class CacheSpec:
         states = [self.staged_tokens(group) for group in self.groups if group.layer.kind == "state"]
         return budget and max(budget, STAGED_STATES * max(states, default=0))
 
+    def staged_page_tokens(self, retention: Retention | None, page_size: int) -> int:
+        """What one page of a pool counts as in a staging buffer."""
+        groups = [group for group in self.groups if group.layer.retention == retention]
+        return sum(group.entries_in_page(page_size) * self.staged_tokens(group) for group in groups)
+
+    def tier_staging_tokens(self, budget: int, page_size: int) -> int:
+        """The size of the cache tiers' staging buffer, which holds `budget` tokens in every layer."""
+        largest = max(self.staged_page_tokens(each, page_size) for each in (None, *self.retentions))
+        return budget and max(budget * len(self.token_groups), STAGED_STATES * largest)
+
     def describe(self) -> str:
         """The same text on every rank of every worker that can exchange KV with this one."""
         return ", ".join(group.describe() for group in self.groups)

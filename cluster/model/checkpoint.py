@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from cluster.errors import SetupError
@@ -37,3 +38,13 @@ def weights_fingerprint(folder: Path) -> str:
         except OSError as error:
             raise SetupError(f"{path} is missing or corrupt: {error.strerror}") from None
     return digest.hexdigest()[:16]
+
+
+def weights_identity(folder: Path) -> str:
+    """Changes with any weight, which samples may miss. A hub's file is named by its hash, and any other file
+    counts as changed whenever its time has."""
+    files = [path.resolve() for path in weight_files(folder)]
+    marks = [
+        each.name if re.fullmatch("[0-9a-f]{64}", each.name) else each.stat().st_mtime_ns for each in files
+    ]
+    return f"{weights_fingerprint(folder)} {marks}"

@@ -12,7 +12,13 @@ from cluster.model.cache_spec import ITEM_BYTES, CacheSpec
 from cluster.model.pools import PoolPlan
 from cluster.model.sharding import Shard
 from cluster.model.spec import ModelSpec
-from cluster.model.transfer_budget import CHANNEL_BYTES, channel_budget, staging_budget
+from cluster.model.transfer_budget import (
+    CHANNEL_BYTES,
+    channel_budget,
+    directions,
+    staging_budget,
+    tier_budget,
+)
 
 MIB, GIB = 1 << 20, 1 << 30
 LEAST_KV_TOKENS = 1024  # A smaller pool serves nobody, unless it was asked for.
@@ -42,6 +48,8 @@ class Limits:
     max_step_tokens: int
     staging_tokens: int
     channel_count: int
+    staging_buffers: int = 1
+    tier_tokens: int = 0
     graph_tokens: int = 0  # A step with a prompt chunk runs as a CUDA graph up to this size.
 
     def pool_plan(self, cache: CacheSpec, page_size: int = PAGE_SIZE) -> PoolPlan:
@@ -51,7 +59,7 @@ class Limits:
 def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> Limits:
     sequences, tokens = settings.step_size(on_gpu=gpu)
     beside_streams = sequences + settings.local_prefill_budget(gpu)
-    graph_tokens = {"prefill": 0, "decode": beside_streams, "colocated": tokens}[role]
+    graph_tokens = {"prefill": 0, "colocated": tokens}.get(role, beside_streams)
     context, draft = settings.context_limit(spec.max_positions), spec.draft
     # Baton's own families take any position, however badly, but others may have a table of them.
     if draft and draft.model_impl != "native" and draft.max_positions < context:
@@ -64,6 +72,8 @@ def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> L
         max_step_tokens=tokens,
         staging_tokens=staging_budget(role, tokens),
         channel_count=channel_budget(settings, role),
+        staging_buffers=len(directions(role)),
+        tier_tokens=tier_budget(settings, tokens),
         graph_tokens=min(graph_tokens, tokens, MAX_GRAPH_TOKENS),
     )
 
@@ -152,12 +162,14 @@ def _model_footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint
     graph_count = len(graph_buckets(batch)) + len(token_buckets(limits.graph_tokens))
     graphs = max(batch, limits.graph_tokens) * per_token + page_tables
     graphs += graph_count * spec.layers * GRAPH_BYTES_PER_LAYER
+    staged_tokens = limits.staging_buffers * size.cache.staging_tokens(limits.staging_tokens)
+    staged_tokens += size.cache.tier_staging_tokens(limits.tier_tokens, PAGE_SIZE)
     return Footprint(
         weights=size.weight_bytes,
         activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,
         graphs=graphs + CAPTURE_WORKSPACE_BYTES if gpu else 0,
         channels=limits.channel_count * CHANNEL_BYTES if gpu else 0,
-        staging=size.cache.staging_tokens(limits.staging_tokens) * size.cache.staged_token_bytes,
+        staging=staged_tokens * size.cache.staged_token_bytes,
         runtime=CUDA_CONTEXT_BYTES + (shard.size > 1) * TP_GROUP_BYTES if gpu else HOST_PROCESS_BYTES,
     )
 
@@ -174,7 +186,9 @@ def host_pool_bytes(used: Footprint, available: int, sharers: int) -> int:
     return int(available * (1 - HOST_HEADROOM)) // sharers - used.activations - used.staging
 
 
-def check_host_memory(workers: Sequence[Sequence[ShardSize]], kv_tokens: int | None) -> None:
+def check_host_memory(
+    workers: Sequence[Sequence[ShardSize]], kv_tokens: int | None, tier_bytes: int = 0
+) -> None:
     """Refuses CPU workers that cannot possibly fit this machine. Each worker is a list of its ranks."""
     shards = [shard for worker in workers for shard in worker]
     tokens = kv_tokens or min(LEAST_KV_TOKENS, shards[0].spec.max_positions)
@@ -184,6 +198,7 @@ def check_host_memory(workers: Sequence[Sequence[ShardSize]], kv_tokens: int | N
     processes = len(shards) * HOST_PROCESS_BYTES
     available = host_memory.available_host_bytes()
     if weights + kv + processes <= available:
+        check_host_tier(tier_bytes, len(workers), available - weights - kv - processes)
         return
     remedies = {
         "a lower --kv-tokens": kv_tokens is not None and weights + processes < available,
@@ -198,6 +213,14 @@ def check_host_memory(workers: Sequence[Sequence[ShardSize]], kv_tokens: int | N
         f"{size_text(processes)} for their processes) and {size_text(available)} is available. "
         f"Try {', or '.join(remedy for remedy, helps in remedies.items() if helps)}"
     )
+
+
+def check_host_tier(tier_bytes: int, workers: int, available: int) -> None:
+    if workers * tier_bytes > available:
+        raise SetupError(
+            f"not enough memory: --kv-host-gib asks {size_text(tier_bytes)} for each of {workers} worker(s), "
+            f"and {size_text(available)} is left. Lower it, or use --kv-disk"
+        )
 
 
 def size_text(size: int) -> str:

@@ -1,16 +1,21 @@
-"""The memory that a rank sets aside for KV transfer."""
+"""The memory that a rank sets aside for KV transfer, and for copies to and from the cache tiers."""
 
 import math
 
-from cluster.config.settings import Role, Settings
+from cluster.config.settings import FLEXIBLE, Role, Settings, roles_in
 
 MIN_NCCL_CHANNELS, MAX_NCCL_CHANNELS = 8, 32
 CHANNEL_BYTES = 100 << 20  # an estimate of one NCCL communicator
 
 
 def staging_budget(role: str, step_tokens: int) -> int:
-    """In tokens. One chunk travels while the next is copied."""
+    """In tokens, for one direction. One chunk travels while the next is copied."""
     return 0 if role == "colocated" else 2 * step_tokens
+
+
+def directions(pool: str) -> list[bool]:
+    """For each staging buffer of the pool's workers, whether KV is sent from it rather than received."""
+    return [role == "prefill" for role in roles_in(pool) if role != "colocated"]
 
 
 def channel_budget(settings: Settings, role: str) -> int:
@@ -21,6 +26,8 @@ def channel_budget(settings: Settings, role: str) -> int:
     """
     if role == "colocated" or settings.kv_transfer == "host":
         return 0
+    if role == FLEXIBLE:
+        return min(max(settings.pools[FLEXIBLE] - 1, MIN_NCCL_CHANNELS), MAX_NCCL_CHANNELS)
     other: Role = "decode" if role == "prefill" else "prefill"
     own_tp, peer_tp = settings.tp_of(role), settings.tp_of(other)
     # A rank has a channel to each rank of a peer whose share of the heads overlaps its own.
@@ -28,3 +35,8 @@ def channel_budget(settings: Settings, role: str) -> int:
         math.ceil((rank + 1) * peer_tp / own_tp) - rank * peer_tp // own_tp for rank in range(own_tp)
     )
     return min(max(per_peer * settings.pools[other], MIN_NCCL_CHANNELS), MAX_NCCL_CHANNELS)
+
+
+def tier_budget(settings: Settings, step_tokens: int) -> int:
+    """In tokens. A step may evict a step's worth, write as much to disk, and load as much again."""
+    return 3 * step_tokens if settings.has_tiers else 0

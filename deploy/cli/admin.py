@@ -56,7 +56,7 @@ def drain(
 
 
 def scale(
-    pool: Annotated[str, typer.Argument(help="prefill, decode or colocated.")],
+    pool: Annotated[str, typer.Argument(help="prefill, decode, colocated or workers.")],
     size: Annotated[str, typer.Argument(help="N workers, or MIN:MAX to autoscale.")],
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from cluster.config.settings import FLEXIBLE, roles_in
 from cluster.control.rollouts import describe
 from deploy.cli.client import printable
 from protos.admin_pb2 import RolloutStatus
@@ -43,6 +44,8 @@ def render_status(cluster: dict, trends: Trends | None = None) -> RenderableType
     by_role = _workers_by_role(cluster)
     parts: list[RenderableType] = [_text(cluster["model"], "bold")]
     parts += _rollout_lines(cluster.get("rollout") or {})
+    if FLEXIBLE in pools:
+        parts += [_text(_load_line(FLEXIBLE, cluster["workers"])), *_scaling_lines(pools[FLEXIBLE])]
     for role, workers in by_role.items():
         parts.append(_text(_load_line(role, workers)))
         parts += _scaling_lines(pools[role]) if role in pools else []
@@ -66,7 +69,7 @@ def size_of(pool: dict) -> str:
 
 def _workers_by_role(cluster: dict) -> dict[str, list[dict]]:
     workers = sorted(cluster["workers"], key=lambda worker: worker["id"])
-    roles = {part["role"] for part in [*cluster.get("pools", []), *workers]}
+    roles = {role for part in [*cluster.get("pools", []), *workers] for role in roles_in(part["role"])}
     return {
         role: [worker for worker in workers if worker["role"] == role]
         for role in sorted(roles, key=lambda role: (role != "prefill", role))

@@ -13,6 +13,7 @@ from rich.console import Console
 from cluster.autoscaling.autoscaler import describe
 from cluster.config.settings import Settings
 from cluster.control import rollouts
+from cluster.members import pool_of
 from cluster.rpc import address
 from deploy.ray.devices import Devices, gpu_shortage
 from deploy.ray.interfaces import EVERY_INTERFACE
@@ -67,10 +68,10 @@ class Announcer:
             self.say(self._rollout, "yellow" if rollout.state == "failed" else "cyan")
         listed = {member.id: member for member in view.members}
         causes = {failed.id: f": {failed.failure}" for failed in view.failures}
-        staying = Counter(member.role for member in view.members if member.state != "draining")
+        staying = Counter(pool_of(member) for member in view.members if member.state != "draining")
         short = {pool.role for pool in view.pools if staying[pool.role] < pool.target_workers}
         for gone in sorted(self._listed.keys() - listed.keys()):
-            replaced = self._listed[gone].role in short
+            replaced = pool_of(self._listed[gone]) in short
             self.say(
                 f"{gone} has left{causes.get(gone, '')}{'. A replacement will start.' * replaced}",
                 "yellow" if replaced or gone in causes else None,
@@ -88,7 +89,7 @@ class Announcer:
         unplaced = {pool.role: pool.unplaced_reason for pool in view.pools if pool.unplaced_workers}
         for role, reason in unplaced.items():
             if reason and reason != self._unplaced.get(role):
-                self.warn(f"A {role} worker cannot be placed yet: {reason}")
+                self.warn(f"A worker of the {role} pool cannot be placed yet: {reason}")
         self._unplaced = unplaced
 
     def _describe(self, member: Member) -> None:
@@ -98,10 +99,17 @@ class Announcer:
             return
         ranks = f", TP {len(member.pids)}" if len(member.pids) > 1 else ""
         kv_tokens = profile.kv_pages_total * profile.compatibility.page_size
+        sizes = {"in host memory": profile.host_pages, "on disk": profile.disk_pages}
+        tiers = "".join(
+            f", {pages * profile.compatibility.page_size:,} {where}"
+            for where, pages in sizes.items()
+            if pages
+        )
         node = f" on {member.node}" if self._settings.ray_address else ""
         self.say(
             f"{member.id} is ready{node}: {profile.device}{ranks}, {profile.compatibility.dtype}, "
-            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens, speculation {profile.speculation}"
+            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens{tiers}, "
+            f"speculation {profile.speculation}"
         )
         if profile.kernels == "pytorch":
             self.warn(

@@ -15,6 +15,7 @@ from ray.serve.schema import LoggingConfig
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import SetupError, Unavailable
+from cluster.members import pool_of
 from cluster.rpc import TOKEN_VARIABLE
 from deploy import app
 from deploy.local.announcer import Announcer
@@ -124,7 +125,7 @@ async def _workers_up(settings: Settings, control: ControlClient, announcer: Ann
     if snapshot.failures:
         raise SetupError(f"{snapshot.failures[0].id} could not start: {snapshot.failures[0].failure}")
     announcer.members(snapshot)
-    ready = Counter(member.role for member in snapshot.members if member.state == "ready")
+    ready = Counter(pool_of(member) for member in snapshot.members if member.state == "ready")
     return all(ready[role] >= bounds.least for role, bounds in settings.bounds.items())
 
 

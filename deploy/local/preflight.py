@@ -17,6 +17,7 @@ from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default
 from deploy.ray.interfaces import address_on
 from router.api.listeners import Tls
 from router.inputs.template import read_template
+from workers.kv_cache.tiers.files import private_folder
 
 CONNECT_TIMEOUT_S = 5
 
@@ -24,6 +25,8 @@ CONNECT_TIMEOUT_S = 5
 def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, Devices, int]:
     """Returns the settings with the model as a downloaded folder, the devices, and the number of GPUs."""
     settings = _check_for_any_cluster(settings)
+    if settings.kv_disk:
+        private_folder(Path(settings.kv_disk))
     gpus = _usable_gpus(settings, warn)
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus)
@@ -75,6 +78,8 @@ def _check_for_any_cluster(settings: Settings) -> Settings:
 
 
 def _with_checked_files(settings: Settings) -> Settings:
+    if settings.kv_disk:
+        settings = replace(settings, kv_disk=_absolute(settings.kv_disk))
     if settings.chat_template:
         template = _absolute(settings.chat_template)
         read_template(template)

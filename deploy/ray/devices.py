@@ -12,7 +12,7 @@ from workers.process.driver import Gpus, find_gpus
 # Reserving this tiny amount keeps a worker off a node that was started with no CPUs, as a head often is.
 NOMINAL_CPUS = 0.001
 POOL_SETTINGS = (
-    *("prefill", "decode", "colocated", "tp", "prefill_tp", "decode_tp"),
+    *("prefill", "decode", "colocated", "workers", "tp", "prefill_tp", "decode_tp"),
     *("disaggregate", "local_prefill_tokens", "kv_transfer"),
 )
 

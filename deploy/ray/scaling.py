@@ -19,7 +19,7 @@ from ray.serve.schema import DeploymentDetails
 
 from cluster.autoscaling.autoscaler import replicas_in
 from cluster.config.declaration import MAX_POOL_SIZE
-from cluster.config.settings import Role, Settings
+from cluster.config.settings import PoolName, Settings
 from cluster.model.pinning import model_settings, pin, with_model_settings
 from cluster.timeouts import LEAVING_GRACE_S
 from deploy.model_check import check_model
@@ -71,7 +71,9 @@ def leaving_grace_s(settings: Settings) -> float:
     return max(LEAVING_GRACE_S, settings.shutdown_grace_s)
 
 
-def pool_options(role: Role, settings: Settings, launch: str, *, running: bool = False) -> dict[str, object]:
+def pool_options(
+    role: PoolName, settings: Settings, launch: str, *, running: bool = False
+) -> dict[str, object]:
     """A pool of fixed size gets the policy too, because `baton scale` may change its bounds later.
 
     When Serve builds an application again, it forgets the policy of each deployment whose config is the same.

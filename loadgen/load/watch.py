@@ -29,7 +29,8 @@ def cluster_gauges(status: ClusterStatus | None) -> Sample:
         return {}
     gauges = Counter({"waiting/router": status.waiting_for_worker})
     for pool in status.pools:  # An empty pool needs its gauges too.
-        gauges[f"waiting/{pool.role}"] = gauges[f"workers/{pool.role}"] = 0
+        for role in ("prefill", "decode") if pool.role == "workers" else (pool.role,):
+            gauges[f"waiting/{role}"] = gauges[f"workers/{role}"] = 0
     for worker in status.workers:
         gauges[f"waiting/{worker.role}"] += worker.waiting
         gauges[f"workers/{worker.role}"] += worker.state == "ready"

@@ -66,7 +66,7 @@ class SimulatedCluster:
         self.pools.start()
         clock.every(TICK_S, self._tick)
         clock.every(BUSY_REPORT_S, self._exchange_queues)
-        if any(bounds.least < bounds.most for bounds in settings.bounds.values()):
+        if settings.workers or any(bounds.least < bounds.most for bounds in settings.bounds.values()):
             self.keep_pools_at_size()
         clock.run(lambda: False, until=0)  # The routers connect to the workers.
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from cluster.autoscaling.autoscaler import Autoscaler
 from cluster.autoscaling.policy import WorkerLoad
-from cluster.config.settings import PAGE_SIZE, Role, Settings
+from cluster.config.settings import PAGE_SIZE, PoolName, Settings
 from cluster.errors import SetupError
+from cluster.members import new_member, pool_of
 from cluster.model.memory import limits_of
 from cluster.timeouts import LEAVING_GRACE_S
 from loadgen.simulation.clock import VirtualClock
@@ -36,6 +37,8 @@ class Pools:
         worker_type: type[SimulatedWorker],
         acceptance: float,
     ) -> None:
+        if settings.has_tiers:
+            raise SetupError("the simulator has no cache tiers, so leave out --kv-host-gib and --kv-disk")
         self.workers: dict[str, SimulatedWorker] = {}  # By id. Those that have left stay, with `left_at` set.
         self._settings, self._clock, self._startup_s, self._publish = settings, clock, startup_s, publish
         self._costs = {role: cost.worker(settings.tp_of(role)) for role in settings.bounds}
@@ -45,6 +48,7 @@ class Pools:
         self.autoscaler = Autoscaler(settings, on_gpu=self._on_gpu, clock=clock)
         self._members: list[Member] = []  # Oldest first, whatever their state.
         self._worker_type, self._acceptance = worker_type, acceptance
+        self.role_switches = 0
         self._restarts = 0  # Of the control plane.
         self._unheard: set[str] = set()  # The members that it has yet to hear from.
         self._draining_since: dict[str, float] = {}
@@ -56,6 +60,8 @@ class Pools:
         for role in sorted(bounds, key=self._settings.tp_of, reverse=True):  # Large workers pack best first.
             for _ in range(bounds[role].least):
                 self._load(role, self._add(role))
+        if self._settings.workers:
+            self.scale({})
         self._announce()
 
     @property
@@ -79,7 +85,7 @@ class Pools:
             if readings >= IDLE_READINGS_TO_LEAVE or self._clock.now - since >= LEAVING_GRACE_S:
                 self._remove(self.workers[member_id])
         for role, pool in zip(self._settings.bounds, self.autoscaler.pools(), strict=True):
-            staying = [each for each in self._members if each.role == role and each.state != "draining"]
+            staying = [each for each in self._members if pool_of(each) == role and each.state != "draining"]
             for _ in range(pool.target_workers - len(staying)):
                 self._clock.after(self._startup_s, self._finish_starting, role, self._add(role))
             for member in staying[pool.target_workers :]:
@@ -87,6 +93,7 @@ class Pools:
                     self._members.remove(member)
                 else:
                     member.state, self._draining_since[member.id] = "draining", self._clock.now
+        self.role_switches += self.autoscaler.switch_roles(self._members, "")
         if self._membership() != before:
             self._announce()
 
@@ -108,7 +115,7 @@ class Pools:
         self._unheard.discard(member_id)
         self._announce()
 
-    def _limits_of(self, role: Role, cost: CostModel) -> SchedulerLimits:
+    def _limits_of(self, role: PoolName, cost: CostModel) -> SchedulerLimits:
         settings, worker, tp = self._settings, self._costs[role], self._settings.tp_of(role)
         if not (tokens := worker.kv_tokens(settings, role)):
             remedy = "lower --kv-tokens" if settings.kv_tokens else "raise --tp, or try --quantization fp8"
@@ -122,7 +129,7 @@ class Pools:
             page_count=tokens // PAGE_SIZE,
         )
 
-    def _add(self, role: Role) -> Member:
+    def _add(self, role: PoolName) -> Member:
         """Places a worker on the first node with room for all of its ranks. CPU workers share one node."""
         used: Counter[str] = Counter()
         for member in self._members if self._on_gpu else ():
@@ -130,16 +137,19 @@ class Pools:
         nodes = (f"node-{number}" for number in itertools.count(1))
         most = max(0, self._gpus_per_node - self._settings.tp_of(role))
         node = next(node for node in nodes if used[node] <= most)
-        member = Member(id=f"{role}-{next(self._numbers[role])}", role=role, state="starting", node=node)
+        number = next(self._numbers[role])  # Flexible workers' ids must sort by age.
+        member = new_member(
+            role, node, f"worker-{number:04}" if self._settings.workers else f"{role}-{number}"
+        )
         self._members.append(member)
         return member
 
-    def _finish_starting(self, role: Role, member: Member) -> None:
+    def _finish_starting(self, role: PoolName, member: Member) -> None:
         if member in self._members:
             self._load(role, member)
             self._announce()
 
-    def _load(self, role: Role, member: Member) -> None:
+    def _load(self, role: PoolName, member: Member) -> None:
         member.state = "ready"
         member.address = member.id
         member.profile.CopyFrom(capacity_profile(self.limits[role]))

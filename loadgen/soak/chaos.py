@@ -86,6 +86,7 @@ class Chaos:
         self._list_is_partial = False  # true while a new control plane waits to hear from the workers
         self._seen = {self._root}
         self._workers: list[WorkerStatus] = []
+        self._pools: list[str] = []
         self._start = 0.0
 
     async def run(self, client: Client, start: float) -> None:
@@ -163,7 +164,7 @@ class Chaos:
         target = SUPERVISOR if planned.role == SUPERVISOR else RANKS
 
         def victim() -> WorkerStatus | None:
-            pool = [w for w in self._workers if planned.role in (w.role, SUPERVISOR) and w.state == "ready"]
+            pool = [w for w in self._ready() if planned.role in (self._pool_of(w), SUPERVISOR)]
             return pool[int(planned.worker * len(pool))] if pool else None
 
         await self._until(lambda: bool((worker := victim()) and worker.running), BUSY_WAIT_S)
@@ -179,7 +180,7 @@ class Chaos:
             if not (signalled := doomed[worker.tp :]):
                 raise LoadError(f"{worker.id} has no supervisor of its own")
             ranks = []
-        requests, spare = worker.running + worker.waiting, self._ready_by_role()[worker.role] > 1
+        requests, spare = worker.running + worker.waiting, self._ready_by_role()[self._pool_of(worker)] > 1
         fault = Fault(self._now(), planned.kind, worker.id, ranks, requests, spare, target=target)
         self.faults.append(fault)
         for process in signalled:
@@ -222,9 +223,17 @@ class Chaos:
                 cause = f"at {self._now():,.0f} s, {worker.id} was lost though no fault was aimed at it"
                 self.problems.setdefault("recovery", cause)
         self._workers = list(status.workers)
+        self._pools = [pool.role for pool in status.pools]
 
     def _ready_by_role(self) -> Counter[str]:
-        return Counter(worker.role for worker in self._workers if worker.state == "ready")
+        return Counter(map(self._pool_of, self._ready()))
+
+    def _ready(self) -> list[WorkerStatus]:
+        return [worker for worker in self._workers if worker.state == "ready"]
+
+    def _pool_of(self, worker: WorkerStatus) -> str:
+        """Under `--workers` roles change with the load, so only the whole pool can be expected back."""
+        return self._pools[0] if len(self._pools) == 1 else worker.role
 
     def _now(self) -> float:
         return perf_counter() - self._start

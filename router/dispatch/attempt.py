@@ -189,7 +189,7 @@ class Attempt:
             request.prompt_logprobs.append(copy(logprobs))
 
     def _send(self, worker: Worker, submit: Submit, estimate: LoadEstimate) -> None:
-        cached_pages = worker.cached_prefix_pages(self.request.page_keys)
+        cached_pages = worker.known_pages(self.request.page_keys)
         worker.submit(submit, self.request.page_keys, estimate)
         self.queued = Queued(worker, worker.sent_serial, cached_pages)
 

@@ -8,6 +8,7 @@ from cluster.config.public import public_settings
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import BatonError, Unavailable
+from cluster.members import pool_of
 from cluster.model.pinning import with_model_settings
 from cluster.requests import TokenRequest
 from cluster.tasks import repeat
@@ -153,7 +154,9 @@ class ClusterBackend:
             reporter.mark_disconnected()  # Do not report: a second timeout would outlast the scraper's own.
         else:
             for member in snapshot.members:
-                reporter.aggregator.record_worker(member.id, member.role, snapshot.loads[member.id].counters)
+                reporter.aggregator.record_worker(
+                    member.id, pool_of(member), snapshot.loads[member.id].counters
+                )
             await reporter.report(with_counters=True)
         # Routers that are out of sync have different totals. A scraper that alternates between them would
         # read each dip as a counter reset, so leave the counters out: a gap does no harm.

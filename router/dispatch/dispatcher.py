@@ -6,10 +6,10 @@ The dispatcher does no I/O and never awaits, so each event is handled whole on t
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cluster.autoscaling.policy import ANY_POOL
-from cluster.config.settings import Role, Settings, queue_places
+from cluster.config.settings import Role, Settings, queue_places, roles_in
 from cluster.errors import BatonError, InvalidRequest, Overloaded, Unavailable
 from cluster.requests import TokenRequest
 from cluster.timeouts import LEASE_S, MOVE_AFTER_S, TICK_S, TRANSFER_TIMEOUT_S
@@ -61,7 +61,7 @@ class Dispatcher:
         self._rebalances = (
             settings.batching == "continuous"
         )  # A padded batch is meant to wait until it is full.
-        self._scale_to_zero: set[str] = {role for role, bounds in settings.bounds.items() if not bounds.least}
+        self._scale_to_zero = _roles_of(pool for pool, bounds in settings.bounds.items() if not bounds.least)
         self._members: dict[str, Member] = {}
         self._control_plane_id = ""
         self._attempts: dict[int, Attempt] = {}  # The live ones, by id.
@@ -137,7 +137,7 @@ class Dispatcher:
         for worker in gone:
             worker.connected = False  # All are marked first, so that no retry goes to another of them.
         if membership.pools:
-            self._scale_to_zero = {pool.role for pool in membership.pools if not pool.min_workers}
+            self._scale_to_zero = _roles_of(pool.role for pool in membership.pools if not pool.min_workers)
         if profiles := [member.profile for member in self._members.values()]:
             self.kv_token_limit = min(p.kv_pages_total * p.compatibility.page_size for p in profiles)
         self._connect_members()
@@ -178,7 +178,7 @@ class Dispatcher:
     def _connect_members(self) -> None:
         for member in self._members.values():
             if member.id in self.fleet.workers:
-                self.fleet.workers[member.id].member = member
+                self._update_worker(self.fleet.workers[member.id], member)
             else:
                 self._add_worker(member)
             self.fleet.workers[member.id].listed_by = self._control_plane_id
@@ -186,11 +186,19 @@ class Dispatcher:
         self._place_pending()
 
     def _add_worker(self, member: Member) -> None:
-        worker = self.fleet.workers[member.id] = Worker(member)
+        worker = self.fleet.add(member)
         worker.transport = self._connect(
             member, lambda report: self._on_report(worker, report), lambda: self._on_lost(worker)
         )
         worker.command(LoadEstimate(0))  # Any serial makes the worker report its capacity from now on.
+
+    def _update_worker(self, worker: Worker, member: Member) -> None:
+        """A worker that switches roles finishes what it has started, and gives back what still waits."""
+        if worker.role != member.role:
+            for attempt in map(self._attempts.__getitem__, worker.attempt_ids):
+                if attempt.queued and attempt.queued.worker is worker:
+                    attempt.recall()
+        worker.member = member
 
     def _on_connected(self, worker: Worker) -> None:
         worker.connected = True
@@ -342,7 +350,7 @@ class Dispatcher:
     def _on_admitted(self, attempt: Attempt, worker: Worker, now: float) -> None:
         if attempt.queued and attempt.queued.worker is worker:
             attempt.queued = None
-        if worker.role != "decode":
+        if worker is not attempt.decode_worker or worker.role == "colocated":
             self._mark_started(attempt, now)
         elif attempt.transition(AttemptEvent.PAGES_RESERVED):
             self._place(attempt.request)
@@ -454,3 +462,7 @@ class Dispatcher:
         request.end(error)
         record_request(request.summary(outcome, self._clock()), self._metrics)
         self._release_followers(request, None)
+
+
+def _roles_of(pools: Iterable[str]) -> set[Role]:
+    return {role for pool in pools for role in roles_in(pool)}

@@ -9,9 +9,7 @@ from cluster.requests import MAX_COUNTED_OUTPUT_TOKENS
 from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import Capacity, Commands, Submit
 from router.dispatch.session import Transport
-
-# This bounds the router's memory for one worker at about 10 MB.
-MAX_REMEMBERED_PAGES = 65_536
+from router.dispatch.tier_memory import DISK_COST, HOST_COST, MAX_REMEMBERED_PAGES, TierMemory
 
 
 class LoadEstimate(NamedTuple):
@@ -33,6 +31,7 @@ class WorkerRoom:
     free_kv_tokens: int = 0
     free_batch_slots: int = 0
     waiting: int = 0
+    streams: int = 0
 
     @property
     def backlog(self) -> int:
@@ -67,6 +66,7 @@ class Worker:
     # The page keys of the prompts sent there, least recent first. They only predict what the worker has
     # cached. A wrong prediction just costs time, because the worker alone decides what it reuses.
     page_keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
+    tiers: list[TierMemory] = field(default_factory=list)  # The nearest first. Workers may share the disk's.
 
     def __post_init__(self) -> None:
         profile = self.member.profile
@@ -95,10 +95,14 @@ class Worker:
             self.page_keys.move_to_end(key)
         for _ in range(len(self.page_keys) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
             self.page_keys.popitem(last=False)
+        for tier in self.tiers:
+            tier.add(page_keys)
 
     def forget(self, page_keys: list[bytes]) -> None:
         for key in page_keys:
             self.page_keys.pop(key, None)
+        for tier in self.tiers:
+            tier.forget(page_keys)
 
     def command(self, estimate: LoadEstimate) -> Commands:
         """Returns the next message, for a command whose load counts until the worker has reported it."""
@@ -112,7 +116,9 @@ class Worker:
     def take_capacity(self, capacity: Capacity) -> None:
         self.reported_serial, self.expected_answer_tokens = capacity.serial, capacity.expected_answer_tokens
         self.room = [
-            WorkerRoom(c.prompt_tokens, c.output_tokens, c.free_kv_tokens, c.free_batch_slots, c.waiting)
+            WorkerRoom(
+                c.prompt_tokens, c.output_tokens, c.free_kv_tokens, c.free_batch_slots, c.waiting, c.streams
+            )
             for c in capacity.classes
         ]
         while self._unreported and self._unreported[0][0] <= capacity.serial:
@@ -132,6 +138,20 @@ class Worker:
             return 0
         return bisect_left(page_keys, True, key=lambda key: key not in self.page_keys)
 
+    def saved_pages(self, page_keys: list[bytes]) -> float:
+        """Predicts how many pages' worth of computing its device and its tiers save of a prompt."""
+        reached = self.cached_prefix_pages(page_keys)
+        saved = float(reached)
+        for tier in self.tiers:
+            more = max(0, tier.prefix_pages(page_keys) - reached)
+            saved, reached = saved + more * (1 - tier.cost), reached + more
+        return saved
+
+    def known_pages(self, page_keys: list[bytes]) -> int:
+        return max(
+            [self.cached_prefix_pages(page_keys), *(tier.prefix_pages(page_keys) for tier in self.tiers)]
+        )
+
     def _count(self, estimate: LoadEstimate) -> None:
         """Only a background request waits for background work."""
         for room in self.room[estimate.background :]:
@@ -143,6 +163,23 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         # By role, in round-robin order: of two equally good workers, the earlier one is chosen.
         self.ready: dict[str, list[Worker]] = {"prefill": [], "decode": [], "colocated": []}
+        self._disks: dict[str, TierMemory] = {}  # They outlive their workers.
+
+    def add(self, member: Member) -> Worker:
+        worker, profile = Worker(member), member.profile
+        if profile.host_pages:
+            worker.tiers.append(TierMemory(profile.kv_pages_total + profile.host_pages, HOST_COST))
+        if profile.disk_pages:
+            if profile.disk_id not in self._disks:
+                self._forget_unused_disks()
+                self._disks[profile.disk_id] = TierMemory(profile.disk_pages, DISK_COST)
+            worker.tiers.append(self._disks[profile.disk_id])
+        self.workers[member.id] = worker
+        return worker
+
+    def _forget_unused_disks(self) -> None:
+        used = {worker.member.profile.disk_id for worker in self.workers.values()}
+        self._disks = {disk_id: memory for disk_id, memory in self._disks.items() if disk_id in used}
 
     @property
     def decode_pool(self) -> list[Worker]:
@@ -150,7 +187,7 @@ class Fleet:
         return self.ready["colocated"] or self.ready["decode"]
 
     def refresh(self) -> None:
-        """Call after a worker comes, goes or changes state. Workers that stay ready keep their order."""
+        """Call after a worker comes, goes or changes. Workers that stay in a pool keep their order."""
         for role, pool in self.ready.items():
             ready = [worker for worker in self.workers.values() if worker.ready and worker.role == role]
             pool[:] = [worker for worker in dict.fromkeys(pool + ready) if worker in ready]

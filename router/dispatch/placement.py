@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from cluster.config.settings import Role, Settings
+from cluster.members import sends_to
 from router.dispatch.attempt import Attempt
 from router.dispatch.fleet import Fleet, Worker
 from router.dispatch.request import RoutedRequest
@@ -38,8 +39,10 @@ class Placer:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._fleet = fleet
         self._allows_local_prefill = settings.disaggregate == "auto"
+        # A flexible worker may be the only one, so it must do without a prefill worker in any mode.
+        self._needs_prefill_pool = not (self._allows_local_prefill or settings.workers)
         self._required_roles = [
-            role for role in settings.bounds if role != "prefill" or not self._allows_local_prefill
+            role for role in settings.roles if role != "prefill" or self._needs_prefill_pool
         ]
 
     def missing_roles(self) -> list[Role]:
@@ -82,13 +85,13 @@ class Placer:
             if request.tokens_left > 1:  # KV is only sent to reserved pages, so the choice can wait for them.
                 return PlacementDecision(worker, local_prefill_up_to=short)
 
-        pool = self._fleet.ready["prefill"]
-        if self._allows_local_prefill and (
-            uncached <= short or not pool or request.failures >= MAX_HAND_OFF_FAILURES
-        ):
+        pool = [each for each in self._fleet.ready["prefill"] if sends_to(each.member, worker.member)]
+        if self._allows_local_prefill and (uncached <= short or request.failures >= MAX_HAND_OFF_FAILURES):
             return PlacementDecision(worker, local_prefill_up_to=uncached)
         if not pool:
-            return None
+            return (
+                None if self._needs_prefill_pool else PlacementDecision(worker, local_prefill_up_to=uncached)
+            )
         best = _least_loaded(pool, request, reserved)
         if self._allows_local_prefill and _local_is_quicker(request, worker, uncached, best):
             return PlacementDecision(worker, local_prefill_up_to=uncached, best_workers=(best,))
@@ -125,10 +128,11 @@ def _local_is_quicker(
     """Whether `decode_worker`, which lacks `uncached` tokens, would beat `prefill_worker` to them."""
     priority_class = request.spec.background
     local_queue = decode_worker.room[priority_class].prompt_tokens
+    is_idle = not (local_queue or decode_worker.room[-1].streams)  # It then reads prompts in full steps.
     if local_queue > MAX_LOCAL_PREFILL_STEPS * decode_worker.member.profile.local_prefill_tokens:
         return False
     # The prefill worker's first step of backlog is already running, so it does not count as a queue.
     step_tokens = prefill_worker.member.profile.max_step_tokens
     remote_queue = max(0, prefill_worker.room[priority_class].prompt_tokens - step_tokens)
     remote_cost = remote_queue + request.uncached_tokens(prefill_worker)
-    return remote_cost > LOCAL_PREFILL_SLOWDOWN * (local_queue + uncached)
+    return remote_cost > (1 if is_idle else LOCAL_PREFILL_SLOWDOWN) * (local_queue + uncached)

@@ -73,8 +73,8 @@ class RoutedRequest:
             extend_keys(self.page_keys, self.spec.prompt_ids[:-1], self.cache_salt, page_size)
 
     def uncached_tokens(self, worker: Worker) -> int:
-        """Estimates how many of the request's tokens are missing from `worker`'s prefix cache."""
-        return self.length - worker.cached_prefix_pages(self.page_keys) * self._page_size
+        """Estimates the tokens that `worker` would compute. Those that it would load count for a share."""
+        return self.length - int(worker.saved_pages(self.page_keys) * self._page_size)
 
     def load_on(self, worker: Worker, *, cautious: bool = False) -> LoadEstimate:
         """What the request would add to a worker that computed its prompt."""
@@ -84,7 +84,8 @@ class RoutedRequest:
         uncached = self.uncached_tokens(worker)
         # A cached prefix takes no more room if a running request holds it, and the router cannot tell whether
         # one does. It assumes so, unless it is `cautious` or a worker has already returned the request.
-        kv_tokens = output + (self.length if cautious or self.was_returned else uncached)
+        shared = 0 if cautious or self.was_returned else worker.cached_prefix_pages(self.page_keys)
+        kv_tokens = output + self.length - shared * self._page_size
         return LoadEstimate(
             uncached, min(output, MAX_COUNTED_OUTPUT_TOKENS), kv_tokens, 1, self.spec.background
         )

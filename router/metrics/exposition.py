@@ -13,7 +13,7 @@ from cluster.autoscaling.policy import ANY_POOL
 from cluster.config.settings import Settings
 from cluster.control.aggregation import series_key
 from cluster.control.counters import Counters
-from cluster.control.routers import SCALING_DECISIONS
+from cluster.control.routers import ROLE_SWITCHES, SCALING_DECISIONS
 from protos.control_pb2 import Snapshot
 from protos.routers_pb2 import RouterState
 from router.metrics.reporter import CPU_SECONDS
@@ -70,16 +70,22 @@ class Exposition(Collector):
         yield CounterMetricFamily(CPU_SECONDS, "CPU time of the routers.", totals.get(CPU_SECONDS, 0))
 
     def _worker_counters(self, totals: Mapping[str, float]) -> Iterator[Metric]:
+        tiers = CounterMetricFamily(
+            "baton_tier_loaded_tokens_total", "Tokens whose KV came from a cache tier.", labels=["tier"]
+        )
         for counted in fields(Counters):
             name, meaning = f"baton_{counted.name}_total", counted.metadata["meaning"]
             by_role = {role: totals.get(series_key(name, {"role": role}), 0) for role in self.settings.pools}
             if counted.name == "kv_transfer_bytes":  # Only decode workers count it, so it has no role.
                 yield CounterMetricFamily(name, meaning, sum(by_role.values()))
-                continue
-            counter = CounterMetricFamily(name, meaning, labels=["role"])
-            for role, total in by_role.items():
-                counter.add_metric([role], total)
-            yield counter
+            elif counted.name.endswith("_loaded_tokens"):
+                tiers.add_metric([counted.name.removesuffix("_loaded_tokens")], sum(by_role.values()))
+            else:
+                counter = CounterMetricFamily(name, meaning, labels=["role"])
+                for role, total in by_role.items():
+                    counter.add_metric([role], total)
+                yield counter
+        yield tiers
         decisions = CounterMetricFamily(
             SCALING_DECISIONS, "Times that a pool was told to grow or shrink.", labels=["role", "direction"]
         )
@@ -87,6 +93,9 @@ class Exposition(Collector):
             key = series_key(SCALING_DECISIONS, {"role": role, "direction": direction})
             decisions.add_metric([role, direction], totals.get(key, 0))
         yield decisions
+        yield CounterMetricFamily(
+            ROLE_SWITCHES, "Times that a worker took the other role.", totals.get(ROLE_SWITCHES, 0)
+        )
 
     def _pools(self, snapshot: Snapshot) -> Iterator[Metric]:
         members = snapshot.members
@@ -97,17 +106,18 @@ class Exposition(Collector):
             "kv_pages", "Pages in the pools.", ((m.role, m.profile.kv_pages_total) for m in members)
         )
         for name, meaning, attribute in _POOL_GAUGES:
-            yield self._by_role(name, meaning, ((p.role, getattr(p, attribute)) for p in snapshot.pools))
+            values = ((pool.role, getattr(pool, attribute)) for pool in snapshot.pools)
+            yield self._by_role(name, meaning, values, self.settings.pools)
         workers = GaugeMetricFamily("baton_workers", "Workers.", labels=["role", "state"])
         counts = Counter((member.role, member.state) for member in members)
-        for labels in itertools.product(self.settings.pools, ("starting", "ready", "draining")):
+        for labels in itertools.product(self.settings.roles, ("starting", "ready", "draining")):
             workers.add_metric(labels, counts[labels])
         yield workers
         channels = GaugeMetricFamily("baton_kv_channels", "Open KV channels.", labels=["role", "transport"])
         counts = Counter(
             (m.role, each.transport) for m in members for each in snapshot.loads[m.id].kv_channels
         )
-        for labels in itertools.product(self.settings.pools, ("nccl", "host")):
+        for labels in itertools.product(self.settings.roles, ("nccl", "host")):
             channels.add_metric(labels, counts[labels])
         yield channels
 
@@ -141,9 +151,11 @@ class Exposition(Collector):
                     gauge.add_metric([member_id], getattr(load, name))
             yield gauge
 
-    def _by_role(self, name: str, meaning: str, values: Iterable[tuple[str, float]]) -> Metric:
+    def _by_role(
+        self, name: str, meaning: str, values: Iterable[tuple[str, float]], roles: Iterable[str] = ()
+    ) -> Metric:
         """Returns a gauge of the sum of `values` for each role. A pool with no workers reads 0."""
-        sums: dict[str, float] = dict.fromkeys(self.settings.pools, 0)
+        sums: dict[str, float] = dict.fromkeys(roles or self.settings.roles, 0)
         for role, value in values:
             sums[role] = sums.get(role, 0) + value
         gauge = GaugeMetricFamily(f"baton_{name}", meaning, labels=["role"])

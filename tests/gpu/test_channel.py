@@ -17,9 +17,9 @@ from cluster.timeouts import TRANSFER_TIMEOUT_S
 from loadgen.bench.engine.shapes import SHAPES, TINY
 from protos.rank_pb2 import Transfer
 from tests.gpu.devices import DEVICE, ON_GPU, devices_for, expect_nccl, free_bytes, nccl_environment
+from workers.kv_cache.staging import StagingBuffer
 from workers.kv_transfer.channel import HostChannel, NcclChannel
 from workers.kv_transfer.endpoint import Endpoint
-from workers.kv_transfer.staging import StagingBuffer
 from workers.models.loader import size_worker
 from workers.process.groups import host_store, join_store
 from workers.process.ranks import Placement, rank_environment

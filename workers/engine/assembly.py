@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from cluster.model.generation import read_eos_ids
 from cluster.model.memory import limits_of
 from cluster.model.sharding import shard_of
 from cluster.model.spec import ModelSpec
+from cluster.model.transfer_budget import directions
 from protos import worker_pb2_grpc
 from protos.control_pb2 import Compatibility, Profile
 from protos.rank_pb2 import RankLaunch
@@ -22,15 +24,16 @@ from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
 from workers.engine.sizes import build_proposer, build_scheduler, capacity_profile, scheduler_limits
+from workers.engine.tiers import RankTiers
 from workers.kernels.select import resolve_dtype
+from workers.kv_cache.staging import StagingBuffer
 from workers.kv_transfer.endpoint import Endpoint, gpu_id
 from workers.kv_transfer.order import LaunchOrder, follow
-from workers.kv_transfer.peers import NcclPolicy, Peers
-from workers.kv_transfer.receiver import KvReceiver
-from workers.kv_transfer.sender import KvSender
-from workers.kv_transfer.staging import StagingBuffer
+from workers.kv_transfer.peers import NcclPolicy
+from workers.kv_transfer.sides import TransferSides
 from workers.models.loader import size_shard, spec_for
 from workers.process.groups import Group, host_store, join_group, join_store
+from workers.runner.idle_cores import idle_cores
 from workers.runner.model_runner import ModelRunner
 from workers.runner.options import RunnerOptions
 from workers.sampling.processors import LogitsProcessorFactory
@@ -39,7 +42,6 @@ from workers.sampling.processors import LogitsProcessorFactory
 TP_TIMEOUT_S = 3600.0
 # One for each router's session and each prefill worker's connection. Threads are made only when needed.
 SERVER_THREADS = 1024
-PEERS_OF_ROLE: dict[str, type[Peers]] = {"prefill": KvSender, "decode": KvReceiver}
 
 
 class AssembledRank:
@@ -53,12 +55,29 @@ class AssembledRank:
 
         spec = spec_for(settings, on_gpu=device.type == "cuda")
         options, tp = _runner_options(launch, settings, spec), settings.tp_of(launch.role)
-        # The staging buffer comes first, so that the KV pool gets only the memory that is really left.
+        # The staging buffers come first, so that the KV pool gets only the memory that is really left.
         dtype = resolve_dtype(settings.dtype, device, quantized=spec.quantization is not None)
         size = size_shard(spec, shard_of(spec, launch.rank, tp), dtype)
-        staging = StagingBuffer(size.cache, options.staging_tokens, device)
+        stage = partial(StagingBuffer, size.cache, options.staging_tokens, device)
+        endpoints = [
+            Endpoint(launch.worker_id, sends, launch.rank, tp, launch.host, spec, stage())
+            for sends in directions(launch.role)
+        ]
+        tier_staging = StagingBuffer(
+            size.cache, size.cache.tier_staging_tokens(options.tier_tokens, PAGE_SIZE), device
+        )
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
         self._runner = runner = ModelRunner(options, group)
+        self._tiers = (
+            RankTiers(settings, runner, tier_staging, self._order_sockets) if settings.has_tiers else None
+        )
+        copier = self._tiers.copier if self._tiers else None
+        compiled = runner.kernels.name.startswith("cpu-")
+        self._cores = (
+            idle_cores(launch.shared_cores, launch.rank, tp, compiled=compiled)
+            if launch.shared_cores
+            else None
+        )
 
         self._limits = scheduler_limits(
             settings,
@@ -71,17 +90,17 @@ class AssembledRank:
 
         self._proposer = build_proposer(settings, self._limits)
 
-        sends = launch.role == "prefill"
-        endpoint = Endpoint(launch.worker_id, sends, launch.rank, tp, launch.host, spec, staging)
         own_gpu = "" if settings.kv_transfer == "host" else gpu_id(runner.device)
         self.address = ""
         if launch.rank:
             self._order_sockets[0].send_bytes(own_gpu.encode())
-            self._executor = RankExecutor(runner, follow(endpoint, runner.cache, transfer_sockets[0]))
+            self._executor = RankExecutor(
+                runner, follow(endpoints, runner.cache, transfer_sockets[0], copier), cores=self._cores
+            )
         else:
             gpu_ids = [own_gpu, *(socket.recv_bytes().decode() for socket in self._order_sockets)]
             nccl = NcclPolicy(gpu_ids, options.channel_count, required=settings.kv_transfer == "nccl")
-            self._lead(LaunchOrder(endpoint, runner.cache, transfer_sockets), nccl)
+            self._lead(LaunchOrder(endpoints, runner.cache, transfer_sockets, copier), nccl)
 
     def run(self) -> None:
         """Ends only by raising, as it does when another rank has gone."""
@@ -106,6 +125,8 @@ class AssembledRank:
             speculation=self._describe_speculation(),
         )
         profile.MergeFrom(capacity_profile(self._limits))
+        if self._tiers:
+            profile.MergeFrom(self._tiers.profile())
         return profile
 
     def _describe_speculation(self) -> str:
@@ -116,20 +137,22 @@ class AssembledRank:
         return "off" if self._settings.speculation == "off" else "off, since the model has a recurrent state"
 
     def _lead(self, order: LaunchOrder, nccl: NcclPolicy) -> None:
-        inbox, host, kind = Inbox(), self._launch.host, PEERS_OF_ROLE.get(self._launch.role)
-        peers = kind(order, nccl, inbox.put) if kind else None
-        self._executor = RankExecutor(self._runner, order.own_part, peers, self._order_sockets)
-        self._engine = self._build_engine(inbox)
+        inbox, host = Inbox(), self._launch.host
+        sides = TransferSides(order, nccl, inbox.put)
+        self._executor = RankExecutor(self._runner, order.own_part, sides, self._order_sockets, self._cores)
+        self._engine = self._build_engine(inbox, order)
         self._server = rpc.server(SERVER_THREADS)
-        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine, peers), self._server)
-        if isinstance(peers, KvReceiver):
-            worker_pb2_grpc.add_KvTransferServicer_to_server(peers, self._server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(self._engine, sides), self._server)
+        if sides.receiver:
+            worker_pb2_grpc.add_KvTransferServicer_to_server(sides.receiver, self._server)
         self.address = rpc.address(host, self._server.add_insecure_port(rpc.address(host, 0)))
         self._server.start()
 
-    def _build_engine(self, inbox: Inbox) -> Engine:
+    def _build_engine(self, inbox: Inbox, order: LaunchOrder) -> Engine:
         folder, spec = self._runner.options.folder, self._runner.spec
         scheduler = build_scheduler(self._settings, self._limits, self._proposer)
+        if self._tiers:
+            scheduler.tiers = self._tiers.lead(order, inbox.put, scheduler.pool, scheduler.counters)
         eos_ids = read_eos_ids(folder, spec.eos_token_id)
         processors = LogitsProcessorFactory(
             Path(self._settings.tokenizer or folder), spec.vocab_size, eos_ids

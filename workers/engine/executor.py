@@ -7,29 +7,31 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from protos.rank_pb2 import Operation, Orders, Send, Store
-from workers.kv_transfer.peers import Peers
 from workers.kv_transfer.rank_transfer import RankTransfer
+from workers.kv_transfer.sides import TransferSides
 from workers.runner.batch import ForwardBatch
+from workers.runner.idle_cores import IdleCores
 from workers.runner.model_runner import ModelRunner
 from workers.runner.pending import PendingStep
 from workers.sampling.draw import Draw
 
 
 class RankExecutor:
-    """One rank's model and its part of KV transfer. Rank 0 also has `peers`, unless the worker is colocated,
-    and its sockets to the `followers`."""
+    """One rank's model and its part of KV transfer. Only rank 0 has `sides` and `followers`."""
 
     def __init__(
         self,
         runner: ModelRunner,
         transfer: RankTransfer,
-        peers: Peers | None = None,
+        sides: TransferSides | None = None,
         followers: Sequence[Connection] = (),
+        cores: IdleCores | None = None,
     ) -> None:
         self._runner = runner
         self._transfer = transfer
-        self._peers = peers
+        self._sides = sides
         self._followers = followers
+        self._cores = cores
         self.overlaps = runner.overlaps
 
     def execute(
@@ -39,7 +41,7 @@ class RankExecutor:
         batch: ForwardBatch | None,
         draws: Sequence[Draw],
     ) -> PendingStep | None:
-        operations = self._peers.plan(stores, sends) if self._peers else []
+        operations = self._sides.plan(stores, sends) if self._sides else []
         if self._followers and (operations or batch):
             orders = Orders(operations=operations, batch=_encode(batch)).SerializeToString()
             for follower in self._followers:
@@ -55,6 +57,8 @@ class RankExecutor:
         self, operations: Sequence[Operation], batch: ForwardBatch | None, draws: Sequence[Draw]
     ) -> PendingStep | None:
         """Every rank launches the same work in the same order, which keeps NCCL from deadlock."""
+        if self._cores:
+            self._cores.use(busy=batch is not None)
         for operation in operations:
             self._transfer.run(operation)
         return self._runner.launch(batch, draws) if batch else None

@@ -1,9 +1,9 @@
 """The loop at the heart of a worker: take messages, plan, run, commit, report.
 
-One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV transfer and
-the grammar compiler reach it through `inbox`, and it answers through each session's `reports`. The routers'
-admission limit and the staging caps bound the inbox. Reports pile up only for a router that has stopped
-reading, until Serve replaces it.
+One thread runs it, and only that thread touches the scheduler and the pages. gRPC threads, KV transfer, the
+cache tiers and the grammar compiler reach it through `inbox`, and it answers through each session's
+`reports`. The routers' admission limit and the staging caps bound the inbox. Reports pile up only for a
+router that has stopped reading, until Serve replaces it.
 """
 
 import queue
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Protocol
 
 from cluster.errors import InvalidRequest
@@ -59,7 +60,8 @@ class GrammarCompiled:
     processor: Future[LogitsProcessor]
 
 
-Inbox = queue.SimpleQueue[SessionMessage | TransferEvent | GrammarCompiled]
+Message = SessionMessage | TransferEvent | GrammarCompiled | Callable[[], None]
+Inbox = queue.SimpleQueue[Message]
 
 
 class Engine:
@@ -115,6 +117,7 @@ class Engine:
         self._reports.flush()
 
         stores, self._stores = self._stores, []
+        self._scheduler.tiers.launch(partial(plan.written_pages, stores, self._scheduler.pool.page_size))
         if step := self._executor.execute(stores, plan.sends, plan.batch, plan.draws):
             self._in_flight.append((plan, step))
         if not self._in_flight:
@@ -124,6 +127,12 @@ class Engine:
             self._commit(*self._in_flight.pop(0))
         self._scheduler.counters.busy_seconds += self._clock() - now
         return True
+
+    def receive(self, session: RouterSession, commands: Commands) -> None:
+        """For a session's thread, which can wait for the disk tier as the engine must not."""
+        for submit in commands.submits:
+            self._scheduler.tiers.look_up(submit.token_ids, submit.cache_salt)
+        self.inbox.put(SessionMessage(session, commands))
 
     def load(self) -> Load:
         """Any thread may call this."""
@@ -165,8 +174,10 @@ class Engine:
             return
         self._handle(message, self._clock())
 
-    def _handle(self, message: SessionMessage | TransferEvent | GrammarCompiled, now: float) -> None:
-        if isinstance(message, GrammarCompiled):
+    def _handle(self, message: Message, now: float) -> None:
+        if callable(message):
+            message()
+        elif isinstance(message, GrammarCompiled):
             if self._compiling.get(message.submit.attempt_id) is message.processor:
                 del self._compiling[message.submit.attempt_id]
                 self._add(message.submit, lambda _: message.processor.result(), now)

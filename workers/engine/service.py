@@ -15,7 +15,7 @@ from workers.engine.reports import RouterSession
 
 
 class PeerConnections(Protocol):
-    """See `workers.kv_transfer.peers.Peers`. A worker on a fake model serves without importing torch."""
+    """See `workers.kv_transfer.sides`. A worker on a fake model serves without importing torch."""
 
     def set_peers(self, addresses: Mapping[str, str]) -> PeersReply: ...
 
@@ -36,7 +36,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def _read(self, session: RouterSession, commands: Iterator[Commands]) -> None:
         with suppress(grpc.RpcError):
             for message in commands:
-                self._engine.inbox.put(SessionMessage(session, message))
+                self._engine.receive(session, message)
         self._engine.inbox.put(SessionMessage(session, None))
         session.reports.put(None)
 

@@ -1,6 +1,6 @@
 """What a worker's settings and page count allow. It needs no torch, so the simulator uses it too."""
 
-from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.config.settings import PAGE_SIZE, Settings, roles_in
 from cluster.model.cache_spec import CacheSpec
 from cluster.model.memory import Limits
 from protos.control_pb2 import Compatibility, Profile
@@ -52,7 +52,7 @@ def scheduler_limits(
         max_batch_size=limits.max_batch_size,
         max_step_tokens=limits.max_step_tokens,
         staging_tokens=cache.staging_tokens(limits.staging_tokens),
-        local_prefill_tokens=settings.local_prefill_budget(on_gpu) if role == "decode" else 0,
+        local_prefill_tokens=settings.local_prefill_budget(on_gpu) if "decode" in roles_in(role) else 0,
         cache_pages=cache_pages(None, page_count),
         sparse=tuple(
             SparseLimits(retention, pages, capacity, cache_pages(pool, pages))

@@ -3,10 +3,24 @@
 from collections import OrderedDict
 
 
+class PageWatcher:
+    """Hears of a pool's cached pages. The cache tiers override it."""
+
+    def published(self, page: int) -> None:
+        """The page has got its key. Its last write is planned, and may not have been launched."""
+
+    def worth_keeping(self, page: int, key: bytes) -> None:
+        """A later request is likely to want the page."""
+
+    def evicted(self, page: int, key: bytes) -> None:
+        """The page has lost its key. It holds its KV until something writes to it."""
+
+
 class PageAllocator:
     """A page is empty, held by sequences, or idle. An idle page stays under its key until room is needed."""
 
     def __init__(self, pages: range, most_idle: int) -> None:
+        self.watcher = PageWatcher()
         self._most_idle = most_idle
         # This is a stack, because reusing the latest page keeps a CPU's resident memory small.
         self._empty = list(reversed(pages))
@@ -30,8 +44,13 @@ class PageAllocator:
         self.holders[page] += 1
 
     def publish(self, key: bytes, page: int) -> None:
-        if self.page_of.setdefault(key, page) == page:
-            self._key_of[page] = key
+        if key not in self.page_of:
+            self.page_of[key], self._key_of[page] = page, key
+            self.watcher.published(page)
+
+    def keep(self, page: int) -> None:
+        if key := self._key_of.get(page):
+            self.watcher.worth_keeping(page, key)
 
     def drop(self, page: int, *, evict_first: bool = False) -> None:
         self.holders[page] -= 1
@@ -48,5 +67,6 @@ class PageAllocator:
 
     def _evict(self) -> int:
         page, _ = self.idle.popitem(last=False)
-        del self.page_of[self._key_of.pop(page)]
+        del self.page_of[key := self._key_of.pop(page)]
+        self.watcher.evicted(page, key)
         return page

@@ -2,7 +2,8 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Protocol
 
 from cluster.prefixes import extend_keys
@@ -23,6 +24,7 @@ class PageHolder(Hashable, Protocol):
     keys: list[bytes]
     computed: int
     published: int
+    loading: bool
 
     @property
     def known(self) -> int: ...
@@ -48,6 +50,7 @@ class PagePool:
         self.sparse = [SparsePool(limits, page_size) for limits in sparse]
         self._caches = cache_pages > 0
         self._pages = PageAllocator(range(total), cache_pages)
+        self.allocators = [self._pages, *(pool.allocator for pool in self.sparse)]
 
     @property
     def free(self) -> int:
@@ -140,6 +143,7 @@ class PagePool:
             extend_keys(sequence.keys, sequence.tokens, sequence.salt, self.page_size)
             for index in range(sequence.published, full):
                 self._pages.publish(sequence.keys[index], sequence.pages[index])
+                self._pages.keep(self._pages.page_of[sequence.keys[index]])
             for pool in self.sparse:
                 pool.publish(sequence, sequence.keys, range(sequence.published, full))
         sequence.published = full
@@ -153,6 +157,7 @@ class PagePool:
         for pool in self.sparse:
             pool.release(sequence)
         sequence.computed = sequence.published = 0
+        sequence.loading = False
 
     def handed_off(self, sequence: PageHolder, pool: int | None, held: int) -> range:
         """The positions whose entries go to a decode worker that holds the prompt's first `held` tokens.
@@ -192,10 +197,20 @@ class PagePool:
         return hits
 
     def _usable(self, sequence: PageHolder, hits: list[int]) -> list[int]:
-        """Cuts the hits back to a border from which every sparse pool can go on too."""
-        first = sequence.computed // self.page_size
-        border, agreed = first + len(hits), not self.sparse
+        first, keys = sequence.computed // self.page_size, sequence.keys
+        border = self.common_border(
+            first, first + len(hits), lambda pool, index: keys[index] in self.allocators[pool].page_of
+        )
+        return hits[: border - first]
+
+    def common_border(self, first: int, border: int, has: Callable[[int, int], bool]) -> int:
+        """Cuts a hit back to a border from which every sparse pool can go on too, or else to `first`.
+
+        `has` takes a pool's place in `allocators`, and a page's place in the sequence.
+        """
+        agreed = not self.sparse
         while not agreed and border > first:
-            reached = min(pool.longest_hit(sequence.keys, border, first) for pool in self.sparse)
+            pools = enumerate(self.sparse, 1)
+            reached = min(pool.longest_hit(partial(has, number), border, first) for number, pool in pools)
             border, agreed = reached, reached == border
-        return hits[: max(0, border - first)]
+        return max(first, border)

@@ -10,7 +10,7 @@ Sequences too short to let a page go count their common prefix once. A longer on
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from cluster.model.cache_spec import Retention
@@ -72,18 +72,18 @@ class SparsePool:
     def table(self, owner: Hashable) -> "array[int]":
         return self._holdings[owner].table
 
-    def longest_hit(self, keys: list[bytes], pages: int, least: int) -> int:
-        """The last page border up to `pages` from which the cache can go on, or else at most `least`."""
+    def longest_hit(self, has: Callable[[int], bool], pages: int, least: int) -> int:
+        """The last page border up to `pages` for which a cache `has` the pages, or else at most `least`."""
         index = pages - 1
-        while pages > least and index >= self._first_page(pages):
-            if keys[index] not in self.allocator.page_of:
+        while pages > least and index >= self.first_page(pages):
+            if not has(index):
                 pages = index
             index -= 1
         return pages
 
     def reuse(self, owner: Hashable, keys: list[bytes], pages: int) -> None:
         """Moves a sequence on to the border that `longest_hit` gave."""
-        holding, first = self._holding(owner), self._first_page(pages)
+        holding, first = self._holding(owner), self.first_page(pages)
         hits = [self.allocator.page_of[key] for key in keys[first:pages]]
         for page in hits:
             self.allocator.share(page)
@@ -119,6 +119,8 @@ class SparsePool:
         for index in range(max(pages.start, holding.first), pages.stop):
             if page := holding.table[index]:
                 self.allocator.publish(keys[index], page)
+                if self._is_wanted(holding, index):
+                    self.allocator.keep(page)
 
     def slide(self, owner: Hashable, computed: int) -> None:
         """Lets go of the pages that a sequence no longer needs."""
@@ -130,6 +132,7 @@ class SparsePool:
             self._borrow(holding, [])
             self._promised -= holding.promised
             for page in filter(None, holding.table[holding.first :]):
+                self.allocator.keep(page)
                 self.allocator.drop(page)
 
     def _holding(self, owner: Hashable) -> _Holding:
@@ -147,13 +150,18 @@ class SparsePool:
             self._borrowers[page] += 1
         holding.borrowed = pages
 
-    def _first_page(self, border: int) -> int:
+    def first_page(self, border: int) -> int:
+        """The first page that a sequence needs to go on from a border."""
         return self.retention.first_page(border * self._size, self._size)
+
+    def _is_wanted(self, holding: _Holding, index: int) -> bool:
+        return any(self.first_page(border) <= index < border for border in holding.checkpoints)
 
     def _drop_before(self, holding: _Holding, stop: int) -> None:
         for index in range(holding.first, min(stop, len(holding.table))):
             if page := holding.table[index]:
                 holding.table[index] = 0
-                wanted = any(self._first_page(border) <= index < border for border in holding.checkpoints)
+                if wanted := self._is_wanted(holding, index):
+                    self.allocator.keep(page)
                 self.allocator.drop(page, evict_first=not wanted)
         holding.first = max(holding.first, stop)

@@ -24,6 +24,7 @@ from protos.worker_pb2 import (
     KvChunk,
     PeerMessage,
 )
+from workers.kv_transfer.endpoint import Endpoint
 from workers.kv_transfer.order import Answers, LaunchOrder
 
 # Host memory is no surprise on a CPU or under `--kv-transfer host`, so FALLBACK_DISABLED has no text.
@@ -45,7 +46,13 @@ class _Chunk:
 
 class Connection:
     def __init__(
-        self, order: LaunchOrder, peer_id: str, on_change: Callable[["Connection"], None], *, busy: bool
+        self,
+        order: LaunchOrder,
+        endpoint: Endpoint,
+        peer_id: str,
+        on_change: Callable[["Connection"], None],
+        *,
+        busy: bool,
     ) -> None:
         """`on_change` is called when the connection has opened, and when it has closed."""
         self.peer_id = peer_id
@@ -55,7 +62,7 @@ class Connection:
         self.fallback: Fallback | None = None  # None until the workers have agreed on terms
         self.launched = self.connected = False  # The ranks have been told to make the channels, and have.
         self.failure = ""
-        self._order = order
+        self._order, self._endpoint = order, endpoint
         self._on_change = on_change
         self._id = next(_ids)
         self._used_at = time.monotonic() if busy else -math.inf
@@ -89,11 +96,11 @@ class Connection:
     @property
     def channels_per_rank(self) -> int:
         """On this worker's busiest rank."""
-        endpoint = self._order.endpoint
+        endpoint = self._endpoint
         return max(Counter(endpoint.ends(route)[0] for route in endpoint.routes(self.peer_tp)).values())
 
     def channels(self) -> list[KvChannel]:
-        endpoint, transport = self._order.endpoint, "nccl" if self.nccl else "host"
+        endpoint, transport = self._endpoint, "nccl" if self.nccl else "host"
         fallback = self.fallback_text
         return [
             KvChannel(peer=self.peer_id, rank=rank, peer_rank=other, transport=transport, fallback=fallback)
@@ -104,7 +111,11 @@ class Connection:
         """Has the ranks make the channels."""
         self.launched = True
         connect = Connect(
-            connection_id=self._id, peer_tp=self.peer_tp, store_address=self.store_address, nccl=self.nccl
+            connection_id=self._id,
+            peer_tp=self.peer_tp,
+            store_address=self.store_address,
+            nccl=self.nccl,
+            sends=self._endpoint.sends,
         )
         launch = self._order.between_steps if self.nccl else self._order.at_once
         launch(Operation(connect=connect), self._from_each_channel(self._connected))
@@ -112,7 +123,7 @@ class Connection:
     def transfer(self, offset: int, header: KvChunk, settle: Callable[[str], None]) -> None:
         """Has the ranks send or receive a chunk. `settle` is called once, when they have let go of it."""
         # A send follows its gather, which is in the orders. A receive through host memory need not wait.
-        ordered = self.nccl or self._order.endpoint.sends
+        ordered = self.nccl or self._endpoint.sends
         # An NCCL receive proves nothing until the sender confirms it, since an aborted send can end it too.
         self._chunks.append(chunk := _Chunk(settle, confirmed=not ordered))
         self._used_at = time.monotonic()
@@ -122,6 +133,7 @@ class Connection:
             offset=offset,
             token_count=header.token_count,
             group=header.group,
+            sends=self._endpoint.sends,
         )
         launch = self._order.between_steps if ordered else self._order.at_once
         launch(Operation(transfer=transfer), self._from_each_channel(partial(self._transferred, chunk)))
@@ -144,7 +156,7 @@ class Connection:
         self._settle()
 
     def _from_each_channel(self, on_end: Callable[[], None]) -> Answers:
-        return Answers(len(self._order.endpoint.routes(self.peer_tp)), on_end, self.close)
+        return Answers(len(self._endpoint.routes(self.peer_tp)), on_end, self.close)
 
     def _connected(self) -> None:
         if not self.failure:
@@ -153,13 +165,13 @@ class Connection:
 
     def _transferred(self, chunk: _Chunk) -> None:
         chunk.ended = True
-        if self.nccl and self._order.endpoint.sends:
+        if self.nccl and self._endpoint.sends:
             self.outbox.put(PeerMessage(confirm=True))
         self._settle()
 
     def _settle(self) -> None:
         """The receiver confirms last, so a chunk that the sender counts as delivered always was."""
         while self._chunks and self._chunks[0].ended and (self._chunks[0].confirmed or self.failure):
-            if not self._order.endpoint.sends:
+            if not self._endpoint.sends:
                 self.outbox.put(PeerMessage(confirm=True))
             self._chunks.popleft().settle(self.failure)

@@ -7,13 +7,15 @@ import torch
 
 from cluster.model.sharding import Route, kv_routes, shard_of
 from cluster.model.spec import ModelSpec
-from workers.kv_transfer.staging import StagingBuffer
+from workers.kv_cache.staging import StagingBuffer
+
+SENDING, RECEIVING = True, False  # the values of `Endpoint.sends`
 
 
 @dataclass(frozen=True)
 class Endpoint:
     worker_id: str
-    sends: bool  # A prefill worker sends, and a decode worker receives.
+    sends: bool  # A prefill worker sends, a decode worker receives, and a flexible one has both endpoints.
     rank: int
     tp: int
     host: str

@@ -5,19 +5,22 @@ communicator counts as a transfer here. Three rules see to it:
 
 1. Rank 0 puts every NCCL transfer into a step's orders. All ranks launch it at the same place between two
    steps, channel by channel in an order that both workers share.
-2. A prefill worker launches its sends in rounds. A round is sorted by decode worker, and the next one starts
-   only when it has ended.
-3. A decode worker launches a receive only for a send that has been launched, in the order of those sends.
+2. A worker launches its sends in rounds. A round is sorted by receiver, the last id first. It starts only
+   when all the transfers that the worker has launched have ended, receives included.
+3. A worker launches a receive only for a send that has been launched, in the order of those sends.
 
-Proof of progress, by induction over the decode workers in that sorted order. Take the oldest unfinished
-operation of decode worker D. If it is a collective, it heads the queues of all D's ranks (1), and ends. If it
-is a receive, its send has been launched (3). Ahead of that send lie only the prefill worker's collectives,
-which end in their turn, and sends of the same round to D or to workers before D (2). Those to D have ended
-(3), and the others end by induction. So the receive ends too. D therefore keeps stepping and freeing its
-staging buffer, and launches the receive for every send to it. If a peer dies, both ends abort the channel,
-which removes its operations from their queues. An abort needs no peer, so it does not wait for the orders.
+A worker that both sends and receives sends only to ids after its own (`cluster.members`).
 
-Rank 0's gRPC threads, its channels' threads and its engine share the state of the sender or the receiver.
+Proof of progress, by induction over the receivers from the last id down. Take the oldest unfinished operation
+of receiver D. If it is a collective, it heads the queues of all D's ranks (1), and ends. If it is a send, it
+goes to a worker after D, and ends by induction. If it is a receive, its send has been launched (3). Ahead of
+that send lie only the sender's collectives, which end in their turn, and sends of the same round to D or to
+workers after D (2). Those to D have ended (3), and the others end by induction. So the receive ends too. D
+therefore keeps stepping and freeing its staging buffer, and launches the receive for every send to it. If a
+peer dies, both ends abort the channel, which removes its operations from their queues. An abort needs no
+peer, so it does not wait for the orders.
+
+Rank 0's gRPC threads, its channels' threads and its engine share the state of the sender and the receiver.
 `LaunchOrder.lock` guards all of it, and nothing waits for a peer or a GPU while holding that lock.
 """
 
@@ -30,6 +33,7 @@ from multiprocessing.connection import Connection as Socket
 
 from protos.rank_pb2 import Operation, OperationEnded
 from workers.kv_cache.tensors import KvCache
+from workers.kv_cache.tiers.copier import PageCopier
 from workers.kv_transfer.endpoint import Endpoint
 from workers.kv_transfer.rank_transfer import RankTransfer
 
@@ -46,10 +50,15 @@ class Answers:
 class LaunchOrder:
     """Lives on rank 0. `followers` are its transfer sockets, on which the other ranks `follow`."""
 
-    def __init__(self, endpoint: Endpoint, cache: KvCache, followers: Sequence[Socket]) -> None:
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        cache: KvCache,
+        followers: Sequence[Socket],
+        copier: PageCopier | None = None,
+    ) -> None:
         self.lock = threading.Condition()
-        self.endpoint = endpoint
-        self.own_part = RankTransfer(endpoint, cache, self._ended)
+        self.own_part = RankTransfer(endpoints, cache, self._ended, copier)
         self._followers = followers
         self._ids = itertools.count(1)
         self._awaited: dict[int, Answers] = {}
@@ -89,7 +98,9 @@ class LaunchOrder:
                 self._awaited.pop(ended.id).on_end()
 
 
-def follow(endpoint: Endpoint, cache: KvCache, leader: Socket) -> RankTransfer:
+def follow(
+    endpoints: Sequence[Endpoint], cache: KvCache, leader: Socket, copier: PageCopier | None = None
+) -> RankTransfer:
     """Returns another rank's part, which runs what rank 0 starts `at_once` and answers it on `leader`."""
     writing = threading.Lock()
 
@@ -97,7 +108,7 @@ def follow(endpoint: Endpoint, cache: KvCache, leader: Socket) -> RankTransfer:
         with writing, suppress(OSError):
             leader.send_bytes(ended.SerializeToString())
 
-    own_part = RankTransfer(endpoint, cache, report)
+    own_part = RankTransfer(endpoints, cache, report, copier)
     _read(leader, lambda message: own_part.run(Operation.FromString(message)))
     return own_part
 

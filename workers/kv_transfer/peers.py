@@ -5,13 +5,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import grpc
 
 from cluster.errors import BatonError
 from cluster.timeouts import NCCL_RETRY_S, TEND_EVERY_S
 from protos.admin_pb2 import KvChannel
-from protos.rank_pb2 import Operation, Send, Store, TransferEvent
+from protos.rank_pb2 import TransferEvent
 from protos.worker_pb2 import (
     FALLBACK_NCCL_FAILED,
     FALLBACK_NO_ROOM,
@@ -44,22 +45,25 @@ class _Backoff:
 
 
 class Peers(ABC):
-    """Rank 0's side of KV transfer. Its public methods take `LaunchOrder.lock`, and the rest expect it."""
+    """One side of KV transfer. Methods for gRPC's threads take `LaunchOrder.lock`, and the rest expect it."""
+
+    sends: ClassVar[bool]
 
     def __init__(self, order: LaunchOrder, nccl: NcclPolicy, notify: Callable[[TransferEvent], None]) -> None:
-        self._order = order
+        self.other_side: Peers | None = None  # of a flexible worker
+        self._order, self._endpoint = order, order.own_part.endpoints[self.sends]
         self._nccl = nccl
         self._notify = notify
         self._connections: list[Connection] = []  # those that have not been closed, oldest first
         self._refusals: dict[str, str] = {}  # by peer
         self._backoffs: dict[str, _Backoff] = {}  # by peer
 
-    @abstractmethod
-    def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
-        """Returns the operations for the next orders. The engine must then launch them all."""
+    def is_for(self, peer_id: str) -> bool:
+        """A flexible worker sends to the ids after its own, and receives from the others."""
+        return not self.other_side or self.sends == (peer_id > self._endpoint.worker_id)
 
     def set_peers(self, addresses: Mapping[str, str]) -> PeersReply:
-        """Takes the other pool's members, and waits briefly until each has a connection."""
+        """Takes the peers' addresses, and waits briefly until each has a connection."""
 
         def unconnected() -> list[str]:
             return [peer_id for peer_id in addresses if not self._open_to(peer_id)]
@@ -81,7 +85,7 @@ class Peers(ABC):
     def close(self) -> None:
         with self._order.lock:
             for connection in list(self._connections):
-                connection.close(f"{self._order.endpoint.worker_id} is stopping")
+                connection.close(f"{self._endpoint.worker_id} is stopping")
 
     def _tend(self, addresses: Mapping[str, str]) -> None:
         self._refusals = {peer_id: text for peer_id, text in self._refusals.items() if peer_id in addresses}
@@ -113,7 +117,8 @@ class Peers(ABC):
                 connection.close(cause)
 
     def _add(self, peer_id: str, *, busy: bool) -> Connection:
-        self._connections.append(connection := Connection(self._order, peer_id, self._changed, busy=busy))
+        connection = Connection(self._order, self._endpoint, peer_id, self._changed, busy=busy)
+        self._connections.append(connection)
         return connection
 
     def _changed(self, connection: Connection) -> None:
@@ -137,9 +142,19 @@ class Peers(ABC):
         """The newest, since a connection over NCCL may be replacing one through host memory."""
         return next((c for c in reversed(self._connections) if c.peer_id == peer_id and c.is_open), None)
 
+    def _over_nccl(self) -> list[Connection]:
+        """Both sides' connections, since they share the worker's GPUs."""
+        others = self.other_side._connections if self.other_side else []
+        return [connection for connection in (*self._connections, *others) if connection.nccl]
+
+    @property
+    def awaits_round(self) -> bool:
+        """Whether it has NCCL work that must wait until the worker's transfers have ended."""
+        return False
+
     def _in_the_way(self, channels: int, *, evict: bool) -> list[Connection] | None:
         """The idle connections to close for this many more NCCL channels, or None if there is no room."""
-        holders = [connection for connection in self._connections if connection.nccl]
+        holders = self._over_nccl()
         lacking = channels + sum(holder.channels_per_rank for holder in holders) - self._nccl.channels
         victims = []
         for holder in holders:

@@ -1,15 +1,16 @@
 """One rank's part of KV transfer. It carries out rank 0's operations, and decides nothing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from protos.rank_pb2 import Connect, Copy, Operation, OperationEnded, Transfer
 from workers.kv_cache.tensors import KvCache
+from workers.kv_cache.tiers.copier import PageCopier
 from workers.kv_transfer.channel import Channel, Ended, HostChannel, NcclChannel
-from workers.kv_transfer.endpoint import Endpoint
+from workers.kv_transfer.endpoint import RECEIVING, SENDING, Endpoint
 
 Report = Callable[[OperationEnded], None]
 
@@ -17,10 +18,13 @@ Report = Callable[[OperationEnded], None]
 class RankTransfer:
     """The engine's thread runs the operations in a step's orders, and other threads run the rest."""
 
-    def __init__(self, endpoint: Endpoint, cache: KvCache, report: Report) -> None:
-        self._endpoint = endpoint
+    def __init__(
+        self, endpoints: Sequence[Endpoint], cache: KvCache, report: Report, copier: PageCopier | None
+    ) -> None:
+        self.endpoints = {endpoint.sends: endpoint for endpoint in endpoints}
         self._cache = cache
         self._report = report
+        self._copier = copier
         self._lock = threading.Lock()
         # By connection. A closed one keeps an empty entry, since a close may overtake the orders to connect.
         self._channels: dict[int, list[Channel]] = {}
@@ -39,18 +43,24 @@ class RankTransfer:
                 self._transfer(operation.transfer, ended)
             case "close":
                 self._close(operation.close)
+            case "save" if self._copier:
+                self._copier.save(operation.save, ended)
+            case "fetch" if self._copier:
+                self._copier.fetch(operation.fetch, ended)
+            case "restore" if self._copier:
+                self._copier.restore(operation.restore)
 
     def _gather(self, copy: Copy) -> None:
-        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots), copy.group)
+        chunk = self.endpoints[SENDING].staging.chunk(copy.offset, len(copy.slots), copy.group)
         self._cache.gather(np.array(copy.slots, np.int32), chunk, copy.group)
 
     def _scatter(self, copy: Copy) -> None:
-        chunk = self._endpoint.staging.chunk(copy.offset, len(copy.slots), copy.group)
+        chunk = self.endpoints[RECEIVING].staging.chunk(copy.offset, len(copy.slots), copy.group)
         self._cache.scatter(np.array(copy.slots, np.int32), 0, chunk, copy.group)
 
     def _connect(self, connect: Connect, ended: Ended) -> None:
-        kind = NcclChannel if connect.nccl else HostChannel
-        new: list[Channel] = [kind(self._endpoint, r) for r in self._endpoint.own_routes(connect.peer_tp)]
+        kind, endpoint = NcclChannel if connect.nccl else HostChannel, self.endpoints[connect.sends]
+        new: list[Channel] = [kind(endpoint, route) for route in endpoint.own_routes(connect.peer_tp)]
         with self._lock:
             self._channels.setdefault(connect.connection_id, new)
         for channel in self._open_channels(connect, ended):
@@ -64,7 +74,7 @@ class RankTransfer:
         """If the connection has been closed, it answers for each channel and returns none."""
         channels = self._channels[order.connection_id]
         if not channels:
-            for _ in self._endpoint.own_routes(order.peer_tp):
+            for _ in self.endpoints[order.sends].own_routes(order.peer_tp):
                 ended("it was closed")
         return channels
 

@@ -1,7 +1,7 @@
-"""The sending side of KV transfer, on a prefill worker's rank 0.
+"""The sending side of KV transfer, on rank 0 of a worker that can prefill.
 
-It dials every decode worker ahead of any request. Each connection has a thread that reads its stream. The
-scheduler's send window bounds the chunks, and each is settled once: as delivered, or as failed.
+It dials every worker that it may send to, ahead of any request. Each connection has a thread that reads its
+stream. The scheduler's send window bounds the chunks, and each is settled once: as delivered or as failed.
 """
 
 import threading
@@ -12,34 +12,42 @@ from functools import partial
 from cluster import rpc
 from cluster.errors import InvalidRequest
 from cluster.timeouts import REDIAL_S
-from protos.rank_pb2 import ChunkSent, Copy, Operation, Send, Store, TransferEvent
+from protos.rank_pb2 import ChunkSent, Copy, Operation, Send, TransferEvent
 from protos.worker_pb2 import FALLBACK_NCCL_FAILED, FALLBACK_NO_ROOM, Offer, PeerMessage
 from protos.worker_pb2_grpc import KvTransferStub
 from workers.kv_cache.staging_space import header_of
 from workers.kv_transfer.connection import Connection
+from workers.kv_transfer.endpoint import SENDING
 from workers.kv_transfer.order import LaunchOrder
 from workers.kv_transfer.peers import NcclPolicy, Peers
 
 
 class KvSender(Peers):
+    sends = SENDING
+
     def __init__(self, order: LaunchOrder, nccl: NcclPolicy, notify: Callable[[TransferEvent], None]) -> None:
         super().__init__(order, nccl, notify)
         self._waiting: list[Send] = []  # These are in the staging buffer, and wait for a round.
         self._offers: dict[Connection, Offer] = {}  # until they are answered
         self._dialled_at: dict[str, float] = {}
 
-    def plan(self, stores: Sequence[Store], sends: Sequence[Send]) -> list[Operation]:
-        with self._order.lock:
-            for send in sends:
-                self._order.between_steps(
-                    Operation(gather=Copy(offset=send.offset, slots=send.slots, group=send.group))
-                )
-                self._waiting.append(send)
-                if not self._connections_to(send.destination.worker_id):  # It broke, or was never made.
-                    self._dial(send.destination.worker_id, send.destination.address, busy=True)
-            if not any(connection.nccl and connection.in_flight for connection in self._connections):
-                self._start_round()
-            return self._order.take_orders()
+    def send(self, sends: Sequence[Send]) -> None:
+        for send in sends:
+            gather = Copy(offset=send.offset, slots=send.slots, group=send.group)
+            self._order.between_steps(Operation(gather=gather))
+            self._waiting.append(send)
+            if not self._connections_to(send.destination.worker_id):  # It broke, or was never made.
+                self._dial(send.destination.worker_id, send.destination.address, busy=True)
+        if not any(connection.in_flight for connection in self._over_nccl()):
+            self._start_round()
+
+    @property
+    def awaits_round(self) -> bool:
+        """While a round runs, the next cannot start anyway, so it is not said to wait."""
+        if any(each.nccl and each.in_flight for each in self._connections):
+            return False
+        unlaunched = any(each.nccl and not each.launched for each in self._connections)
+        return unlaunched or any(self._open_to(send.destination.worker_id) for send in self._waiting)
 
     def _start_round(self) -> None:
         """A new communicator has a round to itself, since both workers' engines stand still for it."""
@@ -47,7 +55,7 @@ class KvSender(Peers):
             self._connect(agreed)
             return
         waiting, self._waiting = self._waiting, []
-        for send in sorted(waiting, key=lambda send: send.destination.worker_id):
+        for send in sorted(waiting, key=lambda send: send.destination.worker_id, reverse=True):
             if connection := self._open_to(send.destination.worker_id):
                 connection.outbox.put(PeerMessage(chunk=(header := header_of(send))))
                 connection.transfer(send.offset, header, partial(self._settle, send))
@@ -85,7 +93,7 @@ class KvSender(Peers):
         self._dialled_at[peer_id] = time.monotonic()
         self._offers[connection] = offer = Offer(
             decode_id=peer_id,
-            prefill_id=self._order.endpoint.worker_id,
+            prefill_id=self._endpoint.worker_id,
             gpu_ids=self._nccl.gpu_ids,
             busy=busy,
             nccl_only=nccl_only or self._nccl.required,

@@ -1,4 +1,4 @@
-"""Tells a worker who is in its generation's other pool, so that it connects to them ahead of any request."""
+"""Tells a worker whom it may exchange KV with, so that it connects to them ahead of any request."""
 
 import asyncio
 import logging
@@ -11,14 +11,13 @@ import grpc
 from cluster import rpc
 from cluster.control.client import ControlClient
 from cluster.errors import SetupError
+from cluster.members import sends_to
 from cluster.timeouts import PEER_WAIT_S, TEND_EVERY_S
 from protos.control_pb2 import Member, Membership
 from protos.worker_pb2 import PeersReply, PeersRequest
 from protos.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
-
-_OTHER_POOL = {"prefill": "decode", "decode": "prefill"}
 
 
 class PeerList:
@@ -42,7 +41,7 @@ class PeerList:
 
     async def connected(self) -> None:
         """Waits until every peer has a connection, but not for ever, since one may be frozen."""
-        if self._member.role not in _OTHER_POOL:
+        if self._member.role == "colocated":
             return
         missing, fewest = "the control plane", math.inf
         try:
@@ -71,11 +70,13 @@ class PeerList:
                     await self._changed.wait()
 
     def _update(self, membership: Membership) -> None:
-        loaded = [m for m in membership.members if m.address and m.generation == self._member.generation]
-        if pool := _OTHER_POOL.get(self._member.role):
-            self._peers = PeersRequest(addresses={m.id: m.address for m in loaded if m.role == pool})
+        own = self._member
+        loaded = [m for m in membership.members if m.address and m.generation == own.generation]
+        if own.role != "colocated":
+            peers = [m for m in loaded if sends_to(own, m) or sends_to(m, own)]
+            self._peers = PeersRequest(addresses={peer.id: peer.address for peer in peers})
             self._changed.set()
-            if any(member.id == self._member.id for member in loaded):
+            if any(member.id == own.id for member in loaded):
                 self._listed.set()
 
     async def _tell(self) -> PeersReply:

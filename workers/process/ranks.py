@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import workers
 from cluster import rpc
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
+from cluster.members import new_worker_id
 from protos.rank_pb2 import RankLaunch, RankStarted
 
 # Baton itself discards a channel to a dead peer and ends a hung worker. These override what a rank inherits,
@@ -39,10 +39,6 @@ class Placement:
     sharers: int  # ranks of any worker that share one of those devices
 
 
-def new_worker_id(role: str) -> str:
-    return f"{role}-{secrets.token_hex(6)}"
-
-
 class RankProcesses:
     """`settings.model` must be a folder."""
 
@@ -51,6 +47,8 @@ class RankProcesses:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[Connection] = []
         order_sockets, transfer_sockets = (_sockets_to_rank_0(len(placement.devices)) for _ in range(2))
+        has_neighbours = placement.sharers > len(placement.devices)
+        lends = placement.devices[0] == "cpu" and has_neighbours and not settings.threads
         for rank, device in enumerate(placement.devices):
             launch = RankLaunch(
                 worker_id=self.worker_id,
@@ -59,6 +57,7 @@ class RankProcesses:
                 settings_json=settings.to_json(),
                 device=device,
                 sharers=placement.sharers,
+                shared_cores=usable_cores() if lends else 0,
                 host=placement.host,
                 order_fds=[end.fileno() for end in order_sockets[rank]],
                 transfer_fds=[end.fileno() for end in transfer_sockets[rank]],

@@ -8,11 +8,12 @@ from dataclasses import replace
 from cluster.config.settings import Settings
 from cluster.control.client import RETRY_S, ControlClient
 from cluster.errors import BatonError, SetupError, Unavailable
+from cluster.members import new_member
 from cluster.model.pinning import fetch_generation
 from cluster.timeouts import HEARTBEAT_S
 from protos.control_pb2 import Assignment, Member, ModelGeneration
 from workers.process.driver import require_gpus
-from workers.process.ranks import Placement, new_worker_id
+from workers.process.ranks import Placement
 from workers.process.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,7 @@ class WorkerSlot:
         """Raises `SetupError` if the serving generation cannot start. If another cannot, or if the worker is
         drained before it is ready, this slot asks again what to load."""
         while not self.supervisor:
-            member = Member(
-                id=new_worker_id(self._role), role=self._role, state="starting", node=self._placement.host
-            )
+            member = new_member(self._role, self._placement.host)
             assignment = await self._assignment(member)
             member.generation = assignment.generation.id
             try:

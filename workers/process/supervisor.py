@@ -15,6 +15,7 @@ from cluster import rpc
 from cluster.config.settings import Settings
 from cluster.control.client import ControlClient
 from cluster.errors import BatonError, NotFound, SetupError, Unavailable
+from cluster.members import new_member
 from cluster.timeouts import HEARTBEAT_S, WATCHDOG_SAMPLE_S
 from protos.control_pb2 import Member
 from protos.worker_pb2 import InspectRequest, Load
@@ -47,14 +48,8 @@ class Supervisor:
         self._control = control
         self._ranks = RankProcesses(role, settings, placement, assigned.id)
         self._timeouts = watchdog.ON_CPU if placement.devices[0] == "cpu" else watchdog.ON_GPU
-        self.member = Member(
-            id=self._ranks.worker_id,
-            role=role,
-            state="starting",
-            node=placement.host,
-            pids=self._ranks.pids,
-            generation=assigned.generation,
-        )
+        self.member = new_member(role, placement.host, self._ranks.worker_id)
+        self.member.MergeFrom(Member(pids=self._ranks.pids, generation=assigned.generation))
         self.ended = asyncio.Event()
         self.failure = ""
         self._load: Load | None = None
@@ -155,7 +150,8 @@ class Supervisor:
 
     async def _beat(self) -> None:
         try:
-            listed_state = await self._control.heartbeat(self.member.id, self._load)
+            listed = await self._control.heartbeat(self.member.id, self._load)
+            listed_state, self.member.role = listed.state, listed.role
         except NotFound:
             listed_state = ""
         if listed_state == "draining":

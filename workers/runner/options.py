@@ -22,6 +22,8 @@ class RunnerOptions:
     staging_tokens: int  # KV tokens that may sit in transfer buffers
     channel_count: int  # the most NCCL channels that may be open
     sharers: int  # rank processes, this one included, that start together on this device's memory
+    staging_buffers: int = 1
+    tier_tokens: int = 0
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     model_impl: str = "auto"
@@ -39,6 +41,8 @@ class RunnerOptions:
             max_step_tokens=self.max_step_tokens,
             staging_tokens=self.staging_tokens,
             channel_count=self.channel_count,
+            staging_buffers=self.staging_buffers,
+            tier_tokens=self.tier_tokens,
             graph_tokens=min(self.graph_tokens, self.max_step_tokens),
         )
 

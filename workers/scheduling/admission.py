@@ -86,7 +86,7 @@ class ContinuousAdmission:
                 has_share = _has_share(self._pool.uncached(sequence), under_way, step.tokens)
                 if len(admitted) >= step.batch_slots or not has_share or not step.claim(sequence):
                     break
-                under_way.append(sequence.uncomputed)
+                under_way.append(0 if sequence.loading else sequence.uncomputed)
                 admitted.append(sequence)
         for sequence in admitted:
             self.discard(sequence)

@@ -25,7 +25,7 @@ def load_of(scheduler: Scheduler) -> Load:
         kv_pages_held=pool.held,
         kv_pages_cached=pool.cached,
         kv_pages_reserved=sum(len(s.pages) - s.cached // pool.page_size for s in reserved),
-        open_transfers=len(scheduler.window),
+        open_transfers=len(scheduler.window) + scheduler.tiers.unsaved,
     )
 
 
@@ -41,13 +41,14 @@ def capacity_of(scheduler: Scheduler) -> Capacity:
 def _class_capacity(scheduler: Scheduler, background: bool) -> ClassCapacity:
     pool, budget = scheduler.pool, scheduler.page_budget(background)
     free_pages, outputs = budget.free_pages, budget.output_tokens
-    prompt_tokens, waiting = sum(scheduler.step_prompt_tokens[: 1 + background]), 0
+    prompt_tokens, waiting, streams = sum(scheduler.step_prompt_tokens[: 1 + background]), 0, 0
     for sequence in scheduler.sequences.values():
         if sequence.background > background:
             continue
         if sequence.pages:
             if not sequence.awaits_kv and sequence.computed < sequence.prompt_len:
                 prompt_tokens += sequence.prompt_len - sequence.computed
+            streams += sequence.computed >= sequence.prompt_len and not sequence.destination
             continue
         waiting += 1
         outputs.append(remaining := scheduler.answer_lengths.remaining(sequence))
@@ -68,4 +69,5 @@ def _class_capacity(scheduler: Scheduler, background: bool) -> ClassCapacity:
         free_kv_tokens=free_pages * pool.page_size,
         free_batch_slots=free_slots,
         waiting=waiting,
+        streams=streams,
     )

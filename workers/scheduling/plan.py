@@ -1,12 +1,13 @@
 """What the scheduler decided for one step."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from protos.rank_pb2 import Send
+from protos.rank_pb2 import Send, Store
 from workers.kv_cache.page_pool import PagePool
 from workers.runner.batch import ForwardBatch, Ints, decode_batch
 from workers.sampling.draw import Draw
@@ -28,6 +29,7 @@ class StepPlan:
     returned: list[int]  # the attempts that go back to their routers
     cached: dict[int, int]  # by attempt: the tokens taken from the prefix cache so far, if that rose
     sends: list[Send]  # These are copied out before the batch runs, since it may reuse their pages.
+    prompt_tokens: int = 0
     batch: ForwardBatch | None = None
     draws: list[Draw] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # each draw's sequence
@@ -36,6 +38,15 @@ class StepPlan:
     # as does any logits processor that speculates. So does a hand-off, and its copy of the KV would queue
     # behind a step launched early.
     blocks_next: bool = False
+
+    def written_pages(self, stores: Iterable[Store], page_size: int) -> list[int]:
+        """The full pool's pages that the step or `stores` may write, and some more. Accepted proposals move a
+        lone token's slot on the device, so all the pages of its sequence count."""
+        pages = [slot // page_size for store in stores for slot in store.slots]
+        if batch := self.batch:
+            lone = np.diff(batch.query_starts) == 1
+            pages += np.union1d(batch.slots // page_size, batch.page_table[lone]).tolist()
+        return pages
 
 
 def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool, proposals: Proposals) -> StepPlan:

@@ -15,12 +15,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from operator import attrgetter
+from typing import cast
 
 from cluster.control.counters import Counters
 from cluster.errors import InvalidRequest
 from cluster.timeouts import LEASE_S
 from protos.rank_pb2 import ChunkReceived, Send
 from workers.kv_cache.page_pool import PagePool
+from workers.kv_cache.tiers.interface import Tiers
 from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, StepBudget
 from workers.scheduling.answer_lengths import AnswerLengths
 from workers.scheduling.limits import SchedulerLimits
@@ -59,6 +61,7 @@ class Scheduler:
         self.limits = limits
         self.pool = PagePool(limits.page_count, limits.page_size, limits.cache_pages, limits.sparse)
         self.counters = Counters()
+        self.tiers = Tiers()
         self.window = SendWindow(limits, self.counters)
         self.speculator = Speculator(proposer, self.pool, limits.max_batch_size, self.counters)
         self.sequences: dict[int, Sequence] = {}  # the unfinished ones, by attempt id
@@ -171,14 +174,17 @@ class Scheduler:
         return slots, True
 
     def plan(self, now: float) -> StepPlan:
+        admitted = self._end_loads()
         sends = self._plan_sends(now)
         self._take_pages_from_background()
         runs, prompts = self._plan_decodes()
         budget = self.limits.max_step_tokens - len(runs)
-        if self.limits.local_prefill_tokens and (runs or self.priorities[0].reserved):
+        # A reservation whose KV has begun to arrive is about to be a stream.
+        if self.limits.local_prefill_tokens and (
+            runs or any(s.received for s in self.priorities[0].reserved)
+        ):
             budget = min(budget, self.limits.local_prefill_tokens)
 
-        admitted: list[Sequence] = []
         state, had_prompts = (
             (self.version, self.counters.steps // RETRY_ADMISSION_STEPS),
             any(self.step_prompt_tokens),
@@ -190,18 +196,25 @@ class Scheduler:
                 own += self._resume(priority)
                 new = [] if priority.preempted else self._admit(priority, now, budget, own)
                 own += [sequence for sequence in new if not sequence.awaits_kv]
-                admitted += [sequence for sequence in new if not sequence.finished]
+                admitted += [sequence for sequence in new if not (sequence.loading and sequence.awaits_kv)]
                 admitting = not priority.waiting
             self.step_prompt_tokens[priority.background] = self._plan_prompts(priority, runs, own, budget)
             budget -= self.step_prompt_tokens[priority.background]
 
+        admitted = [sequence for sequence in admitted if not sequence.finished]
         for sequence in admitted:
             sequence.admitted = True
             self.counters.queued_steps += self.counters.steps - sequence.arrived_at_step
         self.counters.steps += bool(runs)
         self.counters.step_sequences += len(runs)
         self.version += bool(admitted) or had_prompts or any(self.step_prompt_tokens)
-        plan = StepPlan([sequence.attempt_id for sequence in admitted], self._returned, self._cached, sends)
+        plan = StepPlan(
+            [sequence.attempt_id for sequence in admitted],
+            self._returned,
+            self._cached,
+            sends,
+            sum(self.step_prompt_tokens),
+        )
         self._returned, self._cached = [], {}
         proposals = self.speculator.propose([] if any(self.step_prompt_tokens) else runs, self._pages_suffice)
         self.pool.cover(runs)
@@ -216,6 +229,7 @@ class Scheduler:
         `seconds` is the time that the step took, if it was measured.
         """
         self.speculator.observe(plan, token_ids, seconds)
+        self.tiers.observe(plan.prompt_tokens, seconds)
         tokens = []
         for sequence, drawn in zip(plan.sampled, token_ids, strict=True):
             for index, token_id in enumerate(drawn[: sequence.last_step_len - len(sequence.tokens)]):
@@ -244,6 +258,17 @@ class Scheduler:
     def _handed_off(self, sequence: Sequence, held: int) -> list[range]:
         return [self.pool.handed_off(sequence, group.pool, held) for group in self.limits.groups]
 
+    def _end_loads(self) -> list[Sequence]:
+        """Returns the reservations among them, whose routers can now be told how much is cached."""
+        reservations = []
+        for sequence, tokens in cast(list[tuple[Sequence, int]], self.tiers.end_loads()):
+            self._count_hit(sequence, tokens)
+            self.version += 1
+            if sequence.awaits_kv:
+                reservations.append(sequence)
+                self._run_if_short(sequence)
+        return reservations
+
     def _plan_sends(self, now: float) -> list[Send]:
         senders = [sequence for sequence in self._running if sequence.destination]
         sends = self.window.plan(senders, self.pool, now)
@@ -258,7 +283,7 @@ class Scheduler:
         # Preemption shortens the list from its far end while this loop walks it.
         for sequence in islice(self._running, self.limits.max_batch_size):
             known = sequence.known
-            if known >= sequence.last_step_len:
+            if known >= sequence.last_step_len or sequence.loading:
                 continue
             if known > len(sequence.pages) * size and not self._make_room(sequence):
                 continue
@@ -333,7 +358,9 @@ class Scheduler:
             cost = self.pool.cost(sequence, tokens)
         self.pool.promise(sequence, expected)
         self._count_hit(sequence, self.pool.reuse(sequence))
-        return self.pool.grow(sequence, tokens)
+        if grown := self.pool.grow(sequence, tokens):
+            self.tiers.begin_load(sequence)
+        return grown
 
     def _has_sparse_room(self, sequence: Sequence, tokens: int) -> bool:
         """If there is none for a foreground sequence, the next plan evicts a background one."""
@@ -361,6 +388,7 @@ class Scheduler:
                 break
             self.pool.reuse(sequence)
             self.pool.grow(sequence, sequence.known)
+            self.tiers.begin_load(sequence)
             resumed.append(priority.preempted.popleft())
             insort(self._running, sequence, key=_priority)
         return resumed
@@ -380,9 +408,12 @@ class Scheduler:
         for sequence in reserved:
             del priority.reserving[sequence]
             priority.reserved[sequence] = None
-            if sequence.uncomputed <= sequence.local_prefill_up_to:
-                self._run_reserved(sequence)
+            self._run_if_short(sequence)
         return reserved
+
+    def _run_if_short(self, reservation: Sequence) -> None:
+        if reservation.uncomputed <= reservation.local_prefill_up_to and not reservation.loading:
+            self._run_reserved(reservation)
 
     def _reservation(self, attempt_id: int) -> Sequence | None:
         sequence = self.sequences.get(attempt_id)
@@ -416,6 +447,7 @@ class Scheduler:
     ) -> int:
         """Adds prompt chunks to `runs`, and returns their total of tokens."""
         batch_slots = self.limits.max_batch_size - len(runs)
+        prompts = [prompt for prompt in prompts if not prompt.loading]
         if not prompts or budget < 1 or batch_slots < 1:
             return 0
         # Another prompt with the same prefix may have cached more since the last step.

@@ -25,6 +25,7 @@ class Sequence:
     salt: bytes = b""
     background: bool = False
     awaits_kv: bool = False  # It waits for a prefill worker to send the prompt's KV.
+    loading: bool = False  # The cache tiers are filling its pages, and it sits out the steps meanwhile.
     local_prefill_up_to: int = 0  # It does not wait if at most this many prompt tokens are uncached.
     destination: Destination | None = None  # the decode worker that gets its KV
 

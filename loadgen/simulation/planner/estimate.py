@@ -111,7 +111,8 @@ class Estimator:
             if min(size, layout.max_batch_size) < 1.5 * own.batch_size and size <= layout.max_step_tokens
         ]
         tps, prefills = [pool.tp for pool in layout.pools], layout.pools[0].workers
-        alike = [shape.pools for shape in shapes if [pool.tp for pool in shape.pools] == tps]
+        kin = [shape.pools for shape in shapes if shape.kind == layout.kind]
+        alike = [pools for pools in kin if [pool.tp for pool in pools] == tps]
         alike.sort(key=lambda pools: abs(pools[0].workers - prefills))
         resized = [replace(layout, pools=pools) for pools in alike[1:3]]
         for other in chain.from_iterable(zip_longest(resized, local, steps, batches)):
@@ -171,6 +172,9 @@ class Estimator:
         return max(device_s, host_s) if worker.on_gpu else device_s + host_s
 
     def _estimate(self, layout: Layout) -> Estimate:
+        if layout.flexible:
+            splits = [self.estimate(split) for split in layout.fixed_splits() if self.context(split)]
+            return min(splits, key=lambda estimate: estimate.rank)
         first, last, step = layout.pools[0], layout.pools[-1], layout.max_step_tokens
         most = min(layout.max_batch_size, USABLE_KV * self.kv_tokens(layout)[last.role] / self._context)
         prompt_token_s = self._step_s(first.tp, 0, step) / step

@@ -1,12 +1,12 @@
 """The ways to divide a budget of GPUs into workers, and the limits that the planner may set on them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
 from cluster.config.declaration import MAX_POOL_SIZE
-from cluster.config.settings import Role
+from cluster.config.settings import FLEXIBLE, PoolName
 
 # A colocated worker's step size sets both its TPOT and its throughput, so it is searched more finely.
 COLOCATED_STEP_TOKENS = (
@@ -23,25 +23,35 @@ LOCAL_PREFILL_TOKENS = (0, 256, 512, 1024)  # 0 turns local prefill off.
 
 
 class Pool(NamedTuple):
-    role: Role
+    role: PoolName
     workers: int
     tp: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    pools: tuple[Pool, ...]  # one colocated pool, or the prefill pool and then the decode pool
+    pools: tuple[Pool, ...]  # one colocated or flexible pool, or the prefill pool and then the decode pool
     max_step_tokens: int = 2048
     max_batch_size: int = 256
     local_prefill_tokens: int = 256  # Colocated workers ignore it.
 
     @property
     def colocated(self) -> bool:
-        return len(self.pools) == 1
+        return self.pools[0].role == "colocated"
+
+    @property
+    def flexible(self) -> bool:
+        return self.pools[0].role == FLEXIBLE
+
+    def fixed_splits(self) -> list["Layout"]:
+        """The layouts that a flexible pool's roles may amount to."""
+        _, workers, tp = self.pools[0]
+        splits = ((Pool("prefill", n, tp), Pool("decode", workers - n, tp)) for n in range(1, workers))
+        return [replace(self, pools=pools) for pools in splits]
 
     @property
     def kind(self) -> str:
-        return "colocated" if self.colocated else "disaggregated"
+        return "colocated" if self.colocated else "flexible" if self.flexible else "disaggregated"
 
     @property
     def gpus(self) -> int:
@@ -88,13 +98,15 @@ def divisions(gpus: int, gpus_per_node: int, tps: list[int]) -> Iterator[tuple[P
     def packs(*pools: Pool) -> bool:
         return _packs(pools, gpus, gpus_per_node)
 
-    def most(role: Role, tp: int, *others: Pool) -> Pool:
+    def most(role: PoolName, tp: int, *others: Pool) -> Pool:
         left = gpus - sum(pool.workers * pool.tp for pool in others)
         sizes = range(min(left // tp, MAX_POOL_SIZE), 0, -1)
         return Pool(role, next((size for size in sizes if packs(Pool(role, size, tp), *others)), 0), tp)
 
     for tp in tps:
         yield (most("colocated", tp),)
+        if (flexible := most(FLEXIBLE, tp)).workers > 2:  # With two, each role always has one.
+            yield (flexible,)
     for prefill_tp, decode_tp in product(tps, tps):
         for workers in range(1, most("prefill", prefill_tp).workers + 1):
             prefill = Pool("prefill", workers, prefill_tp)

@@ -29,7 +29,8 @@ RUN_WORK = 3.5  # for the judged requests of one run
 GENERATED_REQUESTS = 5000  # The sample is chosen from this many, unless the user gives a number.
 FEWEST_JUDGED, MOST_JUDGED = 200, 4000
 BRIEF_SHARE = 0.25  # A run that only gives the plot a point is this much of a full one.
-KINDS = ("colocated", "disaggregated")
+# Each kind's share of SEARCH_WORK. A flexible pool has no split to search for.
+KINDS = {"colocated": 1.0, "disaggregated": 1.0, "flexible": 0.4}
 
 Progress = Callable[[float, str], None]
 
@@ -46,14 +47,16 @@ class Planner:
                 f"{cost.hardware.name}, which is the most that one worker can have with --gpus {config.gpus} "
                 f"and --gpus-per-node {config.gpus_per_node}; `baton fit` says what would fit"
             )
-        self._choose_sample(shapes[0])
+        self._choose_sample(next(shape for shape in shapes if not shape.flexible))
         # The sample's bursts and long prompts may differ from the whole workload's, so estimate again.
         self.estimator = Estimator(cost, base, self.sample, config.targets)
         self.shapes = self.estimator.shapes(config.gpus)
         self._expected_rate = self.estimator.estimate(self.shapes[0]).rate
-        by_kind = [[shape for shape in self.shapes if shape.kind == kind] for kind in KINDS]
+        by_kind = {kind: [shape for shape in self.shapes if shape.kind == kind] for kind in KINDS}
         budget = SEARCH_WORK * config.effort
-        self.searches = [Search(shapes, self.estimator, budget) for shapes in by_kind if shapes]
+        self.searches = [
+            Search(shapes, self.estimator, budget * KINDS[kind]) for kind, shapes in by_kind.items() if shapes
+        ]
 
     @property
     def ranking(self) -> list[Candidate]:

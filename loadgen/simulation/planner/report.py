@@ -120,7 +120,7 @@ def _verdicts(planner: Planner) -> list[tuple[bool, str]]:
             f"The p90 TTFT was {number(trial.ttft_p90_ms)} ms, and TPOT {number(trial.tpot_p90_ms)} ms."
         )
         return [(False, nearest)]
-    rival = next((each for each in planner.ranking if each.layout.kind != best.layout.kind), None)
+    rival = next((each for each in planner.ranking if each.layout.colocated != best.layout.colocated), None)
     result = f"{best.layout.name} has a simulated goodput of {number(best.goodput)} requests/s"
     if not rival:
         sentence = f"Colocated wins, because these GPUs cannot hold two pools: {result}."

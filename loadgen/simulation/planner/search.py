@@ -1,7 +1,7 @@
 """Decides which layout to simulate next, and at which rate. It does no I/O and reads no clock.
 
-Colocated and disaggregated layouts each get a search of their own, by the same rules and with the same
-budget. A search is a generator: it yields a `Probe`, and is sent the `Trial` that the simulator made of it.
+Colocated, disaggregated and flexible layouts each get a search of their own, by the same rules. A search is a
+generator: it yields a `Probe`, and is sent the `Trial` that the simulator made of it.
 """
 
 import math

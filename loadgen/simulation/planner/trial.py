@@ -70,7 +70,7 @@ def expected_work(
     layout: Layout, requests: int, prompt_tokens: float, output_tokens: float, steps: float
 ) -> float:
     """Roughly the seconds of one core that simulating takes. It is counted, so it never varies."""
-    pages_s = 0.9e-6 * prompt_tokens * len(layout.pools)  # Each pool finds pages for the prompt.
+    pages_s = 0.9e-6 * prompt_tokens * (1 if layout.colocated else 2)  # Each role finds pages for the prompt.
     return 500e-6 * requests + pages_s + 13e-6 * output_tokens + 220e-6 * steps
 
 

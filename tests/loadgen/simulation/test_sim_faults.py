@@ -22,6 +22,8 @@ SHAPES = [
     {"prefill": 1, "decode": 2},
     {"prefill": "1:2", "decode": "1:3", "scale_down_delay": 5},
     {"colocated": 2, "routers": 2},
+    {"workers": 4, "disaggregate": "always", "routers": 2, "scale_up_delay": 0},
+    {"workers": "1:3", "scale_down_delay": 5},
 ]
 
 
@@ -100,7 +102,7 @@ def run_with_faults(seed):
     return counts + Counter(requests=len(requests), retried=sum(r.routed.attempts > 1 for r in requests))
 
 
-@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [70, pytest.param(1000, marks=pytest.mark.long)])
 def test_seeded_faults_lose_no_request_and_change_no_answer(count):
     counts = sum(map(run_with_faults, range(count // FAULTS_A_RUN)), Counter())
     print(dict(counts))

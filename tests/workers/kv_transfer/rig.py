@@ -21,6 +21,7 @@ from cluster import rpc
 from cluster.model.cache_spec import CacheSpec, LayerCache
 from cluster.model.sharding import shard_of
 from cluster.model.spec import spec_from_config
+from cluster.model.transfer_budget import directions
 from protos import worker_pb2_grpc
 from protos.rank_pb2 import TransferEvent
 from protos.worker_pb2 import Commands, Destination, Submit
@@ -31,14 +32,13 @@ from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox, SessionMessage
 from workers.engine.reports import RouterSession
 from workers.kernels.reference import ReferenceKernels
+from workers.kv_cache.staging import StagingBuffer
 from workers.kv_cache.tensors import KvCache
 from workers.kv_transfer.channel import NcclChannel
 from workers.kv_transfer.endpoint import Endpoint
 from workers.kv_transfer.order import LaunchOrder, follow
 from workers.kv_transfer.peers import NcclPolicy
-from workers.kv_transfer.receiver import KvReceiver
-from workers.kv_transfer.sender import KvSender
-from workers.kv_transfer.staging import StagingBuffer
+from workers.kv_transfer.sides import TransferSides
 from workers.runner.batch import StepOutput
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.scheduler import Scheduler
@@ -104,7 +104,7 @@ class Worker:
     """`gpu` names its ranks' GPUs. The empty string keeps the worker from using NCCL."""
 
     def __init__(self, rig, worker_id, tp, *, gpu=None, channels=8, nccl_only=False):
-        self.id, self.sends, self.stopped = worker_id, worker_id.startswith("prefill"), False
+        self.id, self.stopped, pool = worker_id, False, worker_id.partition("-")[0]
         self.session, self.errors = RouterSession(rig.reports), []
         self.unpaused = threading.Event()
         self.unpaused.set()
@@ -113,8 +113,13 @@ class Worker:
             heads = shard_of(rig.spec, rank, tp).kv_heads
             spec = CacheSpec((LayerCache("kv", rig.spec.kv_heads, heads, 2, "float32"),) * 2)
             self.runners.append(ChecksumRunner(spec, rig.gpus.group(worker_id, tp, (worker_id, rank), rank)))
-            staging = StagingBuffer(spec, LIMITS.staging_tokens, CPU)
-            endpoints.append(Endpoint(worker_id, self.sends, rank, tp, HOST, rig.spec, staging))
+            stagings = {sends: StagingBuffer(spec, LIMITS.staging_tokens, CPU) for sends in directions(pool)}
+            endpoints.append(
+                [
+                    Endpoint(worker_id, sends, rank, tp, HOST, rig.spec, staging)
+                    for sends, staging in stagings.items()
+                ]
+            )
         orders, transfers = ([Pipe() for _ in range(1, tp)] for _ in range(2))
         self._sockets = [pair[0] for pair in orders], [pair[0] for pair in transfers]
         for endpoint, runner, order, transfer in zip(
@@ -127,11 +132,12 @@ class Worker:
         inbox, self.order = Inbox(), LaunchOrder(endpoints[0], self.runners[0].cache, self._sockets[1])
         gpu = worker_id if gpu is None else gpu
         policy = NcclPolicy([gpu and f"{gpu}/{rank}" for rank in range(tp)], channels, nccl_only)
-        self.peers = (KvSender if self.sends else KvReceiver)(self.order, policy, inbox.put)
-        executor = RankExecutor(self.runners[0], self.order.own_part, self.peers, self._sockets[0])
+        self.sides = TransferSides(self.order, policy, inbox.put)
+        self.peers = self.sides.sides[-1]
+        executor = RankExecutor(self.runners[0], self.order.own_part, self.sides, self._sockets[0])
         self.engine = Engine(Scheduler(LIMITS), executor, inbox, VOCAB, None)
         self._start(self._run_engine)
-        if not self.sends:
+        if self.sides.receiver:
             self.serve()
 
     def serve(self):
@@ -144,12 +150,12 @@ class Worker:
         self.engine.inbox.put(SessionMessage(self.session, Commands(**commands)))
 
     def transports(self):
-        return {channel.peer: channel.transport for channel in self.peers.channels()}
+        return {channel.peer: channel.transport for channel in self.sides.channels()}
 
     def is_clean(self):
         load = self.engine.load()
         with self.order.lock:
-            staged = not self.sends and self.peers._space.free < LIMITS.staging_tokens
+            staged = self.sides.receiver and self.peers._space.free < LIMITS.staging_tokens
             held = load.waiting or load.running or load.kv_pages_held or load.open_transfers
             return not (staged or held or self.order._awaited)
 
@@ -160,11 +166,12 @@ class Worker:
         self.stopped = True
         self.engine.inbox.put(TransferEvent())
         with self.order.lock:
-            for connection in self.peers._connections:
+            for connection in (each for side in self.sides.sides for each in side._connections):
                 connection.outbox.put(None)
-        if not self.sends:
+        if self.sides.receiver:
             self.server.stop(None).wait()
-        self.peers.close()
+        for side in self.sides.sides:
+            side.close()
 
     def close_sockets(self):
         for end in itertools.chain(*self._sockets):
@@ -242,10 +249,13 @@ class Rig:
 
     def introduce(self, prefill):
         """Does what a prefill worker's supervisor does once a second."""
-        return prefill.peers.set_peers({decode.id: decode.address for decode in self.alive("decode")})
+        peers = [each for each in self.alive() if each.sides.receiver and each is not prefill]
+        return prefill.sides.set_peers({peer.id: peer.address for peer in peers})
 
     def connect(self):
-        self.run_until(lambda: not any(self.introduce(each).unconnected for each in self.alive("prefill")))
+        self.run_until(
+            lambda: not any(self.introduce(each).unconnected for each in self.alive() if each.sides.sender)
+        )
 
     def kill(self, worker):
         self.gpus.kill(worker.id)

@@ -16,7 +16,7 @@ from protos.worker_pb2_grpc import KvTransferStub
 from tests.support.live import eventually
 from tests.workers.kv_transfer.rig import CPU, HOST, LIMITS, STEP_TOKENS, WAIT_S, Rig
 from workers.kernels.reference import ReferenceKernels
-from workers.kv_transfer.staging import StagingBuffer
+from workers.kv_cache.staging import StagingBuffer
 from workers.process.groups import join_group, join_store
 
 
@@ -85,7 +85,7 @@ def test_every_chunk_lies_in_the_buffer_that_was_allocated_at_the_start(rig, mon
     for name in ("gather", "scatter"):
         monkeypatch.setattr(ReferenceKernels, name, watched(getattr(ReferenceKernels, name)))
     workers = rig.add("prefill"), rig.add("decode")
-    buffers = {worker.order.endpoint.staging.chunk(0, 1).data_ptr() for worker in workers}
+    buffers = {worker.peers._endpoint.staging.chunk(0, 1).data_ptr() for worker in workers}
     for tokens in (1, 7, 16, 33, 50):
         rig.open(*workers, prompt_tokens=tokens)
     rig.settle()
@@ -114,7 +114,7 @@ def test_a_receiver_that_stalls_holds_up_no_other_and_holds_the_window_only_as_l
     rig, patient_torch
 ):
     prefill, stalled, healthy = rig.add("prefill"), rig.add("decode"), rig.add("decode")
-    stalled.peers._receive_what_fits = lambda: None
+    stalled.peers.receive_what_fits = lambda: None
     request = rig.open(prefill, stalled)
     rig.run_until(lambda: stalled.peers._announced)
     assert rig.serve(prefill, healthy) == ""

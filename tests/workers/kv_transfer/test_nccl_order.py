@@ -80,6 +80,41 @@ def test_transfers_and_all_reduces_never_deadlock(monkeypatch, shape, seeds):
         run(monkeypatch, shape, seed)
 
 
+def run_flexible(monkeypatch, seed):
+    """Every worker sends to every later one at once, which is the most that switches of role can bring."""
+    chance, network = random.Random(seed), random.Random(seed)
+    delay_messages(monkeypatch, lambda _: network.uniform(0, 0.01) * (network.random() < 0.3))
+    with Rig(monkeypatch, seed) as rig:
+        tp = chance.choice([1, 2])
+        workers = [rig.add("workers", tp) for _ in range(4)]
+        for number in range(2 * REQUESTS):
+            pair = sorted(chance.sample(workers, 2), key=lambda worker: worker.id)
+            rig.open(*pair, prompt_tokens=chance.randint(1, 40), max_tokens=chance.randint(2, 8))
+            for _ in range(chance.randrange(4) if number < REQUESTS else 0):
+                rig.pump(0.001)
+        rig.settle()
+        if failures := [request.failure for request in rig.requests if request.failure]:
+            raise Deadlock(failures)
+        assert {transport for worker in workers for transport in worker.transports().values()} == {"nccl"}
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(4), pytest.param(range(4, 204), marks=pytest.mark.long)], ids=["few", "many"]
+)
+def test_workers_that_both_send_and_receive_never_deadlock(monkeypatch, seeds):
+    for seed in seeds:
+        print("seed", seed)
+        run_flexible(monkeypatch, seed)
+
+
+@pytest.mark.long
+def test_a_round_that_starts_behind_a_receive_does_deadlock(monkeypatch):
+    monkeypatch.setattr(Peers, "_over_nccl", lambda side: [each for each in side._connections if each.nccl])
+    with pytest.raises(Deadlock):
+        for seed in range(200):
+            run_flexible(monkeypatch, seed)
+
+
 def test_launching_transfers_on_threads_of_their_own_does_deadlock(monkeypatch):
     """Baton 0.1.0 did that."""
 

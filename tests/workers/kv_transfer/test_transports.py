@@ -57,7 +57,7 @@ def test_an_idle_connection_gives_its_nccl_channels_to_a_busy_one(rig, caplog, f
     worker, first, second = rig.add(full, channels=1), rig.add(other), rig.add(other)
 
     def pair(peer):
-        return (worker, peer) if worker.sends else (peer, worker)
+        return (worker, peer) if worker.sides.sender else (peer, worker)
 
     assert rig.serve(*pair(first)) == rig.serve(*pair(second)) == ""
     assert worker.transports() == {first.id: "nccl", second.id: "host"}

@@ -166,7 +166,9 @@ KERNEL(replay) {
     ReplayPlan plan = {.phases = malloc(2 * job.op_count * sizeof(Phase)),
                        .blocks = malloc(job.op_count * sizeof(QueryBlock *))};
     const char *fault = plan.phases && plan.blocks ? plan_replay(call.build, &job, &plan) : "out of memory";
-    if (!fault) {
+    if (!fault && lending.busy && plan.largest_product >= SHARED_ELEMENTS) {
+        WITHOUT_GIL(run_on_lent_cores(plan.phases, plan.phase_count))
+    } else if (!fault) {
         WITHOUT_GIL(run_phases(plan.phases, plan.phase_count, threads_for(call, plan.largest_product)))
     }
     while (plan.block_lists) free(plan.blocks[--plan.block_lists]);
@@ -188,6 +190,15 @@ static PyObject *use_openmp(PyObject *module, PyObject *address) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *share_cores(PyObject *module, PyObject *arguments) {
+    long busy;
+    if (!PyArg_ParseTuple(arguments, "lllll", &busy, &lending.workers, &lending.cores, &lending.share,
+                          &lending.ranks))
+        return NULL;
+    lending.busy = (const unsigned char *)busy;
+    Py_RETURN_NONE;
+}
+
 /* Linux kills a process that uses AMX without having asked for room to save its tiles. */
 static PyObject *request_amx(PyObject *module, PyObject *unused) {
 #if defined(__linux__) && defined(__x86_64__)
@@ -204,7 +215,7 @@ static PyMethodDef methods[] = {
     METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer), METHOD(store),
     METHOD(experts), METHOD(latent_attention), METHOD(gated_delta),
     {"use_openmp", use_openmp, METH_O, NULL}, {"request_amx", request_amx, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"share_cores", share_cores, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

@@ -26,6 +26,18 @@ enum {
 
 static void (*start_team)(void (*)(void *), void *, unsigned threads, unsigned flags); /* GOMP_parallel */
 
+/* See workers/runner/idle_cores.py. `busy` is null unless workers lend each other their cores. */
+static struct {
+    const unsigned char *busy;
+    long workers, cores, share, ranks;
+} lending;
+
+static long lent_threads(void) {
+    long busy = 0;
+    for (long i = 0; i < lending.workers; i++) busy += __atomic_load_n(lending.busy + i, RELAXED);
+    return MAX(lending.share, lending.cores / MAX(lending.ranks, busy));
+}
+
 typedef struct {
     Task *task;
     const void *job;
@@ -40,6 +52,7 @@ typedef struct {
 typedef struct {
     const Phase *phases;
     long phase_count, shares;
+    long lent; /* if not 0, the team stops after a phase in which `lent_threads` was another number */
     pthread_mutex_t lock;
     pthread_cond_t phase_ended;
     Counter joined, done, has_sleepers, taken[MAX_SHARES];
@@ -81,8 +94,10 @@ static void take_part(void *arg) {
     Team *team = arg;
     const long own = __atomic_fetch_add(&team->joined.value, 1, RELAXED), shares = team->shares;
     long goal = 0, ends[MAX_SHARES] = {0};
-    for (const Phase *phase = team->phases; phase < team->phases + team->phase_count; phase++) {
+    for (long index = 0; index < LOAD(team->phase_count); index++) {
+        const Phase *phase = team->phases + index;
         await_tasks(team, goal);
+        if (index == LOAD(team->phase_count)) break;
         goal += phase->count;
         for (long i = 0; i < shares; i++) {
             const long share = (own + i) % shares, stop = CEIL_DIV(phase->count * (share + 1), shares);
@@ -91,20 +106,35 @@ static void take_part(void *arg) {
             for (long next = LOAD(*taken); next < end;)
                 if (__atomic_compare_exchange_n(taken, &next, next + 1, 0, RELAXED, RELAXED))
                     phase->task(phase->job, stop - (end - next++)), ran++;
-            if (ran) report_tasks(team, ran, goal);
+            if (!ran) continue;
+            /* The phase cannot end before this report, so every thread sees the new count in time. */
+            if (team->lent && team->lent != lent_threads())
+                __atomic_store_n(&team->phase_count, index + 1, __ATOMIC_SEQ_CST);
+            report_tasks(team, ran, goal);
         }
     }
 }
 
-static void run_phases(const Phase *phases, long count, long threads) {
+/* Returns how many phases it ran. With `lent`, that may be fewer than all, but is at least one. */
+static long run_team(const Phase *phases, long count, long threads, int lent) {
     if (!start_team || threads < 2) {
-        for (const Phase *phase = phases; phase < phases + count; phase++)
-            for (long i = 0; i < phase->count; i++) phase->task(phase->job, i);
-        return;
+        for (long index = 0; index < count; index++) {
+            for (long i = 0; i < phases[index].count; i++) phases[index].task(phases[index].job, i);
+            if (lent && threads != lent_threads()) return index + 1;
+        }
+        return count;
     }
     long shares = MIN(threads, MAX_SHARES);
-    Team team = {phases, count, shares, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    Team team = {phases, count, shares, lent ? threads : 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
     start_team(take_part, &team, threads, 0);
     pthread_cond_destroy(&team.phase_ended);
     pthread_mutex_destroy(&team.lock);
+    return team.phase_count;
+}
+
+static void run_phases(const Phase *phases, long count, long threads) { run_team(phases, count, threads, 0); }
+
+/* A prompt's step is long, so it takes cores and gives them back as its neighbours stop and start. */
+static void run_on_lent_cores(const Phase *phases, long count) {
+    for (long ran = 0; ran < count;) ran += run_team(phases + ran, count - ran, lent_threads(), 1);
 }

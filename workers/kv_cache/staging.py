@@ -1,4 +1,4 @@
-"""The one buffer on a rank that holds KV between its pages and its channels."""
+"""A buffer on a rank that holds KV between its pages and its channels, or its cache tiers."""
 
 import torch
 from torch import Tensor

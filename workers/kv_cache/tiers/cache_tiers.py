@@ -1,0 +1,77 @@
+"""A worker's tiers behind the one interface, and the choice between loading a prefix and computing it."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from cluster.control.counters import Counters
+from workers.kv_cache.page_pool import PageHolder, PagePool
+from workers.kv_cache.tiers.disk import DiskPages
+from workers.kv_cache.tiers.host import HostPages
+from workers.kv_cache.tiers.interface import Post, Tiers
+from workers.kv_cache.tiers.loader import DEVICE, DISK, HOST, Loader
+from workers.kv_cache.tiers.rate import Rate
+from workers.kv_cache.tiers.saver import Saver
+
+# This is an assumption, below what PCIe 4 or one core's copy gives. It is far quicker than any model.
+HOST_BYTES_PER_S = 5e9
+# A load this brief is made in any case, because the timings behind the comparison are not that exact.
+BRIEF_S = 0.02
+
+
+class CacheTiers(Tiers):
+    def __init__(
+        self, pool: PagePool, counters: Counters, host: HostPages, disk: DiskPages | None, post: Post
+    ) -> None:
+        self._pool, self._counters, self._host, self._disk, self._post = pool, counters, host, disk, post
+        numbers = [number for number, layout in enumerate(host.pools) if layout.page_bytes]
+        self._savers = {number: Saver(pool, number, host, disk) for number in numbers}
+        self._loader = Loader(pool, host, disk, self._savers)
+        self._computing = Rate()
+
+    @property
+    def unsaved(self) -> int:
+        return sum(saver.unsaved for saver in self._savers.values())
+
+    def look_up(self, tokens: Sequence[int], salt: bytes) -> None:
+        if self._disk:
+            self._disk.look_up(tokens, salt, self._pool.page_size)
+
+    def begin_load(self, sequence: PageHolder) -> None:
+        self._loader.forget(sequence)
+        if (found := self._loader.find(sequence)) and self._is_quicker(found):
+            self._loader.begin(sequence, found)
+
+    def end_loads(self) -> list[tuple[PageHolder, int]]:
+        ended, loaded = self._loader.end_loads(), self._loader.loaded_tokens
+        # Without a host tier, a page in host memory is only passing through on its way to disk.
+        host, disk = loaded.pop(HOST, 0), loaded.pop(DISK, 0)
+        has_host_tier = any(pool.kept for pool in self._host.pools)
+        self._counters.host_loaded_tokens += host if has_host_tier else 0
+        self._counters.disk_loaded_tokens += disk if has_host_tier else disk + host
+        return ended
+
+    def launch(self, overwritten: Callable[[], Iterable[int]]) -> None:
+        """Evicted pages cannot wait, so they get the staging buffer first. Writes to disk come last."""
+        for saver in self._savers.values():
+            saver.save_evicted(lambda: {*overwritten(), *self._loader.restored_pages()})
+        if self._loader.launch():
+            self._post(lambda: None)
+        for saver in self._savers.values():
+            saver.write_through()
+
+    def observe(self, prompt_tokens: int, seconds: float) -> None:
+        if prompt_tokens:
+            self._computing.add(prompt_tokens, seconds)
+
+    def _is_quicker(self, found: dict[tuple[int, int], str]) -> bool:
+        """What has not been measured is taken to favour loading, which then measures it."""
+        sizes = [
+            (tier, self._host.pools[pool].page_bytes) for (pool, _), tier in found.items() if tier != DEVICE
+        ]
+        load_s = sum(size for _, size in sizes) / HOST_BYTES_PER_S
+        if self._disk and (disk_bytes := sum(size for tier, size in sizes if tier == DISK)):
+            if self._disk.is_stalled():
+                return False
+            load_s += self._disk.seconds_to_read(disk_bytes)
+        tokens = self._pool.page_size * sum(pool == 0 for pool, _ in found)
+        compute_s = self._computing.seconds_for(tokens)
+        return not compute_s or load_s < max(BRIEF_S, compute_s)
