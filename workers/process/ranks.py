@@ -47,8 +47,6 @@ class RankProcesses:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._sockets: list[Connection] = []
         order_sockets, transfer_sockets = (_sockets_to_rank_0(len(placement.devices)) for _ in range(2))
-        has_neighbours = placement.sharers > len(placement.devices)
-        lends = placement.devices[0] == "cpu" and has_neighbours and not settings.threads
         for rank, device in enumerate(placement.devices):
             launch = RankLaunch(
                 worker_id=self.worker_id,
@@ -57,7 +55,7 @@ class RankProcesses:
                 settings_json=settings.to_json(),
                 device=device,
                 sharers=placement.sharers,
-                shared_cores=usable_cores() if lends else 0,
+                shared_cores=usable_cores() if _lends_cores(settings, placement) else 0,
                 host=placement.host,
                 order_fds=[end.fileno() for end in order_sockets[rank]],
                 transfer_fds=[end.fileno() for end in transfer_sockets[rank]],
@@ -156,10 +154,17 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or logical)
 
 
+def _lends_cores(settings: Settings, placement: Placement) -> bool:
+    has_neighbours = placement.sharers > len(placement.devices)
+    return placement.devices[0] == "cpu" and has_neighbours and not settings.threads
+
+
 def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]:
     on_cpu = placement.devices[0] == "cpu"
     threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
     defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"}  # seconds for a channel to connect
+    if _lends_cores(settings, placement):  # By default an idle thread spins for milliseconds on a lent core.
+        defaults["GOMP_SPINCOUNT"] = "20000"
     # Left to itself, NCCL may listen on any interface, such as docker0. "=" asks for exactly this one.
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == placement.host for each in addresses):

@@ -20,7 +20,10 @@ def peers(
     model: Model = DEFAULT_MODEL,
     row: Annotated[
         list[str] | None,
-        typer.Option(help="colocated, single (one stream) or default. May be repeated.", show_default="all"),
+        typer.Option(
+            help="colocated, default, or with one stream single or default-single. May be repeated.",
+            show_default="all",
+        ),
     ] = None,
     pairs: Pairs = 5,
     concurrency: Annotated[int, typer.Option(min=1, help="Streams in the colocated and default rows.")] = 16,

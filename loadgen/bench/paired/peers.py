@@ -22,7 +22,12 @@ from loadgen.workload.tokens import TokenCounter, load_tokenizer
 COLOCATED, DEFAULT = "Baton --colocated 1", "Baton 1 prefill + 1 decode"
 FLAGS = {COLOCATED: ["--colocated", "1"], DEFAULT: []}
 # Each row's cluster, and whether it has one stream rather than many.
-ROWS = {"colocated": (COLOCATED, False), "single": (COLOCATED, True), "default": (DEFAULT, False)}
+ROWS = {
+    "colocated": (COLOCATED, False),
+    "single": (COLOCATED, True),
+    "default": (DEFAULT, False),
+    "default-single": (DEFAULT, True),
+}
 # peers.json records each measure by its key here. People see its label.
 LABELS = {"tokens/s": "tokens/s", "gap p99, ms": "ITL p99, ms", "first token p50, ms": "TTFT p50, ms"}
 MEASURES: dict[str, Callable[[Summary], float]] = {
@@ -132,6 +137,8 @@ def comparisons(setup: Setup, trials: Sequence[Trial]) -> list[Comparison]:
         for server, streams in setup.contests:
             for what in MEASURES:
                 ours, theirs = values(server, streams, what), values(peer, streams, what)
+                if not theirs:
+                    continue
                 ratio = Ratio.of(ours, theirs)
                 found.append(Comparison(server, peer, streams, what, median(ours), median(theirs), ratio))
     return found
@@ -152,6 +159,7 @@ def _outcome(
         for streams, pairs in floors.items()
     }
     sections = [_against(peer, [each for each in found if each.peer == peer]) for peer in setup.peers]
+    sections += _default_against_colocated(setup, trials)
     sections.append(_floors(machine, typical, setup.itemsize))
     notes = cache_notes(trial.summary for trial in trials)
     totals = {(t.pair, t.streams, t.summary["output_tokens"]) for t in trials}
@@ -184,6 +192,12 @@ def _against(peer: str, found: list[Comparison]) -> Section:
         for each in found
     ]
     return Section(f"Against {peer}", table=Table(["", "Baton", peer, "Ratio (range)"], rows))
+
+
+def _default_against_colocated(setup: Setup, trials: list[Trial]) -> list[Section]:
+    clusters_as_peers = replace(setup, peers={COLOCATED: ""})
+    found = [each for each in comparisons(clusters_as_peers, trials) if each.baton == DEFAULT]
+    return [_against(COLOCATED, found)] if found else []
 
 
 def _floors(machine: Machine, typical: dict[int, Allowed], itemsize: int) -> Section:

@@ -193,7 +193,7 @@ class CpuKernels:
             raise ValueError(f"{heads} heads from head {first_head} on do not fit a cache of {kv_heads}")
         library.native.transfer(
             self._build,
-            1,  # One thread: any caller but the engine would start a second OpenMP team.
+            torch.get_num_threads(),
             *fields,
             address("slots", slots, torch.int32, (tokens,)),
             address("the chunk's KV", chunk, cache.dtype, (heads, layers, 2, tokens, dim)),
