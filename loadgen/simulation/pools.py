@@ -153,6 +153,7 @@ class Pools:
         member.state = "ready"
         member.address = member.id
         member.profile.CopyFrom(capacity_profile(self.limits[role]))
+        member.profile.device = "cuda" if self._on_gpu else "cpu"
         # There is no text to match, so every proposer learns of its acceptance as a draft model's does.
         real = build_proposer(self._settings, self.limits[role])
         proposer = DraftProposer(drafts=real.drafts) if real and self._acceptance else None

@@ -14,7 +14,9 @@ from router.dispatch.request import RoutedRequest
 
 # Local prefill shares steps with the decode worker's streams and slows them, so its tokens count this much.
 LOCAL_PREFILL_SLOWDOWN = 2
-# That slowdown is far too low where a small step takes as long as a full one, so cap the steps of prompt work
+# A CPU's step takes about as long as its tokens do, so there the streams add little to each chunk.
+CPU_LOCAL_PREFILL_SLOWDOWN = 1.2
+# The slowdown is far too low where a small step takes as long as a full one, so cap the steps of prompt work
 # that a decode worker may queue. docs/benchmarks.md has the simulated sweep behind both values.
 MAX_LOCAL_PREFILL_STEPS = 32
 # Sending a token's KV to another node counts as this share of computing it.
@@ -128,11 +130,14 @@ def _local_is_quicker(
     """Whether `decode_worker`, which lacks `uncached` tokens, would beat `prefill_worker` to them."""
     priority_class = request.spec.background
     local_queue = decode_worker.room[priority_class].prompt_tokens
-    is_idle = not (local_queue or decode_worker.room[-1].streams)  # It then reads prompts in full steps.
     if local_queue > MAX_LOCAL_PREFILL_STEPS * decode_worker.member.profile.local_prefill_tokens:
         return False
     # The prefill worker's first step of backlog is already running, so it does not count as a queue.
     step_tokens = prefill_worker.member.profile.max_step_tokens
     remote_queue = max(0, prefill_worker.room[priority_class].prompt_tokens - step_tokens)
     remote_cost = remote_queue + request.uncached_tokens(prefill_worker)
-    return remote_cost > (1 if is_idle else LOCAL_PREFILL_SLOWDOWN) * (local_queue + uncached)
+    if not (local_queue or decode_worker.room[-1].streams):  # It then reads the prompt in full steps.
+        return remote_cost > uncached
+    on_cpu = decode_worker.member.profile.device == "cpu"
+    slowdown = CPU_LOCAL_PREFILL_SLOWDOWN if on_cpu else LOCAL_PREFILL_SLOWDOWN
+    return remote_cost > slowdown * (local_queue + uncached)

@@ -62,6 +62,9 @@ def prefix(
     suffix_tokens: Annotated[int, typer.Option(min=1, help="New tokens behind them.")] = 32,
     pairs: Pairs = 5,
     serve_flags: Annotated[str, typer.Option(help="The flags for `baton serve`.")] = "--prefill 2",
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Restart the cluster within each pair, with a new --kv-disk.")
+    ] = False,
     out: Out = None,
 ) -> None:
     """Measure TTFT behind a long prefix, when the prefix is new and when it is cached."""
@@ -70,7 +73,7 @@ def prefix(
     from loadgen.clients.local_cluster import split_flags
     from loadgen.report.terminal import say
 
-    setup = Setup(model, prefix_tokens, suffix_tokens, pairs, split_flags(serve_flags))
+    setup = Setup(model, prefix_tokens, suffix_tokens, pairs, split_flags(serve_flags), restart)
     with recording("prefix", out) as (_, keep):
         compare(setup, say, keep)
 
