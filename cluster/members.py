@@ -24,7 +24,7 @@ def new_member(pool: str, node: str, worker_id: str = "") -> Member:
 def new_worker_id(pool: str) -> str:
     """A flexible worker's id begins with the time, so that it joins at the end and moves no other's role."""
     if pool == FLEXIBLE:
-        return f"worker-{int(time.time()):08x}{secrets.token_hex(3)}"
+        return f"worker-{int(time.time()):08x}{secrets.token_hex(2)}"
     return f"{pool}-{secrets.token_hex(6)}"
 
 

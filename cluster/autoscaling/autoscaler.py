@@ -95,7 +95,7 @@ class Autoscaler:
             return 0
         self._has_served |= any(worker.load.counters.get("steps") for worker in observed.workers)
         needs = Needs(
-            policy.demand("prefill", observed),
+            policy.demand("prefill", policy.with_overflow(observed)),
             policy.demand("decode", observed),
             streams=sum(worker.load.generating for worker in observed.workers),
             has_served=self._has_served,

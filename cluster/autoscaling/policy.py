@@ -64,6 +64,13 @@ def demand(role: str, observed: Observation) -> Demand:
     return max(measures, key=lambda measure: measure.workers, default=IDLE)
 
 
+def with_overflow(observed: Observation) -> Observation:
+    """While every prefill worker has a queue, what decode workers prefill is their overflow."""
+    if not all(worker.load.queued_prompt_tokens for worker in _pool(observed, "prefill")):
+        return observed
+    return replace(observed, prompt_throughput={"prefill": sum(observed.prompt_throughput.values())})
+
+
 def _with_any_pool_assigned(observed: Observation) -> Observation:
     """Counts the requests that wait for their turn as the queue of the pool that holds them up."""
     if not (waiting := observed.pending.get(ANY_POOL)):

@@ -113,8 +113,9 @@ def _worker_table(workers: list[dict]) -> Table:
     cached = ["cached"] if any(worker.get("kv_pages_cached") for worker in workers) else []
     channels = ["channels"] if any(worker.get("kv_channels") for worker in workers) else []
     weights = ["weights"] if any(worker.get("weights") for worker in workers) else []
+    role = ["role"] if any(not worker["id"].startswith(worker["role"]) for worker in workers) else []
     table = _table(
-        *(Column(name, overflow="fold") for name in ("worker", "state", "node", "device", *weights)),
+        *(Column(name, overflow="fold") for name in ("worker", *role, "state", "node", "device", *weights)),
         *(
             Column(name, justify="right", overflow="fold")
             for name in ("tp", "waiting", "running", "KV pages", *cached, *channels)
@@ -122,7 +123,7 @@ def _worker_table(workers: list[dict]) -> Table:
     )
     for worker in workers:
         table.add_row(
-            _text(worker["id"]),
+            *(_text(worker[key]) for key in ("id", *role)),
             _text(worker["state"], _STATE_STYLES.get(worker["state"], "")),
             *(_text(worker[key]) for key in ("node", "device")),
             *(_text(worker["weights"][:WEIGHTS_SHOWN]) for _ in weights),

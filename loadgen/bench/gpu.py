@@ -37,6 +37,7 @@ WORKER_CHECKS = [
 MODEL_CHECKS = [
     Part("families", 75, RUN_TESTS, (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py")),
     Part("speculation", 40, RUN_TESTS, (f"{TESTS}/test_speculation.py",)),
+    Part("tiers", 80, RUN_TESTS, (f"{TESTS}/test_tiers.py",)),
 ]
 CHECKS = [*RANK_CHECKS, *MODEL_CHECKS, *WORKER_CHECKS]
 # Each group's limits add up to less than ten minutes, for machines that cap a job's time.

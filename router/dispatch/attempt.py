@@ -154,6 +154,11 @@ class Attempt:
             self.decode_worker.command(estimate).local_prefills.append(self.id)
         self.record_cache_hit(self.decode_worker, self.held_tokens)
 
+    def record_first_token(self) -> None:
+        for worker in (self.prefill_worker, self.decode_worker):
+            if worker:
+                worker.computed(self.request.page_keys)
+
     def finish_prefill(self, now: float) -> None:
         """Releases the prefill worker, whose loss would no longer matter."""
         self.record.decoding_at = now
@@ -189,7 +194,7 @@ class Attempt:
             request.prompt_logprobs.append(copy(logprobs))
 
     def _send(self, worker: Worker, submit: Submit, estimate: LoadEstimate) -> None:
-        cached_pages = worker.known_pages(self.request.page_keys)
+        cached_pages = worker.cached_prefix_pages(self.request.page_keys)
         worker.submit(submit, self.request.page_keys, estimate)
         self.queued = Queued(worker, worker.sent_serial, cached_pages)
 

@@ -387,6 +387,7 @@ class Dispatcher:
             self._metrics.itl.observe(now - request.last_token_at)
         else:
             self._mark_started(attempt, now)
+            attempt.record_first_token()
             request.first_token_at = now
             self._metrics.ttft.observe(now - request.accepted_at)
         if request.spec.top_logprobs is not None:

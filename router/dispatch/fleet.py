@@ -95,14 +95,15 @@ class Worker:
             self.page_keys.move_to_end(key)
         for _ in range(len(self.page_keys) - min(self.member.profile.kv_pages_total, MAX_REMEMBERED_PAGES)):
             self.page_keys.popitem(last=False)
+
+    def computed(self, page_keys: list[bytes]) -> None:
+        """Tiers hear of a prompt only now, or it would look cached to all who share the disk at once."""
         for tier in self.tiers:
             tier.add(page_keys)
 
     def forget(self, page_keys: list[bytes]) -> None:
         for key in page_keys:
             self.page_keys.pop(key, None)
-        for tier in self.tiers:
-            tier.forget(page_keys)
 
     def command(self, estimate: LoadEstimate) -> Commands:
         """Returns the next message, for a command whose load counts until the worker has reported it."""
@@ -146,11 +147,6 @@ class Worker:
             more = max(0, tier.prefix_pages(page_keys) - reached)
             saved, reached = saved + more * (1 - tier.cost), reached + more
         return saved
-
-    def known_pages(self, page_keys: list[bytes]) -> int:
-        return max(
-            [self.cached_prefix_pages(page_keys), *(tier.prefix_pages(page_keys) for tier in self.tiers)]
-        )
 
     def _count(self, estimate: LoadEstimate) -> None:
         """Only a background request waits for background work."""

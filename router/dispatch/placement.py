@@ -114,11 +114,11 @@ def _least_loaded(pool: list[Worker], request: RoutedRequest, reserved: Attempt 
 
     def rank(worker: Worker) -> tuple[bool, int, int]:
         room, load = worker.room[priority_class], request.load_on(worker)
-        cost = room.backlog + load.prompt_tokens
-        if destination and worker.member.node != destination.member.node:
-            cost += transfer_cost
+        crosses_nodes = destination is not None and worker.member.node != destination.member.node
+        cost = load.prompt_tokens + transfer_cost * crosses_nodes
         if worker.role == "prefill":  # Its pages come free as its backlog is computed.
-            return False, 0, cost
+            return False, 0, math.ceil(_slowdown(worker) * (room.prompt_tokens + cost))
+        cost += room.backlog
         return not room.holds(load.kv_tokens), max(0, load.kv_tokens - room.free_kv_tokens), cost
 
     return min([worker for worker in pool if worker not in request.excluded] or pool, key=rank)
@@ -135,9 +135,13 @@ def _local_is_quicker(
     # The prefill worker's first step of backlog is already running, so it does not count as a queue.
     step_tokens = prefill_worker.member.profile.max_step_tokens
     remote_queue = max(0, prefill_worker.room[priority_class].prompt_tokens - step_tokens)
-    remote_cost = remote_queue + request.uncached_tokens(prefill_worker)
-    if not (local_queue or decode_worker.room[-1].streams):  # It then reads the prompt in full steps.
-        return remote_cost > uncached
-    on_cpu = decode_worker.member.profile.device == "cpu"
-    slowdown = CPU_LOCAL_PREFILL_SLOWDOWN if on_cpu else LOCAL_PREFILL_SLOWDOWN
-    return remote_cost > slowdown * (local_queue + uncached)
+    remote_cost = _slowdown(prefill_worker) * (remote_queue + request.uncached_tokens(prefill_worker))
+    return remote_cost > _slowdown(decode_worker) * (local_queue + uncached)
+
+
+def _slowdown(worker: Worker) -> float:
+    """Prompts get only small chunks beside streams. A prefill worker has streams if it has just switched."""
+    room = worker.room[-1]
+    if not (room.streams or (worker.role == "decode" and room.prompt_tokens)):
+        return 1
+    return CPU_LOCAL_PREFILL_SLOWDOWN if worker.member.profile.device == "cpu" else LOCAL_PREFILL_SLOWDOWN

@@ -25,10 +25,6 @@ class TierMemory:
         while len(self._keys) > self._most:
             self._keys.popitem(last=False)
 
-    def forget(self, page_keys: list[bytes]) -> None:
-        for key in page_keys:
-            self._keys.pop(key, None)
-
     def prefix_pages(self, page_keys: list[bytes]) -> int:
         places = range(self._stride - 1, len(page_keys), self._stride)
         return self._stride * bisect_left(places, True, key=lambda place: page_keys[place] not in self._keys)

@@ -43,9 +43,9 @@ def test_a_prefix_comes_from_host_memory_and_after_a_restart_from_disk(
 ):
     folder = any_checkpoint(tmp_path / "model", model_type, max_position_embeddings=512)
     common = {"kv_tokens": 256, "max_step_tokens": 64, "kv_disk": str(tmp_path / "kv")}
-    prompt, *others = random_prompts(*[205] * 4)
+    prompt, *others = random_prompts(*[205] * 12)
     with Bare(folder, colocated=1, tp=first_tp, kv_host_gib=0.05, **common) as bare:
-        assert [cached_tokens(bare, folder, each) for each in (prompt, *others)] == [0] * 4
+        assert [cached_tokens(bare, folder, each) for each in (prompt, *others)] == [0] * 12
         loaded = bare.rise(LOADED, tier="host")
         assert cached_tokens(bare, folder, prompt) == 192 and loaded(awaiting=1) > 0
     with Bare(folder, tp=later_tp, disaggregate="always", **common) as bare:

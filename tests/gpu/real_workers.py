@@ -11,6 +11,7 @@ from itertools import islice
 import grpc
 
 from cluster import rpc
+from cluster.config.settings import FLEXIBLE
 from cluster.timeouts import TRANSFER_TIMEOUT_S
 from protos.worker_pb2 import Commands, Destination, InspectRequest, PeersRequest, SamplingSpec, Submit
 from protos.worker_pb2_grpc import WorkerStub
@@ -74,7 +75,7 @@ class Router:
     def __init__(self, workers, reports):
         self.prefill, self.decode = ([w for w in workers if w.role == role] for role in ("prefill", "decode"))
         self.prompts, self.answers, self.open = [], {}, {}
-        self._reports = reports
+        self._reports, self._held = reports, {}
 
     def connect(self):
         peers = PeersRequest(addresses={each.worker_id: each.destination.address for each in self.decode})
@@ -102,12 +103,14 @@ class Router:
             raise AssertionError(f"no worker has reported for {TRANSFER_TIMEOUT_S:g} s") from None
         for failure in report.failures:
             assert failure.attempt_id not in self.open, f"{worker.worker_id}: {failure.reason}"
+        if worker.role == "decode":
+            self._held |= report.cached_tokens
         for attempt_id in report.admitted:
             if worker.role == "decode" and attempt_id in self.open:
                 prefill, _, answer = self.open[attempt_id]
-                prefill.submit(
-                    attempt_id, self.prompts[attempt_id], len(answer), destination=worker.destination
-                )
+                destination = Destination(held_tokens=self._held.get(attempt_id, 0))
+                destination.MergeFrom(worker.destination)
+                prefill.submit(attempt_id, self.prompts[attempt_id], len(answer), destination=destination)
         for attempt_id, position, token in zip(
             report.attempt_ids, report.positions, report.token_ids, strict=True
         ):
@@ -145,6 +148,9 @@ def connected_workers(settings, roles, *, nccl):
             running.callback(workers[-1].kill)
         for worker in workers:
             running.enter_context(worker.session(reports))
+        for place, worker in enumerate(sorted(workers, key=lambda worker: worker.worker_id)):
+            if worker.role == FLEXIBLE:
+                worker.role = "decode" if place else "prefill"
         router = Router(workers, reports)
         router.connect()
         yield router

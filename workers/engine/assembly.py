@@ -24,7 +24,7 @@ from workers.engine.executor import RankExecutor
 from workers.engine.loop import Engine, Inbox
 from workers.engine.service import WorkerService
 from workers.engine.sizes import build_proposer, build_scheduler, capacity_profile, scheduler_limits
-from workers.engine.tiers import RankTiers
+from workers.engine.tiers import RankTiers, disk_weights
 from workers.kernels.select import resolve_dtype
 from workers.kv_cache.staging import StagingBuffer
 from workers.kv_transfer.endpoint import Endpoint, gpu_id
@@ -67,9 +67,12 @@ class AssembledRank:
             size.cache, size.cache.tier_staging_tokens(options.tier_tokens, PAGE_SIZE), device
         )
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
+        weights = disk_weights(settings)
         self._runner = runner = ModelRunner(options, group)
         self._tiers = (
-            RankTiers(settings, runner, tier_staging, self._order_sockets) if settings.has_tiers else None
+            RankTiers(settings, runner, tier_staging, self._order_sockets, weights)
+            if settings.has_tiers
+            else None
         )
         copier = self._tiers.copier if self._tiers else None
         compiled = runner.kernels.name.startswith("cpu-")
@@ -176,6 +179,7 @@ def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> 
         page_size=PAGE_SIZE,
         kv_tokens=settings.kv_tokens,
         sharers=launch.sharers,
+        host_tier_bytes=settings.host_tier_bytes,
         graphs=False if launch.role == "prefill" else None,
         **asdict(limits),
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cluster.config.settings import Settings
 from cluster.control.counters import Counters
+from cluster.errors import SetupError
 from cluster.model import host_memory
 from cluster.model.checkpoint import weights_identity
 from cluster.model.memory import check_host_tier
@@ -30,10 +31,18 @@ from workers.runner.model_runner import ModelRunner
 
 
 class RankTiers:
-    """`sockets` join rank 0 to the others. It makes the host memory, and sends them its descriptor."""
+    """`sockets` join rank 0 to the others. It makes the host memory, and sends them its descriptor.
+
+    `weights` is what `disk_weights` gave before the model was loaded.
+    """
 
     def __init__(
-        self, settings: Settings, runner: ModelRunner, staging: StagingBuffer, sockets: Sequence[Connection]
+        self,
+        settings: Settings,
+        runner: ModelRunner,
+        staging: StagingBuffer,
+        sockets: Sequence[Connection],
+        weights: list[str],
     ) -> None:
         self._settings, self._tp, spec = settings, runner.shard.size, runner.cache.spec
         page_size, leads = runner.options.page_size, not runner.shard.rank
@@ -49,7 +58,9 @@ class RankTiers:
         self.copier = PageCopier(runner.cache, staging, layout, self._memory, page_size)
         self._files = None
         if settings.kv_disk and leads:
-            self._files = PageFiles(Path(settings.kv_disk), _scope(runner), settings.disk_tier_bytes)
+            if weights != disk_weights(settings):
+                raise SetupError("the model's files changed while they were being loaded; start it again")
+            self._files = PageFiles(Path(settings.kv_disk), _scope(runner, weights), settings.disk_tier_bytes)
 
     def lead(self, order: LaunchOrder, post: Post, pool: PagePool, counters: Counters) -> CacheTiers:
         def launch(operation: Operation, ended: Ended | None) -> None:
@@ -83,10 +94,13 @@ def _share_memory(size: int, followers: Sequence[Connection]) -> int:
     return file
 
 
-def _scope(runner: ModelRunner) -> str:
+def disk_weights(settings: Settings) -> list[str]:
+    folders = filter(None, (settings.model, settings.draft)) if settings.kv_disk else ()
+    return [weights_identity(Path(folder)) for folder in folders]
+
+
+def _scope(runner: ModelRunner, weights: list[str]) -> str:
     """All that decides a page's KV, beside its tokens and `cache_salt`."""
-    options, spec = runner.options, runner.spec
-    models = [(weights_identity(options.folder), spec.digest, spec.quantization_name, spec.model_impl)]
-    if options.draft and spec.draft:
-        models.append((weights_identity(options.draft), spec.draft.digest, spec.draft.quantization_name, ""))
-    return repr((models, str(runner.dtype), runner.cache.spec.describe(), options.page_size))
+    specs = filter(None, (runner.spec, runner.spec.draft))
+    models = [(spec.digest, spec.quantization_name, spec.model_impl) for spec in specs]
+    return repr((weights, models, str(runner.dtype), runner.cache.spec.describe(), runner.options.page_size))

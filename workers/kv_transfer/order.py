@@ -16,8 +16,9 @@ of receiver D. If it is a collective, it heads the queues of all D's ranks (1), 
 goes to a worker after D, and ends by induction. If it is a receive, its send has been launched (3). Ahead of
 that send lie only the sender's collectives, which end in their turn, and sends of the same round to D or to
 workers after D (2). Those to D have ended (3), and the others end by induction. So the receive ends too. D
-therefore keeps stepping and freeing its staging buffer, and launches the receive for every send to it. If a
-peer dies, both ends abort the channel, which removes its operations from their queues. An abort needs no
+therefore keeps stepping and freeing its staging buffer, and launches the receive for every send to it. It
+holds one back while its own round waits to start, but that waits only for launched transfers, which end. If
+a peer dies, both ends abort the channel, which removes its operations from their queues. An abort needs no
 peer, so it does not wait for the orders.
 
 Rank 0's gRPC threads, its channels' threads and its engine share the state of the sender and the receiver.

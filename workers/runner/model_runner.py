@@ -201,7 +201,8 @@ class ModelRunner:
             self.page_count = sizing.fill_gpu(options, used, self._pools, self._group, self._build_pool)
         else:
             self.footprint = used
-            room = memory.host_pool_bytes(used, host_memory.available_host_bytes(), options.sharers)
+            available = host_memory.available_host_bytes() - options.host_tier_bytes
+            room = memory.host_pool_bytes(used, available, options.sharers)
             self.page_count = sizing.agree_on_pages(options, used, room, self._pools, self._group)
             self._build_pool(self.page_count)
 

@@ -24,6 +24,7 @@ class RunnerOptions:
     sharers: int  # rank processes, this one included, that start together on this device's memory
     staging_buffers: int = 1
     tier_tokens: int = 0
+    host_tier_bytes: int = 0  # The worker takes these after a CPU's pool has been sized.
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     model_impl: str = "auto"

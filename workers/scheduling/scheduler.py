@@ -264,7 +264,7 @@ class Scheduler:
         for sequence, tokens in cast(list[tuple[Sequence, int]], self.tiers.end_loads()):
             self._count_hit(sequence, tokens)
             self.version += 1
-            if sequence.awaits_kv:
+            if sequence.awaits_kv and not sequence.loading:
                 reservations.append(sequence)
                 self._run_if_short(sequence)
         return reservations

@@ -96,10 +96,10 @@ def test_every_file_of_gpu_tests_belongs_to_a_part():
     assert files == set(gpu.TESTS.glob("test_*.py"))
 
 
-def test_each_groups_limits_come_to_under_ten_minutes_and_all_to_under_twenty_one():
+def test_each_groups_limits_come_to_under_ten_minutes_and_all_to_under_twenty_three():
     seconds = [sum(part.seconds for part in group) for group in gpu.GROUPS.values()]
     assert suite.MACHINE.seconds + max(seconds) <= 590
-    assert suite.MACHINE.seconds + sum(seconds) <= 1250
+    assert suite.MACHINE.seconds + sum(seconds) <= 1330
 
 
 @pytest.mark.slow

@@ -30,10 +30,6 @@ def prefilling(cluster):
     return sum(worker.member.role == "prefill" for worker in cluster.workers)
 
 
-def good_share(requests):
-    return sum(TARGETS.met_by(request.record) for request in requests) / len(requests)
-
-
 def test_roles_follow_a_swing_both_ways_across_a_restart_and_do_not_flap():
     cluster, requests = swing({"workers": 4}, 0.35, [PROMPT_HEAVY, (12, 300, 600), PROMPT_HEAVY], 40)
     cluster.clock.at(30, Faults(cluster).restart_control_plane, cluster.workers[0])
@@ -63,10 +59,17 @@ def test_sixteen_gpus_give_more_goodput_than_any_fixed_split():
 
     def passes(layout, rung):
         cluster, requests = swing(layout, 1.05**rung, [PROMPT_HEAVY, ANSWER_HEAVY] * 2, 120)
-        cluster.run()
-        print(layout, f"{16 * 1.05**rung:.1f} requests/s: {good_share(requests):.1%} good")
-        return good_share(requests) >= 0.9
+        bad = 0
+        while bad <= len(requests) / 10 and (cluster.in_flight or cluster.clock.now < 480):
+            cluster.run(until=cluster.clock.now + 10)
+            bad = sum(bool(each.record.ended) and not TARGETS.met_by(each.record) for each in requests)
+        print(
+            layout,
+            f"at {16 * 1.05**rung:.1f} a second: {bad} of {len(requests)} bad by {cluster.clock.now} s",
+        )
+        return bad <= len(requests) / 10
 
-    rung = next(rung for rung in range(0, -30, -1) if passes({"workers": 8}, rung))
-    for prefill in range(1, 8):  # Six rungs are a factor of 1.34.
-        assert not passes({"prefill": prefill, "decode": 8 - prefill}, rung - 5)
+    splits = [{"prefill": prefill, "decode": 8 - prefill} for prefill in range(1, 8)]
+    flexible = next(rung for rung in range(-6, -30, -1) if passes({"workers": 8}, rung))
+    fixed = next(rung for rung in range(flexible - 5, -60, -1) if any(passes(each, rung) for each in splits))
+    assert 1.05 ** (flexible - fixed) >= 1.3

@@ -52,7 +52,7 @@ class ScriptedWorker:
         )
 
 
-def scripted_cluster(*names, **settings):
+def scripted_cluster(*names, profile=PROFILE, **settings):
     """Returns a dispatcher and its workers. A name such as "decode-1" gives the role."""
     workers = {}
 
@@ -62,7 +62,7 @@ def scripted_cluster(*names, **settings):
 
     dispatcher = Dispatcher(connect, RequestMetrics(), Settings(**settings), clock=lambda: 1000.0)
     members = [
-        Member(id=name, role=name.partition("-")[0], state="ready", address=name, profile=PROFILE)
+        Member(id=name, role=name.partition("-")[0], state="ready", address=name, profile=profile)
         for name in names
     ]
     dispatcher.update(Membership(members=members))

@@ -6,6 +6,7 @@ import pytest
 
 from cluster.config.settings import Settings
 from cluster.requests import TokenRequest
+from protos.control_pb2 import Profile
 from router.dispatch.attempt import Attempt
 from router.dispatch.fleet import LoadEstimate
 from router.dispatch.placement import MAX_HAND_OFF_FAILURES, PlacementDecision, Placer
@@ -91,6 +92,7 @@ def test_who_computes_a_prompt_once_its_pages_are_reserved(case, under_auto, und
         placer, fleet = placer_for(*names, disaggregate=disaggregate)
         for worker in fleet.workers.values():
             worker.command(LoadEstimate(case.get(f"{worker.role}_backlog", 0)))
+        fleet.workers["decode-1"].room[-1].streams = 1
         request = request_of(40)
         request.failures = case.get("failures", 0)
         attempt = Attempt(request, fleet.workers["decode-1"], 0)
@@ -99,3 +101,25 @@ def test_who_computes_a_prompt_once_its_pages_are_reserved(case, under_auto, und
             fleet.workers["prefill-1"].page_keys.update(dict.fromkeys(request.page_keys))
         decision = placer.place_prompt(attempt)
         assert (decision and (decision.prefill_worker or decision.decode_worker).role) == expected
+
+
+def test_a_nearer_tier_saves_more_and_a_shared_disk_counts_only_once_the_prompt_is_computed():
+    profile = deepcopy(PROFILE)
+    profile.MergeFrom(Profile(host_pages=2000, disk_pages=200_000, disk_id="shared"))
+    dispatcher, (first, _) = scripted_cluster("colocated-1", "colocated-2", profile=profile, colocated=2)
+    own, other = dispatcher.fleet.workers.values()
+    request = dispatcher.open(TokenRequest(list(range(513)), 9))
+    assert request.uncached_tokens(other) == 513
+    first.report_tokens(first.sent.submits[0].attempt_id, 513, [7])
+    assert (request.uncached_tokens(own), request.uncached_tokens(other)) == (1, 65)
+    own.forget(request.page_keys)
+    assert request.uncached_tokens(own) == 17
+
+
+def test_a_decode_worker_with_no_streams_takes_a_prompt_that_would_queue():
+    dispatcher, (prefill, decode) = scripted_cluster("prefill-1", "decode-1")
+    placer, worker = Placer(dispatcher.fleet, Settings()), dispatcher.fleet.workers["decode-1"]
+    prefill.report_capacity(prompt_tokens=PROFILE.max_step_tokens + 10)
+    for streams, is_remote in ((0, False), (1, True)):
+        decode.report_capacity(streams=streams)
+        assert bool(placer.place_prompt(Attempt(request_of(40), worker, 0)).prefill_worker) == is_remote

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.timeouts import LEASE_S
-from protos.worker_pb2 import Destination
+from protos.rank_pb2 import ChunkReceived
+from protos.worker_pb2 import Destination, KvChunk
 from tests.support.fake_model import VOCAB, Clock, FakeWorker, answer
 from tests.support.proposers import RIGHTNESS, Oracle
 from workers.engine.loop import SessionMessage
@@ -298,7 +299,11 @@ def test_a_decode_worker_reads_prompts_in_small_chunks_only_while_streams_wait()
     worker = FakeWorker(local_prefill_tokens=4)
     worker.submit(2, prompt(50, 1), 1, awaits_kv=True, local_prefill_up_to=4)
     worker.step()
-    worker.submit(1, prompt(40), 4, awaits_kv=True, local_prefill_up_to=40)
+    worker.submit(1, prompt(72), 4, awaits_kv=True, local_prefill_up_to=72)
+    worker.step()
+    worker.scheduler.receive(
+        ChunkReceived(chunk=KvChunk(attempt_id=2, token_count=8))
+    )  # It will soon stream.
     worker.step()
     worker.command(cancels=[2])
     worker.step()
@@ -307,8 +312,8 @@ def test_a_decode_worker_reads_prompts_in_small_chunks_only_while_streams_wait()
     worker.step()
     worker.command(local_prefills=[3])
     worker.run()
-    assert step_lengths(worker) == [[4], [32], [4], [1], [1, 4], [1, 4], [32], [10]]
-    assert worker.tokens == {1: answer(prompt(40), 4), 3: answer(prompt(50, 1), 1)}
+    assert step_lengths(worker) == [[32], [4], [32], [4], [1], [1, 4], [1, 4], [32], [10]]
+    assert worker.tokens == {1: answer(prompt(72), 4), 3: answer(prompt(50, 1), 1)}
 
 
 @pytest.mark.parametrize("scarce", [{"max_batch_size": 2}, {"page_count": 26}])

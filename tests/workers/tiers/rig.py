@@ -73,6 +73,7 @@ class TieredWorker(SparseWorker):
                 self.reads,
                 self.writes,
             )
+            self.disk._touching = Jobs(at_once=True)
         self.host = HostPages(layout, lambda *launch: self._operations.append(launch))
         self.scheduler.tiers = CacheTiers(self.scheduler.pool, self.counters, self.host, self.disk, post)
 

@@ -4,6 +4,7 @@ import resource
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -109,6 +110,20 @@ def test_a_disk_with_no_room_leaves_no_file_and_works_again_later(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.EFBIG and not page_files(tmp_path)
     assert store.write(entry(1), page(1)) and holds(store, 1)
+
+
+def test_on_a_disk_that_fills_before_the_limit_new_pages_replace_old_ones(tmp_path, monkeypatch):
+    def resize(file, size, real=os.ftruncate):
+        if len(page_files(tmp_path)) > 20:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(file, size)
+
+    monkeypatch.setattr(os, "ftruncate", resize)
+    store = PageFiles(tmp_path, "", 1 << 30)
+    for number in range(100):
+        with suppress(OSError):
+            store.write(entry(number), page(number))
+    assert sum(holds(store, number) for number in range(50, 100)) >= 15
 
 
 def test_a_folder_that_cannot_be_used_is_named(tmp_path):

@@ -52,6 +52,19 @@ def test_a_stream_resumes_from_what_its_dead_worker_had_written(tmp_path):
     assert heir.counters.prefill_tokens <= 2 * PAGE
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_requests_that_share_a_prefix_load_it_once(kind, tmp_path):
+    prefix = text(60, 0)
+    TieredWorker(MODELS[kind], disk=tmp_path).ask(0, [*prefix, 1], 1)
+    worker = TieredWorker(MODELS[kind], disk=tmp_path, page_count=128)
+    for number in range(4):
+        worker.submit(number, [*prefix, number + 2], 2, awaits_kv=bool(number % 2), local_prefill_up_to=4)
+    worker.run()
+    assert worker.tokens == {number: answer([*prefix, number + 2], 2) for number in range(4)}
+    assert (worker.counters.disk_loaded_tokens, worker.counters.cached_tokens) == (60, 240)
+    worker.assert_clean()
+
+
 def test_a_reservation_is_reported_only_with_all_that_it_loaded(tmp_path):
     prompt = text(100, 0)
     TieredWorker(disk=tmp_path).ask(0, prompt[:60], 1)
@@ -94,6 +107,7 @@ def test_streams_go_on_while_the_disk_hangs_and_the_load_gives_up(tmp_path):
     worker.clock.now += DISK_STALL_S + 1
     worker.run()
     assert worker.tokens[0] == answer(prompt, 3)
+    assert not worker.engine.load().open_transfers, "it could never drain"
     worker.reads.stuck = worker.writes.stuck = False
     worker.assert_clean()
 

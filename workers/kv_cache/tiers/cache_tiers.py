@@ -7,6 +7,7 @@ from workers.kv_cache.page_pool import PageHolder, PagePool
 from workers.kv_cache.tiers.disk import DiskPages
 from workers.kv_cache.tiers.host import HostPages
 from workers.kv_cache.tiers.interface import Post, Tiers
+from workers.kv_cache.tiers.layout import Entry
 from workers.kv_cache.tiers.loader import DEVICE, DISK, HOST, Loader
 from workers.kv_cache.tiers.rate import Rate
 from workers.kv_cache.tiers.saver import Saver
@@ -26,9 +27,12 @@ class CacheTiers(Tiers):
         self._savers = {number: Saver(pool, number, host, disk) for number in numbers}
         self._loader = Loader(pool, host, disk, self._savers)
         self._computing = Rate()
+        self._following: dict[PageHolder, Entry] = {}  # These wait for a page that another's load brings.
 
     @property
     def unsaved(self) -> int:
+        if self._disk and self._disk.has_stopped_writing():  # The worker must still be able to drain.
+            return 0
         return sum(saver.unsaved for saver in self._savers.values())
 
     def look_up(self, tokens: Sequence[int], salt: bytes) -> None:
@@ -37,11 +41,23 @@ class CacheTiers(Tiers):
 
     def begin_load(self, sequence: PageHolder) -> None:
         self._loader.forget(sequence)
-        if (found := self._loader.find(sequence)) and self._is_quicker(found):
+        self._following.pop(sequence, None)
+        found = self._loader.find(sequence)
+        entries = ((pool, sequence.keys[index]) for (pool, index), tier in found.items() if tier != DEVICE)
+        if (first := next(entries, None)) and self._loader.brings(first):
+            self._following[sequence], sequence.loading = first, True
+        elif found and self._is_quicker(found):
             self._loader.begin(sequence, found)
 
     def end_loads(self) -> list[tuple[PageHolder, int]]:
         ended, loaded = self._loader.end_loads(), self._loader.loaded_tokens
+        for sequence, entry in list(self._following.items()):
+            if not sequence.loading:
+                del self._following[sequence]
+            elif not self._loader.brings(entry):
+                sequence.loading = False
+                ended.append((sequence, self._pool.reuse(sequence)))
+                self.begin_load(sequence)
         # Without a host tier, a page in host memory is only passing through on its way to disk.
         host, disk = loaded.pop(HOST, 0), loaded.pop(DISK, 0)
         has_host_tier = any(pool.kept for pool in self._host.pools)
@@ -53,7 +69,7 @@ class CacheTiers(Tiers):
         """Evicted pages cannot wait, so they get the staging buffer first. Writes to disk come last."""
         for saver in self._savers.values():
             saver.save_evicted(lambda: {*overwritten(), *self._loader.restored_pages()})
-        if self._loader.launch():
+        if self._loader.launch() or not all(map(self._loader.brings, self._following.values())):
             self._post(lambda: None)
         for saver in self._savers.values():
             saver.write_through()

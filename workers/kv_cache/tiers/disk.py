@@ -1,17 +1,19 @@
 """Runs the disk tier's I/O on threads, and remembers what the disk has.
 
-Lookups, reads and writes have threads of their own, so that none waits behind another kind. The layout's
-`in_transit` bounds the reads and the writes, and a lookup is skipped while an earlier one is overdue.
+Each kind of job has threads of its own, so that none waits behind another kind. The layout's `in_transit`
+bounds the reads and the writes, and a lookup is skipped while an earlier one is overdue.
 """
 
 import logging
 import math
+import threading
 import time
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from cluster.prefixes import extend_keys
 from cluster.timeouts import DISK_LOOKUP_S, DISK_RETRY_S, DISK_STALL_S
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 READ_THREADS, WRITE_THREADS = 4, 2
 PAGES_IN_A_READ = 8
 MAX_KNOWN_PAGES = 1 << 18
+MAX_WAITING_TOUCHES = 64  # requests
 
 
 class DiskPages:
@@ -47,10 +50,13 @@ class DiskPages:
         )
         self._known: OrderedDict[Entry, None] = OrderedDict()
         self._looking = ThreadPoolExecutor(1, "kv-disk-lookup")
+        self._touching = ThreadPoolExecutor(1, "kv-disk-touch")
+        self._touches = threading.BoundedSemaphore(MAX_WAITING_TOUCHES)
         self._reading = ThreadPoolExecutor(READ_THREADS, "kv-disk-read")
         self._writing = ThreadPoolExecutor(WRITE_THREADS, "kv-disk-write")
         self._overdue: Future[None] | None = None
-        self._reads = 0
+        self._reads = self._writes = 0
+        self._written_at = -math.inf
         self._speed, self._progress_at, self._warned_at = Rate(), -math.inf, -math.inf
 
     def has(self, entry: Entry) -> bool:
@@ -58,6 +64,9 @@ class DiskPages:
 
     def is_stalled(self) -> bool:
         return bool(self._reads) and self._clock() - self._progress_at > DISK_STALL_S
+
+    def has_stopped_writing(self) -> bool:
+        return bool(self._writes) and self._clock() - self._written_at > DISK_STALL_S
 
     def seconds_to_read(self, size: int) -> float:
         """An old measurement is dropped, or a disk that was slow once would never be tried again."""
@@ -83,22 +92,34 @@ class DiskPages:
             self._reading.submit(self._read, part, partial(self._was_read, part, start, ended))
 
     def write(self, pages: Sequence[tuple[Entry, int]], ended: Callable[[], None]) -> None:
-        self._writing.submit(self._write, pages, ended)
+        if not self._writes:
+            self._written_at = self._clock()
+        self._writes += 1
+        self._writing.submit(self._write, pages, partial(self._was_written, ended))
 
     # These run on the threads.
 
     def _look_up(self, keys: list[bytes]) -> None:
+        """A request waits for this, so it looks at few files. It may miss a gap, which a read then finds."""
+        has, border = self._files.touch, len(keys)
+        if self._pools[0].page_bytes:
+            border = bisect_left(keys, True, key=lambda key: not has((0, key))) if has((0, keys[0])) else 0
+        facts = [((0, key), index < border) for index, key in enumerate(keys)]
+        for pool in range(1, len(self._pools)):  # Only the last window or state is likely to be wanted.
+            entries = dropwhile(
+                lambda entry: not has(entry), [(pool, key) for key in reversed(keys[:border])]
+            )
+            facts += [(entry, True) for entry in takewhile(has, entries)]
+        self._post(partial(self._learn, facts))
+        if border and self._touches.acquire(blocking=False):
+            self._touching.submit(self._touch, keys[:border])
+
+    def _touch(self, keys: list[bytes]) -> None:
+        """Marks a prefix as used. Its last page, useless without the rest, will be evicted first."""
         pools = [number for number, pool in enumerate(self._pools) if pool.page_bytes]
-        # A page is no use without the full pool's pages before it, so most requests cost one miss.
-        reached = list(takewhile(lambda key: self._files.touch((0, key)), keys)) if 0 in pools else keys
-        found = {
-            (number, key)
-            for number in pools
-            for key in reached
-            if not number or self._files.touch((number, key))
-        }
-        entries = [(number, key) for number in pools for key in keys]
-        self._post(partial(self._learn, [(entry, entry in found) for entry in entries]))
+        entries = [(pool, key) for key in reversed(keys) for pool in pools]
+        self._post(partial(self._learn, [(entry, self._files.touch(entry)) for entry in entries]))
+        self._touches.release()
 
     def _read(self, pages: Sequence[tuple[Entry, int]], ended: Callable[[list[bool], float], None]) -> None:
         whole = [self._files.read(entry, self._slot(entry, slot)) for entry, slot in pages]
@@ -137,6 +158,10 @@ class DiskPages:
         self._learn([(entry, succeeded) for (entry, _), succeeded in zip(pages, whole, strict=True)])
         for place, succeeded in enumerate(whole, start):
             ended(place, succeeded)
+
+    def _was_written(self, ended: Callable[[], None]) -> None:
+        self._writes, self._written_at = self._writes - 1, self._clock()
+        ended()
 
     def _learn(self, facts: Sequence[tuple[Entry, bool]]) -> None:
         for entry, is_there in facts:

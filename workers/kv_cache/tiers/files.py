@@ -6,6 +6,7 @@ oldest go first. Writers keep the total size in a ledger, under its lock. Only t
 whenever the ledger is unreadable, or a worker has run out of files to evict, they are counted again.
 """
 
+import errno
 import fcntl
 import hashlib
 import heapq
@@ -31,6 +32,7 @@ BLOCK_BYTES = 4096  # A file takes whole blocks.
 PAGE_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8}\.part)?")
 ABANDONED_S = 600  # Nobody is still writing a partial file of this age.
 EVICTION_CANDIDATES = 65_536
+FULL_DISK_SHARE = 16  # A full disk evicts one part in this many, so that counting the files stays rare.
 # A link or a pipe in place of a file must not lead elsewhere, or block.
 SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
 
@@ -103,10 +105,19 @@ class PageFiles:
             with open(self._create(partial, size), "wb") as file:  # noqa: PTH123
                 file.writelines([_header(path, page), page])
             partial.rename(path)
-        except OSError:
+        except OSError as error:
             partial.unlink(missing_ok=True)
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._yield_to_full_disk(_on_disk(size))
             raise
         return True
+
+    def _yield_to_full_disk(self, size: int) -> None:
+        """The disk has less room than the limit, so old pages must make way all the same."""
+        with self._ledger() as ledger:
+            total = self._count()
+            total = self._evict_to(max(0, total - max(size, total // FULL_DISK_SHARE)), total)
+            os.pwrite(ledger, LEDGER.pack(total, ~total), 0)
 
     def _path(self, entry: Entry) -> Path:
         name = hashlib.sha256(self._scope + entry[0].to_bytes(2, "little") + entry[1]).hexdigest()
@@ -118,7 +129,8 @@ class PageFiles:
             self._remake_folder()
         path.parent.mkdir(0o700, exist_ok=True)
         with self._ledger() as ledger:
-            total = self._make_room(_read_total(ledger) if self._counted else None, _on_disk(size))
+            known = _read_total(ledger) if self._counted else None
+            total = self._evict_to(self._most_bytes - _on_disk(size), known) + _on_disk(size)
             os.pwrite(ledger, LEDGER.pack(total, ~total), 0)
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
@@ -144,10 +156,10 @@ class PageFiles:
             finally:
                 os.close(ledger)
 
-    def _make_room(self, total: int | None, size: int) -> int:
-        """Evicts files until `size` more bytes fit, and returns the total with those."""
+    def _evict_to(self, most: int, total: int | None) -> int:
+        """Returns the new total. With None, the files are counted first."""
         recounted = False
-        while total is None or total + size > self._most_bytes:
+        while total is None or total > most:
             if total is None or not self._oldest:
                 before, total = total, self._count()
                 if recounted and total == before:
@@ -159,7 +171,7 @@ class PageFiles:
                 if (found := os.lstat(path)).st_mtime_ns == used_at:  # Otherwise it has been used since.
                     os.unlink(path)  # noqa: PTH108
                     total -= _on_disk(found.st_size)
-        return total + size
+        return total
 
     def _count(self) -> int:
         total, files = 0, []

@@ -23,7 +23,7 @@ class Tiers:
         """Sets `loading` on a sequence that has just got its pages, if the tiers will fill some of them."""
 
     def end_loads(self) -> list[tuple[PageHolder, int]]:
-        """Returns the sequences that have stopped `loading`, each with the tokens that it gained."""
+        """Returns each ended load's sequence, which may be `loading` more, and the tokens that it gained."""
         return []
 
     def launch(self, overwritten: Callable[[], Iterable[int]]) -> None:

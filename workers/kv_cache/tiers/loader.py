@@ -35,6 +35,7 @@ class _Load:
     sequence: PageHolder
     border: int  # It ends here, or at an earlier page that cannot be had.
     pages: list[_Page] = field(default_factory=list)
+    entries: set[Entry] = field(default_factory=set)  # of those pages
     missing: set[_Page] = field(default_factory=set)  # These are not on the device yet.
     wanted: deque[_Page] = field(default_factory=deque)  # These have no slot yet.
     held: list[tuple[int, int]] = field(default_factory=list)  # device pages that are not the sequence's own
@@ -76,6 +77,9 @@ class Loader:
         for (number, index), tier in sorted(found.items(), key=lambda item: item[1] != DEVICE):
             self._add_page(load, (number, sequence.keys[index]), index, tier)
         self._loads[sequence], sequence.loading = load, True
+
+    def brings(self, entry: Entry) -> bool:
+        return any(entry in load.entries for load in self._loads.values())
 
     def forget(self, sequence: PageHolder) -> None:
         if load := self._loads.pop(sequence, None):
@@ -131,6 +135,7 @@ class Loader:
             return
         page = _Page(load, entry, index, allocator.take() if number else load.sequence.pages[index], tier)
         load.pages.append(page)
+        load.entries.add(entry)
         if number:
             load.held.append((number, page.page))
         if tier != DEVICE:  # Otherwise the pool's pages hold nothing, and this one only needs its key.
