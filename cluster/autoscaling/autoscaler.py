@@ -95,8 +95,7 @@ class Autoscaler:
             return 0
         self._has_served |= any(worker.load.counters.get("steps") for worker in observed.workers)
         needs = Needs(
-            policy.demand("prefill", policy.with_overflow(observed)),
-            policy.demand("decode", observed),
+            *policy.role_demands(observed),
             streams=sum(worker.load.generating for worker in observed.workers),
             has_served=self._has_served,
         )
@@ -109,9 +108,7 @@ class Autoscaler:
             return 0
         if (after := sum(member.role == "prefill" for member in own)) != before:
             switched = ", ".join(f"{each.id} to {each.role}" for each in own if each.id in roles)
-            demands = (
-                f"prefill needs {needs.prefill.workers:.1f} workers and decode {needs.decode.workers:.1f}"
-            )
+            demands = f"prefill needs {needs.prefill:.1f} workers and decode {needs.decode:.1f}"
             self._record_decision("prefill", before, f"switched {switched}, as {demands}", after)
         return len(roles)
 

@@ -64,11 +64,26 @@ def demand(role: str, observed: Observation) -> Demand:
     return max(measures, key=lambda measure: measure.workers, default=IDLE)
 
 
-def with_overflow(observed: Observation) -> Observation:
-    """While every prefill worker has a queue, what decode workers prefill is their overflow."""
-    if not all(worker.load.queued_prompt_tokens for worker in _pool(observed, "prefill")):
-        return observed
-    return replace(observed, prompt_throughput={"prefill": sum(observed.prompt_throughput.values())})
+def role_demands(observed: Observation) -> tuple[float, float]:
+    """What prefill and decode need of flexible workers. A switch is quick, so these react sooner than `demand`.
+
+    Decode's measure is also stricter. Its queue is often only the other end of prefill's, and would keep from
+    prefill the very workers that could shorten it.
+    """
+    prefill_pool, decode_pool = _pool(observed, "prefill"), _pool(observed, "decode")
+    busy = sum(bool(worker.load.queued_prompt_tokens) for worker in prefill_pool)
+    if busy == len(prefill_pool):  # What decode workers prefill is then overflow.
+        observed = replace(observed, prompt_throughput={"prefill": sum(observed.prompt_throughput.values())})
+    # The prompts that are being computed hold pages on decode workers, unlike those that only wait.
+    under_way = min(1, busy / max(1, sum(worker.load.reserved for worker in decode_pool)))
+    requests, kv = 0, 0.0
+    for _, profile, load in decode_pool:
+        pages = _generating_pages(load) + under_way * load.kv_pages_reserved
+        requests += load.generating
+        if load.generating >= min(load.running, profile.max_batch_size):
+            requests, pages = requests + load.waiting, pages + load.reserving_tokens / PAGE_SIZE
+        kv += pages / profile.kv_pages_total
+    return max(busy, demand("prefill", observed).workers), max(requests / observed.batch_slots, kv)
 
 
 def _with_any_pool_assigned(observed: Observation) -> Observation:

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cluster.autoscaling.policy import SCALE_UP_UTILISATION, Demand
+from cluster.autoscaling.policy import SCALE_UP_UTILISATION
 from protos.control_pb2 import Member
 
 # The prefill pool asks for a worker above the first utilisation. It gives one up, however little the decode
@@ -23,8 +23,8 @@ HOLD_S = 10.0
 
 
 class Needs(NamedTuple):
-    prefill: Demand
-    decode: Demand
+    prefill: float  # in workers
+    decode: float
     streams: int
     has_served: bool  # whether any worker has run a step
 
@@ -33,7 +33,7 @@ def wanted_prefill(prefill: int, workers: int, needs: Needs) -> int:
     """How many of `workers` should prefill, if `prefill` do now. Each role keeps one."""
 
     def load(prefilling: int) -> tuple[float, float]:
-        return needs.prefill.workers / prefilling, needs.decode.workers / (workers - prefilling)
+        return needs.prefill / prefilling, needs.decode / (workers - prefilling)
 
     def may_give(after: float, taker_before: float) -> bool:
         return after < min(MARGIN * taker_before, SCALE_UP_UTILISATION)

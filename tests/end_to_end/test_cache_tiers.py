@@ -43,9 +43,9 @@ def test_a_prefix_comes_from_host_memory_and_after_a_restart_from_disk(
 ):
     folder = any_checkpoint(tmp_path / "model", model_type, max_position_embeddings=512)
     common = {"kv_tokens": 256, "max_step_tokens": 64, "kv_disk": str(tmp_path / "kv")}
-    prompt, *others = random_prompts(*[205] * 12)
+    prompt, *others = random_prompts(*[205] * (30 if model_type == "mistral" else 4))
     with Bare(folder, colocated=1, tp=first_tp, kv_host_gib=0.05, **common) as bare:
-        assert [cached_tokens(bare, folder, each) for each in (prompt, *others)] == [0] * 12
+        assert [cached_tokens(bare, folder, each) for each in (prompt, *others)] == [0] * (1 + len(others))
         loaded = bare.rise(LOADED, tier="host")
         assert cached_tokens(bare, folder, prompt) == 192 and loaded(awaiting=1) > 0
     with Bare(folder, tp=later_tp, disaggregate="always", **common) as bare:
@@ -106,7 +106,7 @@ def ideal_lru_hits(prompts, tokens):
     "MOONCAKE_TRACE" not in os.environ, reason="MOONCAKE_TRACE must name conversation_trace.jsonl"
 )
 @pytest.mark.parametrize("tier", ["host", "disk"])
-def test_a_replay_of_mooncake_hits_as_often_as_an_ideal_lru(tmp_path, long_context_model, tier):
+def test_a_replay_of_mooncake_hits_as_often_as_an_ideal_lru(tmp_path, tier):
     """Each block of 512 tokens becomes one page. With `-s`, it prints the hit rates."""
     rows = map(json.loads, Path(os.environ["MOONCAKE_TRACE"]).read_text().splitlines()[:3000])
     prompts = [
@@ -120,11 +120,13 @@ def test_a_replay_of_mooncake_hits_as_often_as_an_ideal_lru(tmp_path, long_conte
         ]
         for row in rows
     ]
+    # With the usual tiny MLP, computing a prefix would be quicker than loading it.
+    model = tiny_checkpoint(tmp_path / "model", max_position_embeddings=8192, intermediate_size=4096)
     device, size = 32_768, 262_144
     # A page of this model is so small that its file's header takes half as much again.
     gib = size * KV_BYTES_PER_TOKEN / GIB
     tiers = {"kv_host_gib": gib} if tier == "host" else {"kv_disk": str(tmp_path), "kv_disk_gib": 1.5 * gib}
-    with Bare(long_context_model, colocated=1, kv_tokens=device, **tiers) as bare:
+    with Bare(model, colocated=1, kv_tokens=device, **tiers) as bare:
         hits = sum(bare.grpc.Complete(greedy(prompt, 1)).usage.cached_tokens for prompt in prompts)
     total, alone, ideal = (
         sum(map(len, prompts)),

@@ -3,7 +3,6 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.autoscaling.policy import Demand
 from cluster.autoscaling.roles import HOLD_S, Needs, RoleAssigner, wanted_prefill
 from cluster.members import new_member, sends_to
 
@@ -11,7 +10,7 @@ DELAY_S = 2
 
 
 def needs(prefill, decode, streams=100, has_served=True):
-    return Needs(Demand(prefill, ""), Demand(decode, ""), streams, has_served)
+    return Needs(prefill, decode, streams, has_served)
 
 
 class Pool:

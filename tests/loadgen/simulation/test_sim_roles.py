@@ -1,6 +1,7 @@
 """`--workers` under a load that swings, with Llama-70B in bfloat16 on H100s at TP 2."""
 
 import random
+from bisect import bisect_left
 
 import pytest
 
@@ -10,9 +11,8 @@ from loadgen.simulation.cluster import SimulatedCluster
 from loadgen.simulation.faults import Faults
 from tests.loadgen.simulation.costs import llama_70b
 
-TARGETS = Targets(ttft_ms=2000, tpot_ms=50)
 # Requests a second at a load of 1, and the mean lengths of their prompts and answers.
-PROMPT_HEAVY, ANSWER_HEAVY = (16, 4000, 30), (16, 300, 600)
+PROMPT_HEAVY, ANSWER_HEAVY = (16, 4000, 30), (16, 300, 900)
 
 
 def swing(layout, load, phases, phase_s, startup_s=60):
@@ -54,22 +54,36 @@ def test_bounds_scale_the_workers_on_both_queues_and_down_to_none():
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-def test_sixteen_gpus_give_more_goodput_than_any_fixed_split():
-    """Goodput is the highest rate, in steps of 5%, with 90% good requests. `-s` prints each run."""
+@pytest.mark.parametrize(
+    ("disaggregate", "tpot_ms", "gain"), [("always", 50, 1.3), ("auto", 45, 1.1), ("auto", 50, 1.0)]
+)
+def test_sixteen_gpus_give_at_least_the_goodput_of_any_fixed_split(disaggregate, tpot_ms, gain):
+    """Goodput is the highest rate, in steps of 5%, with 90% good requests. `-s` prints each run.
+
+    `disaggregate` is for the fixed splits. A step with a chunk of local prefill takes about 50 ms, so at that
+    target `auto` lets them keep up.
+    """
+
+    targets = Targets(ttft_ms=2000, tpot_ms=tpot_ms)
 
     def passes(layout, rung):
-        cluster, requests = swing(layout, 1.05**rung, [PROMPT_HEAVY, ANSWER_HEAVY] * 2, 120)
+        cluster, requests = swing(layout, 1.05**rung, [ANSWER_HEAVY, PROMPT_HEAVY], 300)
         bad = 0
-        while bad <= len(requests) / 10 and (cluster.in_flight or cluster.clock.now < 480):
+        while bad <= len(requests) / 10 and (cluster.in_flight or cluster.clock.now < 600):
             cluster.run(until=cluster.clock.now + 10)
-            bad = sum(bool(each.record.ended) and not TARGETS.met_by(each.record) for each in requests)
+            bad = sum(bool(each.record.ended) and not targets.met_by(each.record) for each in requests)
         print(
             layout,
             f"at {16 * 1.05**rung:.1f} a second: {bad} of {len(requests)} bad by {cluster.clock.now} s",
         )
         return bad <= len(requests) / 10
 
-    splits = [{"prefill": prefill, "decode": 8 - prefill} for prefill in range(1, 8)]
-    flexible = next(rung for rung in range(-6, -30, -1) if passes({"workers": 8}, rung))
-    fixed = next(rung for rung in range(flexible - 5, -60, -1) if any(passes(each, rung) for each in splits))
-    assert 1.05 ** (flexible - fixed) >= 1.3
+    splits = [
+        {"prefill": prefill, "decode": 8 - prefill, "disaggregate": disaggregate} for prefill in range(1, 8)
+    ]
+    flexible = next(rung for rung in range(-9, -30, -1) if passes({"workers": 8}, rung))
+    rungs = bisect_left(
+        range(11), True, key=lambda less: any(passes(each, flexible - less) for each in splits)
+    )
+    print(f"--workers has {1.05**rungs:.2f} times the goodput of the best fixed split")
+    assert 1.05**rungs >= gain

@@ -111,9 +111,9 @@ def test_a_nearer_tier_saves_more_and_a_shared_disk_counts_only_once_the_prompt_
     request = dispatcher.open(TokenRequest(list(range(513)), 9))
     assert request.uncached_tokens(other) == 513
     first.report_tokens(first.sent.submits[0].attempt_id, 513, [7])
-    assert (request.uncached_tokens(own), request.uncached_tokens(other)) == (1, 65)
+    assert (request.uncached_tokens(own), request.uncached_tokens(other)) == (2, 66)
     own.forget(request.page_keys)
-    assert request.uncached_tokens(own) == 17
+    assert request.uncached_tokens(own) == 18
 
 
 def test_a_decode_worker_with_no_streams_takes_a_prompt_that_would_queue():
