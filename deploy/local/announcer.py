@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 
 from cluster.autoscaling.autoscaler import describe
-from cluster.config.settings import Settings
+from cluster.config.settings import FLEXIBLE, Settings
 from cluster.control import rollouts
 from cluster.members import pool_of
 from cluster.rpc import address
@@ -89,7 +89,9 @@ class Announcer:
         unplaced = {pool.role: pool.unplaced_reason for pool in view.pools if pool.unplaced_workers}
         for role, reason in unplaced.items():
             if reason and reason != self._unplaced.get(role):
-                self.warn(f"A worker of the {role} pool cannot be placed yet: {reason}")
+                self.warn(
+                    f"A {'flexible' if role == FLEXIBLE else role} worker cannot be placed yet: {reason}"
+                )
         self._unplaced = unplaced
 
     def _describe(self, member: Member) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 
 from cluster import rpc
 from cluster.errors import InvalidRequest
-from cluster.timeouts import REDIAL_S
+from cluster.timeouts import REDIAL_S, TRANSFER_TIMEOUT_S
 from protos.rank_pb2 import ChunkSent, Copy, Operation, Send, TransferEvent
 from protos.worker_pb2 import FALLBACK_NCCL_FAILED, FALLBACK_NO_ROOM, Offer, PeerMessage
 from protos.worker_pb2_grpc import KvTransferStub
@@ -103,7 +103,21 @@ class KvSender(Peers):
 
     def _talk(self, connection: Connection, address: str) -> None:
         with rpc.channel(address) as channel:
-            self._listen(connection, KvTransferStub(channel).Connect(iter(connection.outbox.get, None)))
+            stream = KvTransferStub(channel).Connect(iter(connection.outbox.get, None))
+            # A server that is stopping may take the call, answer pings, and never answer the offer.
+            patience = threading.Timer(
+                TRANSFER_TIMEOUT_S, self._end_if_unanswered, (connection, stream.cancel)
+            )
+            patience.daemon = True
+            patience.start()
+            self._listen(connection, stream)
+            patience.cancel()
+
+    def _end_if_unanswered(self, connection: Connection, cancel: Callable[[], object]) -> None:
+        with self._order.lock:
+            if connection in self._offers:
+                connection.close(f"it did not answer in {TRANSFER_TIMEOUT_S:g} s")
+                cancel()
 
     def _handle(self, connection: Connection, message: PeerMessage) -> None:
         offer, terms = self._offers.pop(connection, None), message.terms

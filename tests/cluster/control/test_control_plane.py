@@ -64,7 +64,7 @@ async def test_watchers_follow_joins_drains_departures_and_a_restart(control, pl
     assert await views.get() == {"decode-1": "ready", "decode-2": "ready"}
     await control.drain("decode-1")
     assert await views.get() == {"decode-1": "draining", "decode-2": "ready"}
-    assert await control.heartbeat("decode-1", Load(running=3)) == "draining"
+    assert (await control.heartbeat("decode-1", Load(running=3))).state == "draining"
     assert (await control.status()).loads["decode-1"].running == 3
     await control.deregister("decode-1", "")
     assert await views.get() == {"decode-2": "ready"}

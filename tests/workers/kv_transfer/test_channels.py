@@ -110,6 +110,13 @@ def test_a_dead_peer_fails_its_sends_and_other_channels_go_on(rig, used_before):
     assert rig.serve(prefill, healthy) == ""
 
 
+def test_an_offer_that_is_never_answered_fails_its_request_and_frees_the_window(rig, monkeypatch):
+    monkeypatch.setattr("workers.kv_transfer.sender.TRANSFER_TIMEOUT_S", 0.3)
+    prefill, mute = rig.add("prefill"), rig.add("decode")
+    mute.peers._answer = lambda *_: None
+    assert "did not answer" in rig.serve(prefill, mute)
+
+
 def test_a_receiver_that_stalls_holds_up_no_other_and_holds_the_window_only_as_long_as_its_stream(
     rig, patient_torch
 ):
