@@ -65,7 +65,7 @@ def demand(role: str, observed: Observation) -> Demand:
 
 
 def role_demands(observed: Observation) -> tuple[float, float]:
-    """What prefill and decode need of flexible workers. A switch is quick, so these react sooner than `demand`.
+    """What prefill and decode need of flexible workers. These react sooner than `demand`.
 
     Decode's measure is also stricter. Its queue is often only the other end of prefill's, and would keep from
     prefill the very workers that could shorten it.
