@@ -109,7 +109,8 @@ def _outcome(setup: Setup, pairs: list[Pair]) -> Outcome:
     ]
     title = f"{setup.prefix_tokens:,} shared tokens, then {setup.suffix_tokens:,} new ones"
     section = Section(title, table=Table(["", "Cold", "Warm", "Ratio (range)"], rows))
-    subtitle = f"{setup.model}, {' '.join(setup.serve_flags)}. Medians of {len(pairs)} pairs."
+    subtitle = f"{' '.join([setup.model, *setup.serve_flags])}. Medians of {len(pairs)} pairs."
+    subtitle += " The cluster restarted within each pair, and kept only its disk tier." * setup.restart
     return Outcome(
         {
             "setup": asdict(setup),
