@@ -3,19 +3,18 @@
 import json
 import os
 import random
-from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 
 from cluster.config.settings import GIB, PAGE_SIZE
-from cluster.prefixes import extend_keys
 from tests.end_to_end.test_prefix_cache import KV_BYTES_PER_TOKEN
 from tests.support.any_model import any_checkpoint
 from tests.support.bare import Bare
 from tests.support.checkpoints import is_reference_answer, tiny_checkpoint
 from tests.support.live import greedy, tokens_of
 from tests.support.runner_driver import random_prompts
+from tests.workers.tiers.rig import ideal_hits
 
 long = pytest.mark.long
 LOADED = "baton_tier_loaded_tokens_total"
@@ -89,18 +88,6 @@ def test_a_stream_whose_worker_died_resumes_from_disk(tmp_path, long_context_mod
         bare.assert_clean()
 
 
-def ideal_lru_hits(prompts, tokens):
-    cache, hits = OrderedDict(), 0
-    for prompt in prompts:
-        extend_keys(keys := [], prompt, b"", PAGE_SIZE)
-        hits += next((n for n, key in enumerate(keys) if key not in cache), len(keys))
-        for key in reversed(keys):
-            cache[key] = cache.pop(key, None)
-        while len(cache) > tokens // PAGE_SIZE:
-            cache.popitem(last=False)
-    return hits * PAGE_SIZE
-
-
 @long
 @pytest.mark.skipif(
     "MOONCAKE_TRACE" not in os.environ, reason="MOONCAKE_TRACE must name conversation_trace.jsonl"
@@ -130,7 +117,7 @@ def test_a_replay_of_mooncake_hits_as_often_as_an_ideal_lru(tmp_path, tier):
         hits = sum(bare.grpc.Complete(greedy(prompt, 1)).usage.cached_tokens for prompt in prompts)
     total, alone, ideal = (
         sum(map(len, prompts)),
-        *(ideal_lru_hits(prompts, n) for n in (device, device + size)),
+        *(ideal_hits(prompts, n // PAGE_SIZE, PAGE_SIZE) for n in (device, device + size)),
     )
     print(f"{tier}: {hits / total:.1%}; ideal {ideal / total:.1%}; ideal with no tier {alone / total:.1%}")
     assert hits >= 0.9 * ideal > 2 * alone

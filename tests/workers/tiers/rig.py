@@ -1,12 +1,14 @@
 """The real tiers and real files under the fake model, with copies and I/O that end whenever a test says."""
 
 import random
+from collections import OrderedDict
 from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
+from cluster.prefixes import extend_keys
 from tests.support.fake_model import answer
 from tests.workers.scheduling.test_sparse_pools import PAGE, SparseWorker
 from workers.kv_cache.tiers.cache_tiers import CacheTiers
@@ -128,3 +130,16 @@ class TieredWorker(SparseWorker):
         super().assert_clean()
         assert self.host._space.free == self.layout.staging_tokens
         assert not any(any(slots.holders) for slots in self.host.slots)
+
+
+def ideal_hits(prompts, pages, page_size=PAGE):
+    """The tokens that an ideal LRU cache of that many pages would find."""
+    cache, hits = OrderedDict(), 0
+    for prompt in prompts:
+        extend_keys(keys := [], prompt, b"", page_size)
+        hits += next((n for n, key in enumerate(keys) if key not in cache), len(keys))
+        for key in reversed(keys):
+            cache[key] = cache.pop(key, None)
+        while len(cache) > pages:
+            cache.popitem(last=False)
+    return hits * page_size

@@ -1,17 +1,15 @@
 """The cache tiers under the real engine and scheduler. The fake model notices any wrong page."""
 
 import random
-from collections import OrderedDict
 
 import pytest
 
-from cluster.prefixes import extend_keys
 from cluster.timeouts import DISK_RETRY_S, DISK_STALL_S
 from protos.worker_pb2 import Destination
 from tests.support.fake_model import answer
 from tests.support.proposers import Oracle
 from tests.workers.scheduling.test_sparse_pools import KINDS, PAGE, text
-from tests.workers.tiers.rig import TieredWorker
+from tests.workers.tiers.rig import TieredWorker, ideal_hits
 
 MODELS = {"full": [], **KINDS}
 
@@ -128,18 +126,6 @@ def test_a_disk_that_is_slower_than_computing_is_left_alone_for_a_while(tmp_path
     assert worker.ask(1, prompts[1], 1) == 0
     worker.clock.now += DISK_RETRY_S + 1
     assert worker.ask(2, prompts[2], 1) == 40
-
-
-def ideal_hits(prompts, pages):
-    cache, hits = OrderedDict(), 0
-    for prompt in prompts:
-        extend_keys(keys := [], prompt, b"", PAGE)
-        hits += next((n for n, key in enumerate(keys) if key not in cache), len(keys))
-        for key in reversed(keys):
-            cache[key] = cache.pop(key, None)
-        while len(cache) > pages:
-            cache.popitem(last=False)
-    return hits * PAGE
 
 
 def test_the_device_and_the_host_tier_add_up_to_one_lru():
