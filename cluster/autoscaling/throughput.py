@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from cluster.autoscaling.policy import WorkerLoad
+from cluster.rate import Rate
 
 THROUGHPUT_WINDOW_S = 10.0
 # The weight that earlier full steps keep beside each new measurement.
@@ -18,7 +19,7 @@ class ThroughputEstimator:
         self.throughput: dict[str, float] = {}  # Recent prompt tokens a second, by role.
         self.active_roles: frozenset[str] = frozenset()  # These ran a step since the last update.
         self.prefilling_roles: frozenset[str] = frozenset()  # These also computed prompt tokens.
-        self._tokens, self._seconds = float(step_tokens), step_s
+        self._full_steps = Rate(step_tokens, step_s, SPEED_DECAY)
         self._at = now
         self._last: dict[str, Counter[str]] = {}
         self._unmeasured: dict[str, Counter[str]] = {}
@@ -26,7 +27,7 @@ class ThroughputEstimator:
     @property
     def speed(self) -> float:
         """The prompt tokens a second that one worker computes in full steps."""
-        return self._tokens / self._seconds
+        return self._full_steps.amount / self._full_steps.seconds
 
     def update(self, workers: Mapping[str, WorkerLoad], now: float) -> None:
         """A worker's first counters are only a baseline, since it may be far older than this process."""
@@ -53,6 +54,5 @@ class ThroughputEstimator:
         if not (delta["steps"] and delta["busy_seconds"]):
             return  # A step is counted as it begins and timed as it ends, so wait until both have happened.
         if 2 * delta["prefill_tokens"] >= delta["steps"] * worker.profile.max_step_tokens:
-            self._tokens = SPEED_DECAY * self._tokens + delta["prefill_tokens"]
-            self._seconds = SPEED_DECAY * self._seconds + delta["busy_seconds"]
+            self._full_steps.add(delta["prefill_tokens"], delta["busy_seconds"])
         delta.clear()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
-from cluster.config.settings import PAGE_SIZE, Settings
+from cluster.config.settings import GIB, PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import host_memory
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec
@@ -20,7 +20,7 @@ from cluster.model.transfer_budget import (
     tier_budget,
 )
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
 LEAST_KV_TOKENS = 1024  # A smaller pool serves nobody, unless it was asked for.
 
 # Estimates of what cannot be worked out from a shape.

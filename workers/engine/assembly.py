@@ -67,7 +67,7 @@ class AssembledRank:
             size.cache, size.cache.tier_staging_tokens(options.tier_tokens, PAGE_SIZE), device
         )
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
-        weights = disk_weights(settings)
+        weights = [] if launch.rank else disk_weights(settings)  # Only rank 0 uses the disk.
         self._runner = runner = ModelRunner(options, group)
         self._tiers = (
             RankTiers(settings, runner, tier_staging, self._order_sockets, weights)

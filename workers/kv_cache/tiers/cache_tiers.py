@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from cluster.control.counters import Counters
+from cluster.rate import Rate
 from workers.kv_cache.page_pool import PageHolder, PagePool
 from workers.kv_cache.tiers.disk import DiskPages
 from workers.kv_cache.tiers.host import HostPages
 from workers.kv_cache.tiers.interface import Post, Tiers
 from workers.kv_cache.tiers.layout import Entry
-from workers.kv_cache.tiers.loader import DEVICE, DISK, HOST, Loader
-from workers.kv_cache.tiers.rate import Rate
+from workers.kv_cache.tiers.loader import DEVICE, DISK, Loader
 from workers.kv_cache.tiers.saver import Saver
 
 # This is an assumption, below what PCIe 4 or one core's copy gives. It is far quicker than any model.
@@ -22,10 +22,10 @@ class CacheTiers(Tiers):
     def __init__(
         self, pool: PagePool, counters: Counters, host: HostPages, disk: DiskPages | None, post: Post
     ) -> None:
-        self._pool, self._counters, self._host, self._disk, self._post = pool, counters, host, disk, post
+        self._pool, self._host, self._disk, self._post = pool, host, disk, post
         numbers = [number for number, layout in enumerate(host.pools) if layout.page_bytes]
         self._savers = {number: Saver(pool, number, host, disk) for number in numbers}
-        self._loader = Loader(pool, host, disk, self._savers)
+        self._loader = Loader(pool, host, disk, self._savers, counters)
         self._computing = Rate()
         self._following: dict[PageHolder, Entry] = {}  # These wait for a page that another's load brings.
 
@@ -50,7 +50,7 @@ class CacheTiers(Tiers):
             self._loader.begin(sequence, found)
 
     def end_loads(self) -> list[tuple[PageHolder, int]]:
-        ended, loaded = self._loader.end_loads(), self._loader.loaded_tokens
+        ended = self._loader.end_loads()
         for sequence, entry in list(self._following.items()):
             if not sequence.loading:
                 del self._following[sequence]
@@ -58,11 +58,6 @@ class CacheTiers(Tiers):
                 sequence.loading = False
                 ended.append((sequence, self._pool.reuse(sequence)))
                 self.begin_load(sequence)
-        # Without a host tier, a page in host memory is only passing through on its way to disk.
-        host, disk = loaded.pop(HOST, 0), loaded.pop(DISK, 0)
-        has_host_tier = any(pool.kept for pool in self._host.pools)
-        self._counters.host_loaded_tokens += host if has_host_tier else 0
-        self._counters.disk_loaded_tokens += disk if has_host_tier else disk + host
         return ended
 
     def launch(self, overwritten: Callable[[], Iterable[int]]) -> None:

@@ -16,11 +16,11 @@ from functools import partial
 from itertools import dropwhile, takewhile
 
 from cluster.prefixes import extend_keys
+from cluster.rate import Rate
 from cluster.timeouts import DISK_LOOKUP_S, DISK_RETRY_S, DISK_STALL_S
 from workers.kv_cache.tiers.files import PageFiles
 from workers.kv_cache.tiers.interface import Post
 from workers.kv_cache.tiers.layout import Entry, TierLayout
-from workers.kv_cache.tiers.rate import Rate
 
 log = logging.getLogger(__name__)
 

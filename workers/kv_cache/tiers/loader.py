@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from cluster.control.counters import Counters
 from protos.rank_pb2 import Operation, PageCopy
 from workers.kv_cache.page_pool import PageHolder, PagePool
 from workers.kv_cache.tiers.disk import DiskPages
@@ -44,9 +45,14 @@ class _Load:
 
 class Loader:
     def __init__(
-        self, pool: PagePool, host: HostPages, disk: DiskPages | None, savers: Mapping[int, Saver]
+        self,
+        pool: PagePool,
+        host: HostPages,
+        disk: DiskPages | None,
+        savers: Mapping[int, Saver],
+        counters: Counters,
     ) -> None:
-        self.loaded_tokens = Counter[str]()  # by tier, until the caller takes them
+        self._counters = counters
         self._pool, self._host, self._disk, self._savers = pool, host, disk, savers
         self._loads: dict[PageHolder, _Load] = {}
         self._in_host: list[deque[_Page]] = [deque() for _ in pool.allocators]  # These wait for staging room.
@@ -228,13 +234,15 @@ class Loader:
 
     def _count(self, pages: list[_Page], tokens: int) -> None:
         """A sparse page stands for all the tokens before it, so the slowest tier that gave one gets those."""
-        full = Counter(page.tier for page in pages if page.entry[0] == 0)
-        for tier, count in full.items():
-            self.loaded_tokens[tier] += count * self._pool.page_size
+        loaded = Counter[str]()
+        for page in pages:
+            loaded[page.tier] += self._pool.page_size * (page.entry[0] == 0)
         if sparse := {page.tier for page in pages if page.entry[0]}:
-            self.loaded_tokens[DISK if DISK in sparse else HOST] += (
-                tokens - full.total() * self._pool.page_size
-            )
+            loaded[DISK if DISK in sparse else HOST] += tokens - loaded.total()
+        # Without a host tier, a page in host memory is only passing through on its way to disk.
+        from_host = loaded[HOST] if any(pool.kept for pool in self._host.pools) else 0
+        self._counters.host_loaded_tokens += from_host
+        self._counters.disk_loaded_tokens += loaded.total() - from_host
 
     def _close(self, load: _Load) -> None:
         load.over, load.missing = True, set()

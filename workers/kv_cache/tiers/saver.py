@@ -5,7 +5,6 @@ is full, so that it outlives the worker. No step waits for either: a page that i
 finds no room in the staging buffer, is simply not saved.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +39,7 @@ class Saver(PageWatcher):
         self._fresh: set[int] = set()  # A copy in this turn would come before their last write.
         self._evicted: dict[int, bytes] = {}  # These still hold their KV.
         self._unwritten: dict[int, bytes] = {}  # These are cached, and not on disk.
-        self._on_the_way = Counter[bytes]()  # to a slot
+        self._on_the_way: set[bytes] = set()  # to a slot
         self._writing = 0
         self._device.watcher = self
 
@@ -67,7 +66,7 @@ class Saver(PageWatcher):
             self._slots.drop(slot)  # It was the first to go while the device had it too.
         if wanted and key not in self._on_the_way and (unwritten or (self._layout.kept and slot is None)):
             self._evicted[page] = key
-            self._on_the_way[key] += 1
+            self._on_the_way.add(key)
 
     def save_evicted(self, overwritten: Callable[[], set[int]]) -> None:
         if not self._evicted:
@@ -78,7 +77,7 @@ class Saver(PageWatcher):
             del pages[self._layout.in_transit - self._writing :]
         self._copy_out(self._evicted, pages)
         for page in doomed & self._evicted.keys():
-            self._arrived(self._evicted.pop(page))
+            self._on_the_way.remove(self._evicted.pop(page))
 
     def write_through(self) -> None:
         """Ends the turn."""
@@ -103,7 +102,7 @@ class Saver(PageWatcher):
     def _copied(self, copy: PageCopy, savings: list[_Saving], succeeded: bool) -> None:
         self._host.unstage(copy)
         for saving in savings:
-            self._arrived(saving.key)
+            self._on_the_way.remove(saving.key)
             if succeeded:
                 self._slots.publish(saving.key, saving.slot)
         writes = [saving for saving in savings if saving.to_disk and succeeded]
@@ -116,11 +115,6 @@ class Saver(PageWatcher):
         for saving in savings:
             self._writing -= saving.to_disk
             self._slots.drop(saving.slot, evict_first=saving.key in self._device.page_of)
-
-    def _arrived(self, key: bytes) -> None:
-        self._on_the_way[key] -= 1
-        if not self._on_the_way[key]:
-            del self._on_the_way[key]
 
     def _lacks_file(self, key: bytes) -> bool:
         return self._disk is not None and not self._disk.has(self._entry(key))
