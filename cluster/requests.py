@@ -32,7 +32,7 @@ class LogitsProcessing:
 @dataclass(frozen=True, slots=True)
 class TokenRequest:
     prompt_ids: list[int]
-    max_tokens: int
+    max_tokens: int  # An embedding model's or a reranker's vector counts as one.
     stop_ids: frozenset[int] = frozenset()  # end-of-sequence ids included, unless they are ignored
     sampling: Sampling = Sampling()
     logits_processing: LogitsProcessing | None = None
@@ -42,4 +42,6 @@ class TokenRequest:
     background: bool = False  # the lower priority class, which yields to all other requests
     priority: int = 0  # among the waiting requests of one API key, the lowest goes to a worker first
     deadline_s: float | None = None  # counted from acceptance; replaces --worker-wait
+    second_text_start: int = 0  # in a reranker's pair, where the tokens of type 1 begin; 0 if none do
+    is_follow_up: bool = False  # a later input of a call that the queue has accepted, so it is not refused
     generation: str = ""  # whose tokenizer made the ids, and so whose workers must serve them

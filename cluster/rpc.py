@@ -12,7 +12,7 @@ import grpc
 
 from cluster.timeouts import CONNECT_TIMEOUT_S, PING_EVERY_S, PING_TIMEOUT_S
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 TOKEN_VARIABLE = "BATON_CLUSTER_TOKEN"
 
 _TOKEN_HEADER = "baton-cluster-token"

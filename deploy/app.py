@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -12,6 +13,7 @@ from cluster.config.parsing import canonical_keys, parse_settings
 from cluster.config.settings import DECLARATIONS, PoolName, Settings
 from cluster.errors import SetupError
 from cluster.model.pinning import model_settings
+from deploy.model_check import with_task
 from deploy.ray import private, scaling
 from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
 from deploy.ray.interfaces import EVERY_INTERFACE
@@ -39,6 +41,9 @@ def build(args: Mapping[str, object]) -> serve.Application:
     settings = parse_settings(values)
     if settings.kv_disk and not Path(settings.kv_disk).is_absolute():
         raise SetupError("kv_disk must be an absolute path, because each worker has its own working folder")
+    if not (settings.decode or settings.colocated or settings.workers):
+        with suppress(SetupError):  # The model may be only on the cluster. The control plane checks it there.
+            settings = with_task(settings)
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpus(settings).count
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)

@@ -15,9 +15,18 @@ from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_draft, fetch_model, fetch_tokenizer
 from cluster.model.memory import check_host_memory, limits_of
+from cluster.model.pooling import task_of
 from router.inputs.model_export import describe_model
 
 HOST_MEMORY_FLAG = "--host-memory"
+
+
+def with_task(settings: Settings) -> Settings:
+    """Replaces the task `auto` if the model embeds or reranks, since that decides which pools there are."""
+    if settings.task != "auto":
+        return settings
+    task = task_of(fetch_model(settings.model, weights=False, revision=settings.revision))
+    return settings if task == "generate" else replace(settings, task=task)
 
 
 def check_model(settings: Settings, *, in_host_memory: bool) -> None:

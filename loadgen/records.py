@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 STAGES = ("queue", "prefill", "transfer", "decode")
+POOLING_TASKS = ("embed", "rerank")
+TASKS = ("generate", *POOLING_TASKS)
 
 
 class Message(NamedTuple):
@@ -21,6 +23,8 @@ class Request:
     top_p: float | None = None
     seed: int | None = None
     cache_salt: str | None = None
+    task: str = "generate"  # To rerank, the prompt is the one document.
+    query: str = ""
 
 
 @dataclass(slots=True)

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceStub(object):
-    """Generates text. Bad input fails with INVALID_ARGUMENT before any message is sent.
+    """Generates text, embeds or reranks, as the served model does. Bad input fails with INVALID_ARGUMENT before any
+    message is sent.
     """
 
     def __init__(self, channel):
@@ -55,10 +56,21 @@ class InferenceStub(object):
                 request_serializer=protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=protos_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/baton.v1.Inference/Embed',
+                request_serializer=protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=protos_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/baton.v1.Inference/Rerank',
+                request_serializer=protos_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=protos_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
-    """Generates text. Bad input fails with INVALID_ARGUMENT before any message is sent.
+    """Generates text, embeds or reranks, as the served model does. Bad input fails with INVALID_ARGUMENT before any
+    message is sent.
     """
 
     def Generate(self, request, context):
@@ -89,6 +101,20 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """An embedding model's vector for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """A reranker's score for each document.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +138,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=protos_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=protos_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=protos_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=protos_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=protos_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=protos_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'baton.v1.Inference', rpc_method_handlers)
@@ -121,7 +157,8 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
-    """Generates text. Bad input fails with INVALID_ARGUMENT before any message is sent.
+    """Generates text, embeds or reranks, as the served model does. Bad input fails with INVALID_ARGUMENT before any
+    message is sent.
     """
 
     @staticmethod
@@ -222,6 +259,60 @@ class Inference(object):
             '/baton.v1.Inference/Detokenize',
             protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             protos_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Embed',
+            protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+            protos_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Rerank',
+            protos_dot_inference__pb2.RerankRequest.SerializeToString,
+            protos_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,7 @@ class Commands(_message.Message):
     def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., renewals: _Optional[_Iterable[int]] = ..., local_prefills: _Optional[_Iterable[int]] = ..., recalls: _Optional[_Iterable[int]] = ..., serial: _Optional[int] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("attempt_id", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "logits_processing", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "local_prefill_up_to")
+    __slots__ = ("attempt_id", "token_ids", "max_tokens", "stop_ids", "sampling", "awaits_kv", "destination", "logits_processing", "answer_start", "top_logprobs", "prompt_top_logprobs", "cache_salt", "background", "local_prefill_up_to", "second_text_start")
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Submit(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PREFILL_UP_TO_FIELD_NUMBER: _ClassVar[int]
+    SECOND_TEXT_START_FIELD_NUMBER: _ClassVar[int]
     attempt_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -66,7 +67,8 @@ class Submit(_message.Message):
     cache_salt: bytes
     background: bool
     local_prefill_up_to: int
-    def __init__(self, attempt_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., logits_processing: _Optional[_Union[LogitsProcessingSpec, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ..., local_prefill_up_to: _Optional[int] = ...) -> None: ...
+    second_text_start: int
+    def __init__(self, attempt_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., awaits_kv: bool = ..., destination: _Optional[_Union[Destination, _Mapping]] = ..., logits_processing: _Optional[_Union[LogitsProcessingSpec, _Mapping]] = ..., answer_start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_top_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., background: bool = ..., local_prefill_up_to: _Optional[int] = ..., second_text_start: _Optional[int] = ...) -> None: ...
 
 class LogitsProcessingSpec(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "grammar")
@@ -116,7 +118,7 @@ class Destination(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., held_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received", "returned", "capacity")
+    __slots__ = ("admitted", "attempt_ids", "positions", "token_ids", "failures", "logprobs", "cached_tokens", "kv_received", "returned", "capacity", "vectors")
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +126,13 @@ class Report(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class VectorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +143,7 @@ class Report(_message.Message):
     KV_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
     admitted: _containers.RepeatedScalarFieldContainer[int]
     attempt_ids: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
@@ -144,7 +154,8 @@ class Report(_message.Message):
     kv_received: _containers.RepeatedScalarFieldContainer[int]
     returned: _containers.RepeatedScalarFieldContainer[int]
     capacity: Capacity
-    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., attempt_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., kv_received: _Optional[_Iterable[int]] = ..., returned: _Optional[_Iterable[int]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ...) -> None: ...
+    vectors: _containers.ScalarMap[int, bytes]
+    def __init__(self, admitted: _Optional[_Iterable[int]] = ..., attempt_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ..., kv_received: _Optional[_Iterable[int]] = ..., returned: _Optional[_Iterable[int]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., vectors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Capacity(_message.Message):
     __slots__ = ("serial", "classes", "expected_answer_tokens")

@@ -1,6 +1,6 @@
 """What the two APIs need from the cluster behind them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Protocol
 
 from cluster.errors import BatonError
@@ -14,18 +14,24 @@ class TokenStream(Protocol):
     """One request's tokens. Whoever opens it must close it."""
 
     id: str
+    error: BatonError | None  # why it has failed, if it has
     # If logprobs were asked for, each token's entry is here before that token is read.
     logprobs: list[Logprobs]
     # If asked for, these start at the prompt's second token, and are complete before the first read.
     prompt_logprobs: list[Logprobs]
     # The prompt tokens that came from the prefix cache.
     cached_tokens: int
+    # The whole answer of an embedding model or a reranker, as float32. Such a stream yields no token.
+    vector: bytes
 
     def __aiter__(self) -> AsyncIterator[list[int]]:
         """Yields what has arrived since the last read, up to a stop id (included) or `max_tokens`.
 
         Raises `Unavailable` if the cluster gives the request up, and `InvalidRequest` if a worker refuses it.
         """
+
+    def read_with(self, callback: Callable[[], None]) -> None:
+        """In place of iterating: `callback` runs after each token, and once more when the request ends."""
 
     def timings(self) -> StageTimings: ...
 

@@ -16,9 +16,11 @@ from cluster.config.settings import Settings
 from cluster.errors import BatonError, Overloaded, SetupError, Unavailable
 from cluster.model.generation import SamplingDefaults, read_eos_ids, read_sampling_defaults
 from cluster.model.pinning import fetch_generation
+from cluster.model.pooling import read_pooling
 from protos.control_pb2 import Generations, ModelGeneration
 from protos.routers_pb2 import RouterModels
 from router.inputs.model_export import export_model
+from router.inputs.pooling import InputEncoder
 from router.inputs.template import read_template
 from router.inputs.tokenizer import ModelTokenizer
 from router.outputs.reading import AnswerReading
@@ -36,6 +38,11 @@ class ServedModel:
     max_model_len: int
     aliases: Sequence[str] = ()
     generation: str = ""  # Empty in a cluster that has no rollouts.
+    pooling: InputEncoder | None = None  # Set if the model embeds or reranks.
+
+    @property
+    def task(self) -> str:
+        return self.pooling.spec.task if self.pooling else "generate"
 
 
 def load_model(settings: Settings, generation: ModelGeneration) -> ServedModel:
@@ -48,15 +55,19 @@ def load_model(settings: Settings, generation: ModelGeneration) -> ServedModel:
     if own_tokenizer:  # Its chat template ends a turn with its own token.
         eos_ids |= read_eos_ids(own_tokenizer, exported["tokenizer_eos_id"])
     tokenizer = ModelTokenizer(exported, template)
+    pooling = read_pooling(folder, settings.task)
     return ServedModel(
         name=settings.model_name,
         tokenizer=tokenizer,
         reading=AnswerReading(tokenizer, eos_ids, inline_reasoning=settings.inline_reasoning),
         defaults=read_sampling_defaults(folder),
         vocab_size=exported["vocab_size"],
-        max_model_len=settings.context_limit(exported["max_position_embeddings"]),
+        max_model_len=settings.context_limit(
+            exported["max_position_embeddings"], pooling.max_tokens if pooling else None
+        ),
         aliases=settings.model_aliases,
         generation=generation.id,
+        pooling=InputEncoder(pooling, tokenizer, exported) if pooling else None,
     )
 
 

@@ -6,11 +6,12 @@ compiling grammars (`router.inputs.schemas.checker`).
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import replace
 
 from cluster.config.settings import Settings
-from cluster.errors import NotFound, Overloaded, Unavailable
+from cluster.errors import InvalidRequest, NotFound, Overloaded, Unavailable
+from cluster.model.pooling import KINDS
 from cluster.requests import TokenRequest
 from protos.admin_pb2 import ClusterStatus
 from protos.control_pb2 import ModelGeneration
@@ -19,7 +20,7 @@ from router.inputs import prompts, validation
 from router.inputs.api_keys import ApiKeys
 from router.inputs.conversation import Conversation
 from router.inputs.prompts import EncodedPrompt
-from router.inputs.request import GenerationRequest
+from router.inputs.request import GenerationRequest, PoolingRequest
 from router.inputs.sampling import logits_processing_for, sampling_for_each_choice
 from router.inputs.schemas.enforcer import GrammarEnforcer
 from router.inputs.schemas.grammar import Constraints, constraints_of, write_grammar
@@ -30,6 +31,13 @@ from router.models import ServedModel, ServedModels, load_model
 from router.outputs.choice import Choice
 from router.outputs.detokenizer import echo_of_ids
 from router.outputs.generation import Generation
+from router.outputs.vectors import VectorCollector, Vectors
+
+_ENDPOINTS = {
+    "generate": "/v1/chat/completions or /v1/completions (Generate over gRPC)",
+    "embed": "/v1/embeddings (Embed over gRPC)",
+    "rerank": "/v1/rerank (Rerank over gRPC)",
+}
 
 
 class Service:
@@ -41,6 +49,7 @@ class Service:
         api_key: str | None,
         named_keys: Mapping[str, str] | None = None,
         max_queue: int = Settings.max_queue,
+        routers: int = 1,
     ) -> None:
         self.backend = backend
         self.api_keys = ApiKeys(api_key, named_keys)  # Each protocol checks its callers against these.
@@ -48,6 +57,7 @@ class Service:
         self._max_queue = max_queue
         self._tokenizer_pool = TokenizerPool()
         self._grammars = GrammarEnforcer()
+        self._vectors = VectorCollector(backend, max_queue, routers)
 
     @property
     def model_name(self) -> str:
@@ -58,7 +68,10 @@ class Service:
             raise NotFound(f"no model {validation.quoted(name)} is served here, only {self.model_name!r}")
 
     def length_limit(self) -> LengthLimit:
-        return LengthLimit.tighter_of(self._models.current.max_model_len, self.backend.kv_token_limit())
+        model, kv_tokens = self._models.current, self.backend.kv_token_limit()
+        if model.pooling and kv_tokens:
+            kv_tokens -= 1  # The vector counts as a token there.
+        return LengthLimit.tighter_of(model.max_model_len, kv_tokens)
 
     async def status(self) -> ClusterStatus:
         status = await self.backend.status()
@@ -98,10 +111,49 @@ class Service:
 
     async def start(self, request: GenerationRequest) -> Generation:
         """Validates a request and hands it to the cluster."""
-        self.check_model(request.model or self.model_name)
-        self.backend.check_room(request.background)
-        async with self._models.hold(request.deadline and request.deadline - time.monotonic()) as model:
+        async with self._admit(request, "generate") as model:
             return await self._start(model, request)
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        """Returns each input's embedding, or each document's score."""
+        async with self._admit(request, request.task) as model:
+            encoder, limit = model.pooling, self.length_limit()
+            assert encoder
+            validation.check_pooling_request(request, encoder.vector_size)
+            encoded = await self._tokenizer_pool.run(
+                prompts.pooling_cost_in_chars(request), lambda: encoder.encode_all(request, limit)
+            )
+            time_left = _time_left(request)
+            asks = [
+                TokenRequest(
+                    ids,
+                    max_tokens=1,
+                    second_text_start=second_text_start,
+                    cache_salt=request.cache_salt,
+                    background=request.background,
+                    priority=request.priority,
+                    deadline_s=time_left,
+                    generation=model.generation,
+                )
+                for ids, second_text_start in encoded
+            ]
+            vectors = await self._vectors.collect(asks, model.name)
+        if request.dimensions:
+            return vectors.shortened(request.dimensions, normalize=encoder.spec.normalize)
+        return vectors
+
+    def _admit(
+        self, request: GenerationRequest | PoolingRequest, task: str
+    ) -> AbstractAsyncContextManager[ServedModel]:
+        self.check_model(request.model or self.model_name)
+        if (own := self._models.current.task) != task:
+            raise InvalidRequest(
+                f"{self.model_name} is {KINDS[own]}, so it cannot {task}: use {_ENDPOINTS[own]}, "
+                f"or serve {KINDS[task]}",
+                "model",
+            )
+        self.backend.check_room(request.background)
+        return self._models.hold(request.deadline and request.deadline - time.monotonic())
 
     async def _start(self, model: ServedModel, request: GenerationRequest) -> Generation:
         validation.check_request(request, model.vocab_size)
@@ -201,10 +253,11 @@ def build_service(backend: Backend, settings: Settings, models: ServedModels | N
         api_key=settings.api_key,
         named_keys=settings.named_keys,
         max_queue=settings.max_queue,
+        routers=settings.routers,
     )
 
 
-def _time_left(request: GenerationRequest) -> float | None:
+def _time_left(request: GenerationRequest | PoolingRequest) -> float | None:
     if request.deadline is None:
         return None
     if (left := request.deadline - time.monotonic()) <= 0:

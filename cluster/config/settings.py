@@ -38,6 +38,7 @@ Role = Literal["prefill", "decode", "colocated"]
 # A fixed pool is named after its role. The flexible pool's workers each prefill or decode, as the load asks.
 PoolName = Literal[Role, "workers"]
 FLEXIBLE: Final = "workers"
+Task = Literal["auto", "generate", "embed", "rerank"]
 Batching = Literal["continuous", "dynamic", "static", "bucketed"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,6 +50,12 @@ HOST_CACHE_BYTES = GIB
 DEFAULT_DISK_GIB = 16
 KV_TOKENS = Range(
     "N", f"a whole number of tokens, at least one page of {PAGE_SIZE}", least=PAGE_SIZE, suffixes=True
+)
+
+# These are about answers, or about the pools that make them.
+GENERATION_ONLY = (
+    *("decode", "colocated", "workers", "decode_tp", "disaggregate", "local_prefill_tokens", "kv_transfer"),
+    *("batching", "chat_template", "inline_reasoning"),
 )
 
 
@@ -66,6 +73,9 @@ class Settings:
     model: str = setting(DEFAULT_MODEL, text("MODEL"), "Model", "A Hugging Face id or a folder.")
     revision: str | None = setting(
         None, text("NAME"), "Model", "A branch, tag or commit of a Hugging Face model.", chosen="main"
+    )
+    task: Task = setting(  # noqa: RUF009
+        "auto", Range("TASK"), "Model", "auto (as the model's files say), generate, embed or rerank."
     )
 
     prefill: int | str | None = setting(
@@ -236,6 +246,8 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        if not self.generates:
+            self._check_pooling()
         if self.colocated and self.workers:
             raise SetupError("--colocated and --workers each replace the two pools: give only one of them")
         for single, name in product(
@@ -259,6 +271,14 @@ class Settings:
             raise SetupError(f"--http-port and --grpc-port are both {self.http_port}")
         self._check_tiers()
         self._check_keys()
+
+    def _check_pooling(self) -> None:
+        given = [name for name in GENERATION_ONLY if getattr(self, name) != DECLARATIONS[name].default]
+        if given := given + ["speculate"] * (self.speculate not in (None, "off")):
+            raise SetupError(
+                f"{flag(given[0])} is for generating text, and this model's task is to {self.task}: "
+                "leave it out. Such a model has only a prefill pool, which --prefill sizes"
+            )
 
     def _check_tiers(self) -> None:
         if self.kv_disk_gib and not self.kv_disk:
@@ -302,8 +322,13 @@ class Settings:
         return self.served_model_name or self.model
 
     @property
+    def generates(self) -> bool:
+        """Before a cluster starts, `auto` is replaced if the model embeds or reranks."""
+        return self.task in ("auto", "generate")
+
+    @property
     def speculation(self) -> str:
-        return self.speculate or ("ngram" if self.batching == "continuous" else "off")
+        return self.speculate or ("ngram" if self.batching == "continuous" and self.generates else "off")
 
     @property
     def draft(self) -> str | None:
@@ -320,10 +345,8 @@ class Settings:
             return {FLEXIBLE: parse_bounds(FLEXIBLE, self.workers)}
         if self.colocated:
             return {"colocated": parse_bounds("colocated", self.colocated)}
-        return {
-            "prefill": parse_bounds("prefill", self.prefill or 1),
-            "decode": parse_bounds("decode", self.decode or 1),
-        }
+        pools: dict[PoolName, Bounds] = {"prefill": parse_bounds("prefill", self.prefill or 1)}
+        return pools | {"decode": parse_bounds("decode", self.decode or 1)} if self.generates else pools
 
     @property
     def pools(self) -> dict[PoolName, int]:
@@ -341,17 +364,20 @@ class Settings:
     def worker_tps(self) -> list[int]:
         return [self.tp_of(role) for role, size in self.pools.items() for _ in range(size)]
 
-    def context_limit(self, model_positions: int) -> int:
+    def context_limit(self, model_positions: int, trained_for: int | None = None) -> int:
+        """An embedding model may have been `trained_for` fewer tokens than it has positions."""
         if self.max_model_len and self.max_model_len > model_positions:
             raise SetupError(
                 f"--max-model-len {self.max_model_len} is more than the model's {model_positions} positions"
             )
-        return self.max_model_len or model_positions
+        return self.max_model_len or min(model_positions, trained_for or model_positions)
 
     def step_size(self, on_gpu: bool) -> tuple[int, int]:
         """The most sequences and tokens in a step. The defaults are just enough to keep the device busy,
-        because a larger step raises the ITL of every sequence in it."""
+        because a larger step raises the ITL of every sequence in it. Embedding has no ITL."""
         sequences, tokens = (256, 2048) if on_gpu else (64, 256)
+        if not self.generates:
+            sequences, tokens = (512, 16384) if on_gpu else (128, 1024)
         sequences = self.max_batch_size or min(sequences, self.max_step_tokens or sequences)
         return sequences, self.max_step_tokens or max(tokens, 2 * sequences)
 

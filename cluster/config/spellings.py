@@ -17,6 +17,7 @@ _SYNONYMS: dict[str, dict[str, object]] = {
         "bf16": "bfloat16",
     },
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "task": {"embedding": "embed", "score": "rerank"},
     "device": {"gpu": "cuda"},
     "quantization": {"none": None},
     # YAML reads a bare `off` as false.

@@ -145,7 +145,11 @@ VLLM_SETTINGS = {
         "give --speculate ngram or --speculate MODEL, which chooses the number of tokens itself",
         values="speculative_config speculative_model num_speculative_tokens",
     ),
-    **_refused("Baton only generates text", values="task runner", unless="auto generate"),
+    **_refused("use --task", values="runner convert", unless="auto generate pooling"),
+    **_refused(
+        "pooling comes from the model's sentence-transformers files",
+        values="pooler_config override_pooler_config",
+    ),
     **_refused(
         "--allowed-origins allows every method and header",
         values="allowed_methods allowed_headers",

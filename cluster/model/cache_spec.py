@@ -113,7 +113,7 @@ class CacheSpec:
 
     @property
     def token_groups(self) -> list[CacheGroup]:
-        """Those that have an entry for each token. Every model has one."""
+        """Those that have an entry for each token. Every decoder has one."""
         return [group for group in self.groups if group.layer.kind != "state"]
 
     @property
@@ -144,7 +144,7 @@ class CacheSpec:
 
     @cached_property
     def staged_token_bytes(self) -> int:
-        size = max(-(-group.entry_bytes // self.staged_tokens(group)) for group in self.groups)
+        size = max((-(-group.entry_bytes // self.staged_tokens(group)) for group in self.groups), default=0)
         return size + -size % STAGING_ALIGNMENT
 
     def staging_tokens(self, budget: int) -> int:

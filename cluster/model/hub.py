@@ -19,8 +19,9 @@ from huggingface_hub.utils import filter_repo_objects, tqdm
 from cluster.errors import SetupError
 from cluster.model.checkpoint import weight_files
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-MORE_TEMPLATES = "additional_chat_templates/*.jinja"  # No other subfolder is fetched.
+DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "*.bpe.model"]
+POOLING_FILES = "*_Pooling/config.json"
+SUBFOLDER_FILES = ["additional_chat_templates/*.jinja", POOLING_FILES]  # No other subfolder is fetched.
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
 DOWNLOAD_THREADS = 8
@@ -142,7 +143,7 @@ def _from_hub(model: str, patterns: list[str], revision: str | None) -> Path:
         stored = list_repo_files(model, revision=revision)
         names = [
             *filter_repo_objects(stored, allow_patterns=patterns, ignore_patterns="*/*"),
-            *filter_repo_objects(stored, allow_patterns=MORE_TEMPLATES),
+            *filter_repo_objects(stored, allow_patterns=SUBFOLDER_FILES),
         ]
         folders = _download_files(model, names, revision)
     except GatedRepoError:

@@ -9,11 +9,14 @@ MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt declares its quantisation her
 AUTOGPTQ_FILE = "quantize_config.json"  # So did early releases of AutoGPTQ.
 
 
-def read_json_object(path: Path) -> dict[str, object]:
+def read_json(path: Path) -> object:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
+
+
+def read_json_object(path: Path) -> dict[str, object]:
+    if not isinstance(content := read_json(path), dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
-from cluster.config.settings import GIB, PAGE_SIZE, Settings
+from cluster.config.settings import DECLARATIONS, GIB, PAGE_SIZE, Settings, flag
 from cluster.errors import SetupError
 from cluster.model import host_memory
 from cluster.model.cache_spec import ITEM_BYTES, CacheSpec
@@ -51,6 +51,7 @@ class Limits:
     staging_buffers: int = 1
     tier_tokens: int = 0
     graph_tokens: int = 0  # A step with a prompt chunk runs as a CUDA graph up to this size.
+    whole_inputs: bool = False  # See `PoolingSpec`. A step must then have room for the longest input.
 
     def pool_plan(self, cache: CacheSpec, page_size: int = PAGE_SIZE) -> PoolPlan:
         return PoolPlan(cache, page_size, self.max_batch_size, self.max_step_tokens)
@@ -60,7 +61,12 @@ def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> L
     sequences, tokens = settings.step_size(on_gpu=gpu)
     beside_streams = sequences + settings.local_prefill_budget(gpu)
     graph_tokens = {"prefill": 0, "colocated": tokens}.get(role, beside_streams)
-    context, draft = settings.context_limit(spec.max_positions), spec.draft
+    context, draft = (
+        settings.context_limit(spec.max_positions, spec.pooling.max_tokens if spec.pooling else None),
+        spec.draft,
+    )
+    if whole_inputs := bool(spec.pooling and spec.pooling.whole_inputs):
+        _check_no_cache_settings(settings, spec)
     # Baton's own families take any position, however badly, but others may have a table of them.
     if draft and draft.model_impl != "native" and draft.max_positions < context:
         raise SetupError(
@@ -69,13 +75,22 @@ def limits_of(settings: Settings, role: str, spec: ModelSpec, *, gpu: bool) -> L
     return Limits(
         max_model_len=context,
         max_batch_size=sequences,
-        max_step_tokens=tokens,
-        staging_tokens=staging_budget(role, tokens),
+        max_step_tokens=max(tokens, context) if whole_inputs else tokens,
+        whole_inputs=whole_inputs,
+        staging_tokens=staging_budget(settings, role, tokens),
         channel_count=channel_budget(settings, role),
-        staging_buffers=len(directions(role)),
+        staging_buffers=len(directions(settings, role)),
         tier_tokens=tier_budget(settings, tokens),
         graph_tokens=min(graph_tokens, tokens, MAX_GRAPH_TOKENS),
     )
+
+
+def _check_no_cache_settings(settings: Settings, spec: ModelSpec) -> None:
+    is_encoder = spec.pooling and spec.pooling.is_encoder
+    lacks = "an encoder has no KV cache" if is_encoder else "a model that pools every token caches no prefix"
+    for name in ("kv_host_gib", "kv_disk", *(("kv_tokens", "kv_cache_dtype") if is_encoder else ())):
+        if getattr(settings, name) != DECLARATIONS[name].default:
+            raise SetupError(f"{flag(name)} cannot go with this model, because {lacks}: leave it out")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -156,6 +171,7 @@ def _model_footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint
     else:
         sampling = min(batch, SAMPLER_ROWS) * HOST_SAMPLER_BYTES_PER_LOGIT
         per_logit = batch * logit_bytes + max(sampling, logprobs)
+    logits = 0 if spec.pooling else per_logit * spec.vocab_size
     rope_table = limits.max_model_len * spec.head_dim * 4
     page_tables = 2 * batch * math.ceil(limits.max_model_len / PAGE_SIZE) * 4  # as uploaded, and as read
     page_tables *= 1 + len(size.cache.retentions)
@@ -166,7 +182,7 @@ def _model_footprint(size: ShardSize, limits: Limits, *, gpu: bool) -> Footprint
     staged_tokens += size.cache.tier_staging_tokens(limits.tier_tokens, PAGE_SIZE)
     return Footprint(
         weights=size.weight_bytes,
-        activations=max(limits.max_step_tokens, batch) * per_token + per_logit * spec.vocab_size + rope_table,
+        activations=max(limits.max_step_tokens, batch) * per_token + logits + rope_table,
         graphs=graphs + CAPTURE_WORKSPACE_BYTES if gpu else 0,
         channels=limits.channel_count * CHANNEL_BYTES if gpu else 0,
         staging=staged_tokens * size.cache.staged_token_bytes,

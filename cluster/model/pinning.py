@@ -11,7 +11,14 @@ from pathlib import Path
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.checkpoint import weight_files, weights_fingerprint
-from cluster.model.hub import DESCRIPTION_FILES, commit_of, fetch_draft, fetch_model, fetch_tokenizer
+from cluster.model.hub import (
+    DESCRIPTION_FILES,
+    POOLING_FILES,
+    commit_of,
+    fetch_draft,
+    fetch_model,
+    fetch_tokenizer,
+)
 from protos.control_pb2 import ModelGeneration
 
 # A rollout can change these. Any other setting belongs to the processes, which must restart to change it.
@@ -54,6 +61,7 @@ def pin(settings: Settings) -> ModelGeneration:
         if not generation.draft_commit:
             digest.update(_times_of_weights(folders[-1]))
     files = [path for each in folders for pattern in DESCRIPTION_FILES for path in sorted(each.glob(pattern))]
+    files += sorted(folder.glob(POOLING_FILES))
     for path in [*files, *([Path(settings.chat_template)] if settings.chat_template else [])]:
         try:
             digest.update(path.read_bytes())

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, cast
 from cluster.errors import SetupError
 from cluster.model.eagle3 import Eagle3Spec
 from cluster.model.json_files import AUTOGPTQ_FILE, MODELOPT_FILE, read_json_object
+from cluster.model.pooling import ROBERTA_TYPES, PoolingSpec
 from cluster.model.quantization import Code, QuantizationSpec, WeightScheme, quantize_on_load
 from cluster.model.quantization_config import read_quantization
 
@@ -48,6 +49,7 @@ class ModelSpec:
     model_impl: str = "native"  # or "transformers"
     draft: "ModelSpec | None" = None  # the model that proposes tokens for this one
     eagle3: Eagle3Spec | None = None  # set if this is the spec of an EAGLE-3 head
+    pooling: PoolingSpec | None = None  # set if the model gives a vector instead of tokens
 
     @property
     def quantization_name(self) -> str:
@@ -166,6 +168,8 @@ def _max_positions(config: "PreTrainedConfig") -> int:
         _count(config, "max_position_embeddings"),
         getattr(config, "rope_parameters", None) or {},
     )
+    if config.model_type in ROBERTA_TYPES and not config.is_decoder:
+        positions -= (config.pad_token_id or 0) + 1
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             positions = min(positions, each.get("original_max_position_embeddings") or positions)

@@ -8,14 +8,14 @@ MIN_NCCL_CHANNELS, MAX_NCCL_CHANNELS = 8, 32
 CHANNEL_BYTES = 100 << 20  # an estimate of one NCCL communicator
 
 
-def staging_budget(role: str, step_tokens: int) -> int:
+def staging_budget(settings: Settings, role: str, step_tokens: int) -> int:
     """In tokens, for one direction. One chunk travels while the next is copied."""
-    return 0 if role == "colocated" else 2 * step_tokens
+    return 2 * step_tokens if directions(settings, role) else 0
 
 
-def directions(pool: str) -> list[bool]:
+def directions(settings: Settings, pool: str) -> list[bool]:
     """For each staging buffer of the pool's workers, whether KV is sent from it rather than received."""
-    return [role == "prefill" for role in roles_in(pool) if role != "colocated"]
+    return [role == "prefill" for role in roles_in(pool) if role != "colocated" and settings.generates]
 
 
 def channel_budget(settings: Settings, role: str) -> int:
@@ -24,7 +24,7 @@ def channel_budget(settings: Settings, role: str) -> int:
     It covers the other pool at its upper bound. A small pool still gets the minimum, because `baton scale`
     can raise that bound after the KV pool has been sized.
     """
-    if role == "colocated" or settings.kv_transfer == "host":
+    if not directions(settings, role) or settings.kv_transfer == "host":
         return 0
     if role == FLEXIBLE:
         return min(max(settings.pools[FLEXIBLE] - 1, MIN_NCCL_CHANNELS), MAX_NCCL_CHANNELS)

@@ -69,6 +69,8 @@ def batch(
             with ExitStack() as stack:
                 if not url and (serve_flags is not None or not _is_listening(DEFAULT_URL)):
                     served = model or source.usual_model or DEFAULT_MODEL
+                    if served == DEFAULT_MODEL and source.tasks and "generate" not in source.tasks:
+                        raise LoadError(f"the rows name no model to {min(source.tasks)} with: give --model")
                     say(f"Starting a cluster of {served:.200} for this job")
                     url = stack.enter_context(_own_cluster([*flags, "--", served]))
                 options = Options(model, concurrency, patience)

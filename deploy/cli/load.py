@@ -1,5 +1,6 @@
 """`baton load` and `baton report`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +47,7 @@ def _describe(config: LoadConfig) -> None:
 
 async def _measure(config: LoadConfig, api_key: str | None, out: Path | None) -> None:
     from loadgen.clients import connect
+    from loadgen.clients.base import task_of
     from loadgen.load import results
     from loadgen.load.driver import Run
     from loadgen.load.experiment import plan, run_experiment
@@ -56,17 +58,22 @@ async def _measure(config: LoadConfig, api_key: str | None, out: Path | None) ->
     from loadgen.workload.tokens import TokenCounter, choose_tokenizer
 
     def show(title: str, run: Run) -> None:
+        done, unit = (
+            (run.output_tokens, "tokens") if config.task == "generate" else (len(run.records), "requests")
+        )
         update(
             len(run.records) / run.planned,
             f"{title}: {len(run.records):,}/{run.planned:,} done, {run.failed:,} failed, "
-            f"{run.in_flight:,} in flight, {run.output_tokens / run.duration_s:,.0f} tokens/s",
+            f"{run.in_flight:,} in flight, {done / run.duration_s:,.0f} {unit}/s",
         )
 
     plan(config, TokenCounter(), None)  # This reports a bad trace or prompt file before connecting.
     async with connect(config.url, model=config.model, api_key=api_key, timeout_s=config.timeout) as client:
         counter, notes = choose_tokenizer(config.tokenizer, client.model)
-        folder = results.make_folder(out, "load")
         status = await client.status()
+        if config.task == "auto":
+            config = replace(config, task=task_of(status))
+        folder = results.make_folder(out, "load")
         stop = stop_on_signal()
         with progress_bar() as update:
             steps = await run_experiment(config, client, counter, stop, show)

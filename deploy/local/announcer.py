@@ -14,12 +14,18 @@ from cluster.autoscaling.autoscaler import describe
 from cluster.config.settings import FLEXIBLE, Settings
 from cluster.control import rollouts
 from cluster.members import pool_of
+from cluster.model.pooling import KINDS
 from cluster.rpc import address
 from deploy.ray.devices import Devices, gpu_shortage
 from deploy.ray.interfaces import EVERY_INTERFACE
 from protos.control_pb2 import Member, Membership, Snapshot
 
 EXAMPLE_QUESTION = "What is a relay race?"
+EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("completions", {"prompt": "A relay race is", "max_tokens": 32}),
+    "embed": ("embeddings", {"input": EXAMPLE_QUESTION}),
+    "rerank": ("rerank", {"query": EXAMPLE_QUESTION, "documents": ["It rained.", "Runners pass a baton."]}),
+}
 
 
 class Announcer:
@@ -32,6 +38,7 @@ class Announcer:
         self._unplaced: dict[str, str] = {}
         self._last_decision = 0
         self._rollout = ""
+        self._task = "generate"
         self._tls = "s" if settings.tls_cert else ""
 
     def http_url(self, host: str) -> str:
@@ -51,9 +58,12 @@ class Announcer:
 
     def devices(self, settings: Settings, devices: Devices, gpus: int) -> None:
         """`settings` has the pools that were chosen for these devices."""
+        if not settings.generates:
+            self._task = settings.task
+            self.say(f"This is {KINDS[settings.task]}, so it needs only a prefill pool")
         if settings.colocated and not self._settings.colocated:
             self.say("There is one GPU, so one colocated worker runs on it. --prefill 1 --decode 1 runs two.")
-        elif devices.cuda and devices.sharers > 1:
+        elif devices.cuda and devices.sharers > 1 and settings.generates:
             self.warn(
                 f"There is one GPU, so {devices.sharers} workers share it and KV moves through host memory. "
                 "--colocated 1 is faster on one GPU."
@@ -108,10 +118,11 @@ class Announcer:
             if pages
         )
         node = f" on {member.node}" if self._settings.ray_address else ""
+        cache = f"KV for {kv_tokens:,} tokens{tiers}" if kv_tokens else "no KV cache"
+        speculation = f", speculation {profile.speculation}" if self._task == "generate" else ""
         self.say(
             f"{member.id} is ready{node}: {profile.device}{ranks}, {profile.compatibility.dtype}, "
-            f"{profile.kernels} kernels, KV for {kv_tokens:,} tokens{tiers}, "
-            f"speculation {profile.speculation}"
+            f"{profile.kernels} kernels, {cache}{speculation}"
         )
         if profile.kernels == "pytorch":
             self.warn(
@@ -122,15 +133,18 @@ class Announcer:
         settings, hosts = self._settings, sorted(set(router_hosts))
         self.say(f"Baton is ready, serving {settings.model_name}", "bold green")
         self.is_ready = True
-        body = json.dumps({"model": settings.model_name, "prompt": "A relay race is", "max_tokens": 32})
+        route, example = EXAMPLES[self._task]
+        body = json.dumps({"model": settings.model_name, **example})
         key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.key_names else ""
         http_url, grpc_url = self.http_url(hosts[0]), self.grpc_url(hosts[0])
         url = "" if grpc_url == "grpc://127.0.0.1:9000" else f" --url {grpc_url}"
+        command = f"  baton generate{url} --chat {shlex.quote(EXAMPLE_QUESTION)}\n" * (
+            self._task == "generate"
+        )
         self._console.print(
             f"\n  OpenAI API  {'  '.join(f'{self.http_url(host)}/v1' for host in hosts)}\n"
             f"  gRPC        {'  '.join(map(self.grpc_url, hosts))}\n  Logs        {logs}\n\n"
-            f"  baton generate{url} --chat {shlex.quote(EXAMPLE_QUESTION)}\n"
-            f"  curl {http_url}/v1/completions{key} \\\n"
+            f"{command}  curl {http_url}/v1/{route}{key} \\\n"
             f"    -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
         if settings.host in EVERY_INTERFACE and not settings.key_names:

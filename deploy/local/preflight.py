@@ -12,7 +12,7 @@ from cluster.config.settings import Settings, flag
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_draft, fetch_model, fetch_tokenizer
 from cluster.rpc import host_of
-from deploy.model_check import check_model
+from deploy.model_check import check_model, with_task
 from deploy.ray.devices import Devices, choose_devices, local_gpus, with_default_pools
 from deploy.ray.interfaces import address_on
 from router.api.listeners import Tls
@@ -28,7 +28,7 @@ def prepare(settings: Settings, warn: Callable[[str], None]) -> tuple[Settings, 
     if settings.kv_disk:
         private_folder(Path(settings.kv_disk))
     gpus = _usable_gpus(settings, warn)
-    settings = with_default_pools(settings, gpus)
+    settings = with_default_pools(with_task(settings), gpus)
     devices = choose_devices(settings, gpus)
     check_model(settings, in_host_memory=not devices.cuda)
     if settings.tokenizer:
@@ -46,7 +46,7 @@ def prepare_to_join(settings: Settings, ray_address: str) -> Settings:
     This node may have no GPU, so a worker checks the driver of its own node before it fetches the model.
     """
     _check_reachable(ray_address)
-    settings = _check_for_any_cluster(settings)
+    settings = with_task(_check_for_any_cluster(settings))
     check_model(settings, in_host_memory=False)
     if settings.tokenizer:
         fetch_tokenizer(settings.tokenizer)

@@ -60,7 +60,7 @@ def with_default_pools(settings: Settings, gpus: int) -> Settings:
     Two workers on one GPU would each hold the weights, take turns on it, and pass KV through host memory.
     """
     chosen = any(getattr(settings, name) != DECLARATIONS[name].default for name in POOL_SETTINGS)
-    if gpus != 1 or settings.device == "cpu" or chosen:
+    if gpus != 1 or settings.device == "cpu" or chosen or not settings.generates:
         return settings
     return replace(settings, colocated=1)
 

@@ -9,6 +9,7 @@ from loadgen.batch.source import Row
 
 WINDOW_ROWS = 1024
 WINDOW_CHARACTERS = 1 << 24
+PROMPT_KEYS = ("messages", "prompt", "input")
 PREFIX_BYTES = 128  # This is about two pages of KV. A shorter shared prefix is not worth grouping for.
 
 
@@ -33,7 +34,9 @@ def _ordered(window: list[Row]) -> Iterator[Row]:
     """
     groups: dict[bytes, list[tuple[bytes, Row]]] = defaultdict(list)
     for row in window:
-        prompt = orjson.dumps([row.body.get("tools"), row.body.get("messages") or row.body.get("prompt")])
+        prompt = orjson.dumps(
+            [row.body.get("tools"), next(filter(None, map(row.body.get, PROMPT_KEYS)), None)]
+        )
         groups[prompt[:PREFIX_BYTES]].append((prompt, row))
     for group in sorted(groups.values(), key=lambda group: -max(len(prompt) for prompt, _ in group)):
         yield from (row for _, row in sorted(group, key=lambda entry: entry[0]))

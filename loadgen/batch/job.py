@@ -19,6 +19,7 @@ from loadgen.batch.grouping import grouped
 from loadgen.batch.journal import OutputJournal, Result
 from loadgen.batch.pace import Pace
 from loadgen.batch.source import BadRow, Row, Source
+from loadgen.clients.base import task_of
 from loadgen.clients.openai import OpenAIClient, error_message
 from loadgen.errors import LoadError
 
@@ -26,6 +27,7 @@ WATCH_INTERVAL_S = 1.0
 RETRY_S, LONGEST_RETRY_S = 1.0, 30.0
 TRIES = 3  # A row that fails while the server is healthy is sent this many times.
 MOST_SUSPECTS = 16  # If this many rows fail with no success between them, the server is at fault.
+ANSWER_KEYS = ("choices", "data", "results")
 ROW_FAULTS = (400, 413, 422)
 
 
@@ -85,6 +87,12 @@ class Job:
 
     async def run(self, show: Callable[[Progress], None]) -> None:
         """Raises `LoadError` if the server fails. What was written until then stays good."""
+        status, wanted = await self._client.status(), self._source.tasks
+        if status and wanted and (served := task_of(status)) not in wanted:
+            raise LoadError(
+                f"the task of {self._client.url} is to {served}, and the rows ask it to {min(wanted)}: "
+                "give the --url of another cluster, or start one for the job with --serve-flags ''"
+            )
         watcher = asyncio.create_task(self._watch())
         try:
             while self._fill():
@@ -170,7 +178,7 @@ class Job:
         del self._failures[result.row.line]
         self._size_now += result.row.size
         match result.body:
-            case {"usage": {"completion_tokens": int(tokens)}}:
+            case {"usage": {"completion_tokens": int(tokens)} | {"prompt_tokens": int(tokens)}}:
                 self._tokens += tokens
 
     async def _send(self, row: Row) -> None:
@@ -207,7 +215,7 @@ def _read(row: Row, status: int, content: bytes) -> Result:
         body = orjson.loads(content)
     except orjson.JSONDecodeError:
         body = None
-    if status == 200 and isinstance(body, dict) and "choices" in body:
+    if status == 200 and isinstance(body, dict) and not body.keys().isdisjoint(ANSWER_KEYS):
         return Result(row, status, body)
     message = " ".join(error_message(content).split())[:500]
     return Result(row, status, body, (f"http_{status}", f"{message or 'no reason given'} (HTTP {status})"))

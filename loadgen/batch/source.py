@@ -16,7 +16,12 @@ from loadgen.errors import LoadError
 
 MAX_LINE_CHARACTERS = 1 << 24
 MAX_MODELS_NOTED = 64
-ROUTES = ("/v1/chat/completions", "/v1/completions")
+ROUTES = {  # each with the task of a model that serves it
+    "/v1/chat/completions": "generate",
+    "/v1/completions": "generate",
+    "/v1/embeddings": "embed",
+    "/v1/rerank": "rerank",
+}
 KEYS = ("custom_id", "method", "url", "body")
 EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
 UNREADABLE = "invalid_json_line"
@@ -51,12 +56,14 @@ class Source:
         self.count = self.size = self.last_line = 0
         self.models: Counter[str] = Counter()  # rows for each of the first few models that it names
         self.unnamed = 0  # rows that name no model, which any cluster serves
+        self.tasks: set[str] = set()
         first, readable = None, False
         for row in self._parsed():
             self.count, self.size, self.last_line = self.count + 1, self.size + row.size, row.line
             first = first or row
             readable = readable or isinstance(row, Row) or row.code != UNREADABLE
             if isinstance(row, Row):
+                self.tasks.add(ROUTES[row.route])
                 self._note_model(row.body.get("model"))
         if not readable:
             why = f"line {first.line}: {first.message}" if isinstance(first, BadRow) else "it is empty"
@@ -152,7 +159,7 @@ def _parse(number: int, text: str) -> Row | BadRow:
         return bad("invalid_method", f"method is {_shown(fields, 'method')}: it must be POST")
     route = "/v1" + str(fields.get("url")).removeprefix("/v1")  # Azure's files leave it out.
     if route not in ROUTES:
-        return bad("invalid_url", f"url is {_shown(fields, 'url')}: it must be {' or '.join(ROUTES)}")
+        return bad("invalid_url", f"url is {_shown(fields, 'url')}: it must be one of {', '.join(ROUTES)}")
     if not isinstance(fields.get("body"), dict):
         return bad("invalid_body", f"body is {_shown(fields, 'body')}: it must be a JSON object")
     return Row(number, len(text), fields["custom_id"], route, fields["body"])

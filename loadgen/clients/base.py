@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.records import Record, Request
+from loadgen.records import POOLING_TASKS, Record, Request
 from protos.admin_pb2 import ClusterStatus
 
 CONTROL_TIMEOUT_S = 10
@@ -56,6 +56,10 @@ class Client(ABC):
     def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
         """Yields the text of each chunk of the answer. Usage and failure go in `record`."""
 
+    @abstractmethod
+    async def _pool(self, request: Request, record: Record) -> None:
+        """Has the prompt embedded or scored. Usage and failure go in `record`."""
+
     async def send(self, request: Request, record: Record, leave_after: int | None = None) -> str:
         """Fills in `record` and returns the answer. Hangs up after `leave_after` chunks, if that is given."""
         pieces = []
@@ -63,7 +67,8 @@ class Client(ABC):
         record.request_id = secrets.token_hex(16)
         record.max_tokens, record.sent = request.max_tokens, perf_counter()
         try:
-            async with asyncio.timeout(self.timeout_s), aclosing(self._stream(request, record)) as stream:
+            answer = self._stream if request.task == "generate" else self._as_one_chunk
+            async with asyncio.timeout(self.timeout_s), aclosing(answer(request, record)) as stream:
                 async for piece in stream:
                     record.chunks.append(perf_counter())
                     pieces.append(piece)
@@ -73,6 +78,12 @@ class Client(ABC):
             record.fail("timeout", f"no complete answer within {self.timeout_s:g} s")
         record.ended = perf_counter()
         return "".join(pieces)
+
+    async def _as_one_chunk(self, request: Request, record: Record) -> AsyncGenerator[str]:
+        await self._pool(request, record)
+        if not record.error:
+            record.counted_by_server = True  # There are no output tokens for the client to count.
+            yield ""
 
     def _headers_for(self, record: Record) -> dict[str, str]:
         return {**self._headers, "x-request-id": record.request_id or ""}
@@ -104,3 +115,9 @@ class Client(ABC):
             ) as reply,
         ):
             return reply.status, await reply.read()
+
+
+def task_of(status: ClusterStatus | None) -> str:
+    """What a server's model does. Only Baton says, so any other is taken to generate."""
+    task = status.settings.get("task") if status else None
+    return str(task) if task in POOLING_TASKS else "generate"

@@ -1,6 +1,7 @@
 """Streaming from Baton's gRPC port."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import grpc
@@ -59,29 +60,50 @@ class GrpcClient(Client):
         admin = AdminStub(self._connections[0].channel)
         return await admin.Status(StatusRequest(), metadata=self._metadata, timeout=CONTROL_TIMEOUT_S)
 
-    async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
+    @contextmanager
+    def _calling(self, record: Record) -> Iterator[InferenceStub]:
         connection = next(
             (connection for connection in self._connections if connection.streams < STREAMS_PER_CHANNEL), None
         )
         if connection is None:
             self._connections.append(connection := _Connection(self.url))
-        metadata = tuple(self._headers_for(record).items())
-        call = connection.inference.Generate(self._message(request), metadata=metadata)
         connection.streams += 1
         try:
-            while (reply := await call.read()) is not grpc.aio.EOF:
-                record.output_tokens += len(reply.token_ids)
-                if reply.finish_reason:
-                    _read_last(reply, record)
-                if reply.token_ids or reply.text or reply.reasoning:
-                    yield reply.reasoning + reply.text
-            if not record.finish_reason:
-                record.fail("truncated", "the stream closed with no finish reason")
+            yield connection.inference
         except grpc.aio.AioRpcError as error:
             record.fail(f"grpc_{error.code().name.lower()}", error.details())
         finally:
             connection.streams -= 1
-            call.cancel()
+
+    async def _stream(self, request: Request, record: Record) -> AsyncGenerator[str]:
+        with self._calling(record) as inference:
+            call = inference.Generate(
+                self._message(request), metadata=tuple(self._headers_for(record).items())
+            )
+            try:
+                while (reply := await call.read()) is not grpc.aio.EOF:
+                    record.output_tokens += len(reply.token_ids)
+                    if reply.finish_reason:
+                        record.finish_reason = (
+                            "length" if reply.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
+                        )
+                        _read_usage(reply, record)
+                    if reply.token_ids or reply.text or reply.reasoning:
+                        yield reply.reasoning + reply.text
+                if not record.finish_reason:
+                    record.fail("truncated", "the stream closed with no finish reason")
+            finally:
+                call.cancel()
+
+    async def _pool(self, request: Request, record: Record) -> None:
+        text, metadata = str(request.prompt), tuple(self._headers_for(record).items())
+        with self._calling(record) as inference:
+            if request.task == "embed":
+                to_embed = pb.EmbedRequest(model=self._asked_for, inputs=[pb.Prompt(text=text)])
+                _read_usage(await inference.Embed(to_embed, metadata=metadata), record)
+            else:
+                to_rank = pb.RerankRequest(model=self._asked_for, query=request.query, documents=[text])
+                _read_usage(await inference.Rerank(to_rank, metadata=metadata), record)
 
     def _message(self, request: Request) -> pb.GenerateRequest:
         sampling = pb.SamplingParams(
@@ -99,8 +121,7 @@ class GrpcClient(Client):
         return message
 
 
-def _read_last(reply: pb.GenerateResponse, record: Record) -> None:
-    record.finish_reason = "length" if reply.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
+def _read_usage(reply: pb.GenerateResponse | pb.EmbedResponse | pb.RerankResponse, record: Record) -> None:
     record.counted_by_server = True
     record.prompt_tokens = reply.usage.prompt_tokens
     record.cached_tokens = reply.usage.cached_tokens

@@ -63,9 +63,11 @@ class OpenAIClient(Client):
             return str(error) or "it does not answer"
         return f"{error_message(body):.200} (HTTP {code})" if code >= 500 else None
 
-    async def post(self, route: str, body: bytes) -> tuple[int, Mapping[str, str], bytes]:
+    async def post(
+        self, route: str, body: bytes, headers: Mapping[str, str] | None = None
+    ) -> tuple[int, Mapping[str, str], bytes]:
         """Returns the status, headers and body of a reply that is not streamed. There is no timeout."""
-        headers = {"content-type": "application/json", **self._headers}
+        headers = {"content-type": "application/json", **(headers or self._headers)}
         async with self._session.post(
             self.url + route, data=BytesIO(body), headers=headers, allow_redirects=False
         ) as reply:
@@ -110,6 +112,31 @@ class OpenAIClient(Client):
         except MALFORMED as error:
             record.fail("bad_response", f"not an OpenAI stream: {error}")
 
+    async def _pool(self, request: Request, record: Record) -> None:
+        body: dict[str, object]
+        if request.task == "embed":
+            path, answers, body = "embeddings", "data", {"input": request.prompt}
+        else:
+            path, answers, body = (
+                "rerank",
+                "results",
+                {"query": request.query, "documents": (request.prompt,)},
+            )
+        try:
+            status, _, content = await self.post(
+                f"/v1/{path}", orjson.dumps({"model": self.model, **body}), self._headers_for(record)
+            )
+            if status != 200:
+                record.fail(f"http_{status}", error_message(content[:ERROR_BODY_BYTES]))
+            elif len((reply := orjson.loads(content))[answers]) != 1:
+                record.fail("bad_response", f"{answers} does not have one item")
+            else:
+                _read_usage(reply, record)
+        except aiohttp.ClientError as error:
+            record.fail("connection", error)
+        except MALFORMED as error:
+            record.fail("bad_response", f"not a reply of /v1/{path}: {error}")
+
     def _body(self, request: Request) -> bytes:
         body: dict[str, object] = {
             "model": self.model,
@@ -134,13 +161,7 @@ def _read_event(payload: bytes, record: Record) -> str:
     if event.get("error") or event.get("object") == "error":
         record.fail("stream_error", error_message(payload))
         return ""
-    if (usage := event.get("usage")) and usage.get("completion_tokens") is not None:
-        record.prompt_tokens = int(usage.get("prompt_tokens") or 0)
-        record.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-        record.output_tokens = int(usage["completion_tokens"])
-        record.counted_by_server = True
-    if (timings := event.get("timings")) and any(f"{stage}_seconds" in timings for stage in STAGES):
-        record.stages = {stage: float(timings.get(f"{stage}_seconds", 0)) for stage in STAGES}
+    _read_usage(event, record)
     if not event.get("choices"):
         return ""
     choice = event["choices"][0]
@@ -151,6 +172,16 @@ def _read_event(payload: bytes, record: Record) -> str:
     delta = choice.get("delta") or {}
     reasoning = delta.get("reasoning_content") or delta.get("reasoning")
     return str(reasoning or "") + str(choice.get("text") or delta.get("content") or "")
+
+
+def _read_usage(reply: dict, record: Record) -> None:
+    if usage := reply.get("usage"):
+        record.prompt_tokens = int(usage.get("prompt_tokens") or record.prompt_tokens)
+        record.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        if usage.get("completion_tokens") is not None:
+            record.output_tokens, record.counted_by_server = int(usage["completion_tokens"]), True
+    if (timings := reply.get("timings")) and any(f"{stage}_seconds" in timings for stage in STAGES):
+        record.stages = {stage: float(timings.get(f"{stage}_seconds", 0)) for stage in STAGES}
 
 
 def error_message(body: bytes) -> str:

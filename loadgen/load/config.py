@@ -3,11 +3,13 @@
 The constructors check only how values combine. `parsing` checks the type and range of what a user gives.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from loadgen.errors import LoadError
 from loadgen.load.declaration import OUTPUT, SERVER, TARGETS, WHAT, WHEN, flag, setting
+from loadgen.records import POOLING_TASKS, TASKS
 from loadgen.workload.arrivals import PATTERNS
 from loadgen.workload.lengths import CHAT_OUTPUT_TOKENS, CHAT_PROMPT_TOKENS, distribution
 
@@ -38,10 +40,13 @@ def _length(text: str) -> str:
     return text
 
 
-def _pattern(text: str) -> str:
-    if text.lower() not in PATTERNS:
-        raise LoadError(f"choose from {', '.join(PATTERNS)}, not {text!r}")
-    return text.lower()
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise LoadError(f"choose from {', '.join(choices)}, not {text!r}")
+        return text.lower()
+
+    return parse
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class WorkloadConfig:
         None, WHEN, f"Streams of the closed loop (default {DEFAULT_CONCURRENCY}), or a cap on an open one."
     )
     rate: float | None = setting(None, WHEN, "Open loop of this many requests a second.")
-    arrivals: str = setting("poisson", WHEN, "poisson, bursty, constant or ramp.", parse=_pattern)
+    arrivals: str = setting("poisson", WHEN, "poisson, bursty, constant or ramp.", parse=_one_of(*PATTERNS))
     duration: float | None = setting(None, WHEN, "Seconds of arrivals, instead of --requests.")
     time_scale: float = setting(1, WHEN, "Multiplies the intervals between arrivals.", sign="0 or more")
     warmup: int = setting(0, WHEN, "Unmeasured requests to send first.", sign="0 or more")
@@ -118,4 +123,23 @@ class WorkloadConfig:
 
 @dataclass(frozen=True)
 class LoadConfig(WorkloadConfig, ServerConfig):
+    task: str = setting(
+        "auto",
+        WHAT,
+        "generate, embed or rerank. auto asks Baton, and else generates.",
+        parse=_one_of("auto", *TASKS),
+    )
     label: str | None = setting(None, OUTPUT, "The run's name in reports. Default: its folder's.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        answers = {
+            "chat": self.chat,
+            "turns": self.turns > 1,
+            "output_tokens": self.output_tokens != CHAT_OUTPUT_TOKENS,
+        }
+        if self.task in POOLING_TASKS and any(answers.values()):
+            name = next(name for name, given in answers.items() if given)
+            raise LoadError(
+                f"{flag(name)} is for generating text, and the task is to {self.task}: leave it out"
+            )

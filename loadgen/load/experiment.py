@@ -12,6 +12,7 @@ from loadgen.errors import LoadError
 from loadgen.load.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
 from loadgen.load.driver import Run, run_workload
 from loadgen.load.summary import Spread, Summary, Targets, spread, summarise
+from loadgen.records import POOLING_TASKS
 from loadgen.workload.arrivals import arrival_times
 from loadgen.workload.files import read_trace
 from loadgen.workload.lengths import CHAT_REQUESTS
@@ -97,6 +98,8 @@ def plan(config: WorkloadConfig, counter: TokenCounter, context: int | None, edi
     workload = replace(
         workload, chat=workload.chat or config.chat, ignore_eos=config.ignore_eos, edition=edition
     )
+    if isinstance(config, LoadConfig) and config.task in POOLING_TASKS:
+        workload = workload.pooled(config.task)
     if context:
         workload = workload.fitted(context)
     times = [conversation.arrival_s for conversation in workload.conversations]

@@ -121,7 +121,9 @@ def _over_time(records: list[Record], duration_s: float) -> list[Sample]:
     edges = np.linspace(0, duration_s, max(10, min(TIME_BINS, int(duration_s * 2))) + 1)
     middles = (edges[:-1] + edges[1:]) / 2
     times = np.concatenate([[], *(record.chunks for record in done)])
-    weights = np.concatenate([[], *(np.full(len(r.chunks), r.output_tokens / len(r.chunks)) for r in done)])
+    weights = np.concatenate(
+        [[], *(np.full(len(r.chunks), _counted_tokens(r) / len(r.chunks)) for r in done)]
+    )
     rates = np.histogram(times, edges, weights=weights)[0] / edges[1]
 
     def passed(moments: list[float]) -> np.ndarray:
@@ -135,6 +137,11 @@ def _over_time(records: list[Record], duration_s: float) -> list[Sample]:
         dict(zip(names, row, strict=True))
         for row in np.c_[middles, rates, in_flight, unanswered].round(3).tolist()
     ]
+
+
+def _counted_tokens(record: Record) -> int:
+    """An embedding or a score has no output tokens, so its throughput is that of its prompt."""
+    return record.output_tokens if record.max_tokens else record.prompt_tokens
 
 
 def _spans(record: Record) -> list[tuple[str, float, float]]:

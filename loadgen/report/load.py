@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from loadgen.load.experiment import GOOD_FRACTION, Outline
 from loadgen.load.results import Charts, Result
 from loadgen.load.summary import Spread, Summary
+from loadgen.records import POOLING_TASKS
 from loadgen.report.page import Figure, Page, Section, Table, gauge_lines
 from loadgen.report.svg import PALETTE, Line, line_chart, number, span_chart
 
@@ -41,6 +42,8 @@ def load_page(runs: Runs) -> Page:
     if len(runs) > 1:
         return _comparison(runs)
     result, _ = runs[0]
+    counted = _counted([result])
+    tokens = result["output_tokens"] if counted == "output" else result["prompt_tokens"]
     spreads = [(title, _latency(result, name)) for name, title in LATENCIES.items()]
     spreads += [(f"Server's {stage} stage", spread) for stage, spread in result["stage_ms"].items()]
     spreads += [("Client's lag in sending", result["client_lag_ms"])]
@@ -51,7 +54,7 @@ def load_page(runs: Runs) -> Page:
         verdicts=[_verdict(result)],
         tiles=[
             ("Requests", f"{result['requests']:,}", f"{result['failed']:,} failed"),
-            ("Output tokens/s", number(result["output_tokens_per_s"]), f"{result['output_tokens']:,} tokens"),
+            (f"{counted.title()} tokens/s", number(_tokens_per_s(result, counted)), f"{tokens:,} tokens"),
             (
                 "Goodput, requests/s",
                 number(result["goodput_per_s"]),
@@ -109,7 +112,7 @@ def outline_rows(outline: Outline) -> list[list[str]]:
 
 def _comparison(runs: Runs) -> Page:
     results = [result for result, _ in runs]
-    labels = [result["label"] for result in results]
+    labels, counted = [result["label"] for result in results], _counted(results)
 
     def row(title: str, values: list[float | None]) -> list[str]:
         first = values[0]
@@ -118,7 +121,7 @@ def _comparison(runs: Runs) -> Page:
 
     rows = [
         ["Requests (failed)", *(f"{r['requests']:,} ({r['failed']:,})" for r in results)],
-        row("Output tokens/s", [r["output_tokens_per_s"] for r in results]),
+        row(f"{counted.title()} tokens/s", [_tokens_per_s(r, counted) for r in results]),
         row("Goodput, requests/s", [r["goodput_per_s"] for r in results]),
         ["Met the targets", *(f"{r['good_fraction']:.1%}" for r in results)],
     ]
@@ -142,6 +145,19 @@ def _comparison(runs: Runs) -> Page:
             Section("Results", "Ratios are to the first run.", Table(["", *labels], rows)),
             *_details(runs),
         ],
+    )
+
+
+def _counted(results: Sequence[Result]) -> str:
+    """Which tokens make the throughput. Embedding and reranking have no output tokens."""
+    return "prompt" if all(result["config"].get("task") in POOLING_TASKS for result in results) else "output"
+
+
+def _tokens_per_s(summary: Summary, counted: str) -> float:
+    return (
+        summary["output_tokens_per_s"]
+        if counted == "output"
+        else summary["prompt_tokens"] / summary["duration_s"]
     )
 
 
@@ -231,7 +247,8 @@ def _against_load(results: Sequence[Result]) -> Section:
 
     x_label, goal = "offered requests a second", ("goal", GOOD_FRACTION * 100)
     good = line_chart(lines(lambda s: s["good_fraction"] * 100), x_label, "% of requests", y_mark=goal)
-    throughput = line_chart(lines(lambda s: s["output_tokens_per_s"]), x_label, "output tokens a second")
+    counted = _counted(results)
+    throughput = line_chart(lines(lambda s: _tokens_per_s(s, counted)), x_label, f"{counted} tokens a second")
     figures = [
         latency("ttft_ms"),
         latency("tpot_ms"),
@@ -247,7 +264,7 @@ def _against_load(results: Sequence[Result]) -> Section:
                 number(rate),
                 f"{s['good_fraction']:.1%}",
                 f"{s['failed']:,}",
-                *map(number, (s["output_tokens_per_s"], s["ttft_ms"]["p90"], s["tpot_ms"]["p90"])),
+                *map(number, (_tokens_per_s(s, counted), s["ttft_ms"]["p90"], s["tpot_ms"]["p90"])),
             ]
             for rate, s in curves[0][2]
         ]
@@ -280,8 +297,9 @@ def _over_time(runs: Runs) -> list[Figure]:
     requests = (
         overlaid("requests/in flight") if len(runs) > 1 else gauge_lines(runs[0][1]["client"], "requests")
     )
+    counted = _counted([result for result, _ in runs])
     figures = [
-        Figure("Throughput", line_chart(overlaid("tokens_per_s"), "seconds", "output tokens a second")),
+        Figure("Throughput", line_chart(overlaid("tokens_per_s"), "seconds", f"{counted} tokens a second")),
         Figure("Requests in flight", line_chart(requests, "seconds", "requests")),
     ]
     for result, charts in runs:

@@ -6,10 +6,11 @@ from pathlib import Path
 from loadgen.errors import LoadError
 from loadgen.load.config import LoadConfig
 from loadgen.load.declaration import WHEN, same_as, setting
+from loadgen.records import POOLING_TASKS
 
 HARDWARE = "Hardware"
 # A load config may hold these, so that one file serves both commands. They have no flags here.
-WITHOUT_EFFECT = ("url", "model", "tokenizer", "warmup")
+WITHOUT_EFFECT = ("url", "model", "tokenizer", "warmup", "task")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class SimulationConfig(LoadConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.task in POOLING_TASKS:
+            raise LoadError(f"only generation is simulated, so the task cannot be {self.task}")
         if self.acceptance > 1:
             raise LoadError(f"--acceptance is a chance from 0 to 1, not {self.acceptance:g}")
         if not self.ignore_eos:

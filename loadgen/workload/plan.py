@@ -13,6 +13,9 @@ from loadgen.workload.tokens import TokenCounter
 CHAT_TEMPLATE_TOKENS = 64
 TURN_TEMPLATE_TOKENS = 24
 OPENING_TOKENS = 32
+QUERY_TOKENS = 16
+
+QUERY = "Who repaired the old clock?"  # A reranker scores every prompt against it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class Workload:
     writer: Writer
     seed: int = 0
     chat: bool = False  # send messages rather than plain prompts
+    task: str = "generate"
     ignore_eos: bool = True
     edition: int = 0  # another edition has the same lengths and other words
     clipped: int = 0  # requests shortened to fit the context
@@ -83,7 +87,18 @@ class Workload:
             prompt = (Message("user", prompt),)
         if not isinstance(prompt, str):
             prompt = (*history, *prompt)
-        return Request(prompt, turn.output_tokens, self.ignore_eos)
+        query = QUERY if self.task == "rerank" else ""
+        return Request(prompt, turn.output_tokens, self.ignore_eos, task=self.task, query=query)
+
+    def pooled(self, task: str) -> "Workload":
+        """The same prompts, to embed or rerank."""
+        if any(isinstance(turn.verbatim, tuple) for turn in self.turns):
+            raise LoadError(f'a chat is no text to {task}: give each row of the file a "prompt"')
+        conversations = [
+            replace(each, turns=tuple(replace(turn, output_tokens=0) for turn in each.turns))
+            for each in self.conversations
+        ]
+        return replace(self, conversations=conversations, task=task)
 
     def arriving_at(self, times: list[float]) -> "Workload":
         timed = [replace(each, arrival_s=at) for each, at in zip(self.conversations, times, strict=True)]
@@ -92,8 +107,9 @@ class Workload:
     def fitted(self, context: int) -> "Workload":
         """Shortens generated first turns that overflow the context, and drops other turns that overflow."""
         kept, clipped = [], 0
+        reserved = CHAT_TEMPLATE_TOKENS if self.chat else QUERY_TOKENS * (self.task == "rerank")
         for conversation in self.conversations:
-            room, turns = context - (CHAT_TEMPLATE_TOKENS if self.chat else 0), list[Turn]()
+            room, turns = context - reserved, list[Turn]()
             for turn in conversation.turns:
                 if turn.verbatim is not None and self.edition:
                     room -= OPENING_TOKENS

@@ -23,7 +23,7 @@ class AttemptState(Enum):
     AWAITING_KV = auto()  # The prefill worker's token is here, and its KV is still on the way.
     AWAITING_TOKEN = auto()  # The decode worker has the KV, and the prefill worker's token is on the way.
     DECODING = auto()  # Only the decode worker matters from here on.
-    PREFILL_ONLY = auto()  # The answer is one token, so a prefill worker does the whole request.
+    PREFILL_ONLY = auto()  # The answer is one token or a vector, so a prefill worker does the whole request.
     WITHDRAWN = auto()  # The request has ended, or needs another attempt.
 
 
@@ -219,4 +219,5 @@ class Attempt:
             prompt_top_logprobs=None if request.tokens else spec.prompt_top_logprobs,
             cache_salt=request.cache_salt,
             background=spec.background,
+            second_text_start=spec.second_text_start,
         )

@@ -111,7 +111,8 @@ class Dispatcher:
     ) -> RoutedRequest:
         if self.kv_token_limit is None and not self._scale_to_zero:
             raise Unavailable("the workers are still loading the model")
-        self.check_room(spec.background, caller)
+        if not spec.is_follow_up:
+            self.check_room(spec.background, caller)
         request = RoutedRequest(spec, self._clock(), self._on_close, caller)
         self._unstarted.join(request)
         self._take_back_surplus()
@@ -237,7 +238,7 @@ class Dispatcher:
                 self._leave_pending(request)
                 return
             if self._workers_cache:
-                request.hash_pages(self.fleet.decode_pool[0].member.profile.compatibility.page_size)
+                request.hash_pages(self._placer.first_pool[0].member.profile.compatibility.page_size)
             decision = self._placer.place_request(request)
             self._begin_attempt(request, decision)
         for worker in decision.best_workers:
@@ -319,6 +320,9 @@ class Dispatcher:
         ):
             if attempt := attempts.get(attempt_id):
                 self._on_token(attempt, worker, position, token_id, now)
+        for attempt_id, vector in report.vectors.items():
+            if attempt := attempts.get(attempt_id):
+                self._on_vector(attempt, vector, now)
         for failure in report.failures:
             if failure.attempt_id in worker.attempt_ids:
                 self._on_failure(attempts[failure.attempt_id], worker, failure)
@@ -365,6 +369,12 @@ class Dispatcher:
             attempt.record.first_token_at = now
             self._on_prefill_progress(attempt, AttemptEvent.PREFILL_TOKEN, now)
 
+    def _on_vector(self, attempt: Attempt, vector: bytes, now: float) -> None:
+        self._begin_answer(attempt, now)
+        attempt.record.first_token_at = attempt.request.last_token_at = now
+        attempt.request.vector = vector
+        self._end(attempt.request, "finished")
+
     def _on_prefill_progress(self, attempt: Attempt, event: AttemptEvent, now: float) -> None:
         """If the event completes the prefill, delivers the decode worker's tokens that waited for that."""
         if not attempt.transition(event):
@@ -386,15 +396,18 @@ class Dispatcher:
         if request.tokens:
             self._metrics.itl.observe(now - request.last_token_at)
         else:
-            self._mark_started(attempt, now)
-            attempt.record_first_token()
-            request.first_token_at = now
-            self._metrics.ttft.observe(now - request.accepted_at)
+            self._begin_answer(attempt, now)
         if request.spec.top_logprobs is not None:
             request.logprobs.append(attempt.logprobs.pop(position))
         if request.append(token_id, now):
             self._end(request, "finished")
         return True
+
+    def _begin_answer(self, attempt: Attempt, now: float) -> None:
+        self._mark_started(attempt, now)
+        attempt.record_first_token()
+        attempt.request.first_token_at = now
+        self._metrics.ttft.observe(now - attempt.request.accepted_at)
 
     def _mark_started(self, attempt: Attempt, now: float) -> None:
         request, record, worker = attempt.request, attempt.record, attempt.prompt_worker

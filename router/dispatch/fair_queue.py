@@ -162,8 +162,8 @@ class FairQueue:
         # With no workers, requests must go on to become pending, which wakes a pool and has a time limit.
         if now >= self._ordered_until or self._placer.missing_roles():
             return True
-        pool = self._fleet.decode_pool
-        workers = [*pool, *self._fleet.ready["prefill"]]
+        pool = self._placer.first_pool
+        workers = {*pool, *self._fleet.ready["prefill"]}
         if requests < STEPS_AHEAD * len(workers):
             return True
         batch_slots = sum(worker.member.profile.max_batch_size for worker in pool)

@@ -42,7 +42,8 @@ class Placer:
         self._fleet = fleet
         self._allows_local_prefill = settings.disaggregate == "auto"
         # A flexible worker may be the only one, so it must do without a prefill worker in any mode.
-        self._needs_prefill_pool = not (self._allows_local_prefill or settings.workers)
+        self._prefill_only = settings.roles == ["prefill"]
+        self._needs_prefill_pool = self._prefill_only or not (self._allows_local_prefill or settings.workers)
         self._required_roles = [
             role for role in settings.roles if role != "prefill" or self._needs_prefill_pool
         ]
@@ -51,10 +52,17 @@ class Placer:
         """The pools that requests need, and that have no ready worker."""
         return [role for role in self._required_roles if not self._fleet.ready[role]]
 
+    @property
+    def first_pool(self) -> list[Worker]:
+        """The ready workers among which a new attempt is placed."""
+        return self._fleet.ready["prefill"] if self._prefill_only else self._fleet.decode_pool
+
     def place_request(self, request: RoutedRequest) -> PlacementDecision:
         """Decides where a new attempt goes. No role may be missing."""
-        pool, affinity = self._fleet.decode_pool, request.affinity
+        pool, affinity = self.first_pool, request.affinity
         worker = affinity if affinity and affinity in pool else _least_loaded(pool, request)
+        if self._prefill_only:
+            return PlacementDecision(None, prefill_worker=worker, best_workers=(worker,))
         decision = self._decide_prefill(request, worker, reserved=None)
         assert decision
         if worker is affinity:

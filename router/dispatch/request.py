@@ -28,6 +28,7 @@ class RoutedRequest:
         self.spec = spec
         self.caller = caller
         self.tokens: list[int] = []
+        self.vector = b""
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0

@@ -38,6 +38,7 @@ def describe_limits(folder: str) -> dict[str, object]:
     return {
         "vocab_size": spec.vocab_size,
         "max_position_embeddings": spec.max_positions,
+        "hidden_size": spec.hidden_size,
         "eos_token_id": spec.eos_token_id,
     }
 
@@ -53,6 +54,8 @@ def describe_tokenizer(folder: str) -> dict[str, object]:
         "tokenizer_size": len(tokenizer),
         "tokenizer_eos_id": tokenizer.eos_token_id,
         "split_special_tokens": tokenizer.split_special_tokens,
+        "has_token_types": "token_type_ids" in tokenizer.model_input_names,
+        "truncation_side": tokenizer.truncation_side,
         "special_tokens": tokenizer.special_tokens_map,
         "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
         # Some models have a second template, for chats with tools.

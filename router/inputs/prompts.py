@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from router.inputs import validation
 from router.inputs.conversation import Conversation
-from router.inputs.request import GenerationRequest, PromptInput
+from router.inputs.request import GenerationRequest, PoolingRequest, PromptInput
 from router.inputs.thinking import AnswerStart
 from router.inputs.token_count import check_token_count
 from router.inputs.tokenizer import ModelTokenizer
@@ -51,6 +51,10 @@ def request_cost_in_chars(request: GenerationRequest) -> int:
     return sum(map(len, texts)) + sum(
         _ITEM_CHARS + cost_in_chars(p, echo=request.echo) for p in request.prompts
     )
+
+
+def pooling_cost_in_chars(request: PoolingRequest) -> int:
+    return len(request.query or "") + sum(_ITEM_CHARS + cost_in_chars(each) for each in request.inputs)
 
 
 def encode_all(

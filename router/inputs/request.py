@@ -64,3 +64,31 @@ class GenerationRequest:
     @property
     def chat(self) -> Conversation | None:
         return first if isinstance(first := self.prompts[0], Conversation) else None
+
+
+@dataclass(slots=True, kw_only=True)
+class PoolingRequest:
+    """Asks for each input's embedding or, with a `query`, for each input's score as a document."""
+
+    inputs: Sequence[str | Sequence[int]]
+    query: str | None = None
+    model: str = ""
+    dimensions: int | None = None
+    top_n: int | None = None
+    prompt_name: str | None = None  # one of the model's own prompts; None means its default, if it has one
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # cut an input to this many tokens; -1 is the model's limit
+    max_tokens_per_doc: int | None = None
+    cache_salt: str = ""
+    background: bool = False
+    priority: int = 0
+    deadline: float | None = None  # on the clock of time.monotonic
+
+    @property
+    def task(self) -> str:
+        return "embed" if self.query is None else "rerank"
+
+    @property
+    def field(self) -> str:
+        """What the client calls the inputs."""
+        return "input" if self.query is None else "documents"

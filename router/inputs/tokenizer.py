@@ -54,6 +54,9 @@ class ModelTokenizer:
         encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
         return encode([text], add_special_tokens=add_special_tokens)[0]
 
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        return self._tokenizer.encode(first, second)
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept in the text."""
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]

@@ -9,11 +9,12 @@ from cluster.config.settings import queue_places
 from cluster.errors import ContextExceeded, InvalidRequest
 from router.inputs.client_json import MAX_EMBEDDED_CHARS
 from router.inputs.conversation import Conversation, ToolChoice
-from router.inputs.request import GenerationRequest, PromptInput, TextFormat
+from router.inputs.request import GenerationRequest, PoolingRequest, PromptInput, TextFormat
 
 MAX_BODY_BYTES = 8 * 2**20
 UNREAD_S = 300  # A client that reads nothing for this long is disconnected.
 MAX_CHOICES = 1024  # prompts times n
+MAX_INPUTS = 2048  # to embed or rerank
 MAX_N = 128
 MAX_TOKENS_IN_ALL = 2**20  # in a request's prompts together
 MAX_ECHOED_TOKENS = 2**22  # over all choices, counting each alternative as one more
@@ -44,7 +45,7 @@ class LengthLimit:
 
     @classmethod
     def tighter_of(cls, max_model_len: int, kv_tokens: int | None) -> "LengthLimit":
-        if kv_tokens is not None and kv_tokens < max_model_len:
+        if kv_tokens and kv_tokens < max_model_len:
             return cls(kv_tokens, "the KV cache's capacity, --kv-tokens")
         return cls(max_model_len, "--max-model-len")
 
@@ -85,9 +86,7 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
         ("top_logprobs" if request.chat else "logprobs", request.logprobs, 0, MAX_TOP_LOGPROBS),
         ("prompt_logprobs", request.prompt_logprobs, 0, MAX_TOP_LOGPROBS),
     )
-    if (kept := request.truncate_prompt_tokens) is not None and kept != -1 and kept < 1:
-        complaint = f"truncate_prompt_tokens must be at least 1, or -1 to keep all that fit, not {kept}"
-        raise InvalidRequest(complaint, "truncate_prompt_tokens")
+    _check_truncation_and_salt(request)
     if request.text_format:
         _check_text_format(request.text_format)
     check_count("stop", len(request.stop), MAX_STOP_STRINGS)
@@ -98,6 +97,30 @@ def check_request(request: GenerationRequest, vocab_size: int) -> None:
     check_count("logit_bias", len(request.logit_bias), MAX_LOGIT_BIASES)
     check_ids("logit_bias", list(request.logit_bias), vocab_size)
     _check_ranges(*(("logit_bias", bias, -100, 100) for bias in request.logit_bias.values()))
+
+
+def check_pooling_request(request: PoolingRequest, size: int) -> None:
+    """`size` is that of the model's vectors."""
+    if not request.inputs:
+        raise InvalidRequest(f"{request.field} must not be empty", request.field)
+    check_count(request.field, len(request.inputs), MAX_INPUTS)
+    if request.query == "":
+        raise InvalidRequest("query must not be empty", "query")
+    if request.query is None and not all(request.inputs):
+        empty = next(index for index, each in enumerate(request.inputs) if not each)
+        raise InvalidRequest(f"input[{empty}] must not be empty", f"input[{empty}]")
+    _check_ranges(
+        ("dimensions", request.dimensions, 1, size),
+        ("top_n", request.top_n, 1, MAX_INT32),
+        ("max_tokens_per_doc", request.max_tokens_per_doc, 1, MAX_INT32),
+    )
+    _check_truncation_and_salt(request)
+
+
+def _check_truncation_and_salt(request: GenerationRequest | PoolingRequest) -> None:
+    if (kept := request.truncate_prompt_tokens) is not None and kept != -1 and kept < 1:
+        complaint = f"truncate_prompt_tokens must be at least 1, or -1 to keep all that fit, not {kept}"
+        raise InvalidRequest(complaint, "truncate_prompt_tokens")
     if len(request.cache_salt) > MAX_SALT_CHARS:
         raise InvalidRequest(f"cache_salt must have at most {MAX_SALT_CHARS} characters", "cache_salt")
 

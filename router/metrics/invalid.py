@@ -14,12 +14,13 @@ _FIELDS = """
     top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty logit_bias stop
     stop_token_ids logprobs top_logprobs prompt_logprobs echo stream stream_options tools tool_choice
     response_format structured_outputs reasoning chat_template_kwargs truncate_prompt_tokens cache_salt
-    priority other
+    priority query documents dimensions encoding_format top_n other
 """
 FIELD_LABELS = tuple(_FIELDS.split())
 # The other APIs' names for the same things.
 _LABELS = {label: label for label in FIELD_LABELS} | {
     "chat": "messages",
+    "inputs": "input",
     "token_ids": "prompt",
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",

@@ -20,7 +20,7 @@ def record_request(summary: RequestSummary, metrics: RequestMetrics) -> None:
     metrics.prompt_tokens.inc(summary.prompt_tokens)
     metrics.output_tokens.inc(summary.output_tokens)
     seconds = [getattr(summary.timings, f"{stage}_seconds") for stage in STAGES]
-    if summary.output_tokens:
+    if summary.output_tokens or summary.outcome == "finished":
         for stage, spent in zip(STAGES, seconds, strict=True):
             metrics.stage_seconds.labels(stage).observe(spent)
     if log.isEnabledFor(logging.INFO):

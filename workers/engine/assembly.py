@@ -36,6 +36,7 @@ from workers.process.groups import Group, host_store, join_group, join_store
 from workers.runner.idle_cores import idle_cores
 from workers.runner.model_runner import ModelRunner
 from workers.runner.options import RunnerOptions
+from workers.runner.pooling_runner import PoolingRunner
 from workers.sampling.processors import LogitsProcessorFactory
 
 # Ranks meet again after loading, and one may read its weights much more slowly than another.
@@ -61,14 +62,14 @@ class AssembledRank:
         stage = partial(StagingBuffer, size.cache, options.staging_tokens, device)
         endpoints = [
             Endpoint(launch.worker_id, sends, launch.rank, tp, launch.host, spec, stage())
-            for sends in directions(launch.role)
+            for sends in directions(settings, launch.role)
         ]
         tier_staging = StagingBuffer(
             size.cache, size.cache.tier_staging_tokens(options.tier_tokens, PAGE_SIZE), device
         )
         group = _tensor_group(launch, tp, self._order_sockets) if tp > 1 else None
         weights = [] if launch.rank else disk_weights(settings)  # Only rank 0 uses the disk.
-        self._runner = runner = ModelRunner(options, group)
+        self._runner = runner = (PoolingRunner if spec.pooling else ModelRunner)(options, group)
         self._tiers = (
             RankTiers(settings, runner, tier_staging, self._order_sockets, weights)
             if settings.has_tiers
@@ -173,6 +174,7 @@ def _runner_options(launch: RankLaunch, settings: Settings, spec: ModelSpec) -> 
         quantization=settings.quantization,
         kv_cache_dtype=settings.kv_cache_dtype,
         model_impl=settings.model_impl,
+        task=settings.task,
         speculates=settings.speculation != "off" and launch.role != "prefill",
         draft=Path(settings.draft) if settings.draft else None,
         gpu_memory_utilization=settings.gpu_memory_utilization,

@@ -9,10 +9,9 @@ import numpy as np
 from protos.rank_pb2 import Operation, Orders, Send, Store
 from workers.kv_transfer.rank_transfer import RankTransfer
 from workers.kv_transfer.sides import TransferSides
-from workers.runner.batch import ForwardBatch
+from workers.runner.batch import ForwardBatch, Step
 from workers.runner.idle_cores import IdleCores
 from workers.runner.model_runner import ModelRunner
-from workers.runner.pending import PendingStep
 from workers.sampling.draw import Draw
 
 
@@ -40,7 +39,7 @@ class RankExecutor:
         sends: Sequence[Send],
         batch: ForwardBatch | None,
         draws: Sequence[Draw],
-    ) -> PendingStep | None:
+    ) -> Step | None:
         operations = self._sides.plan(stores, sends) if self._sides else []
         if self._followers and (operations or batch):
             orders = Orders(operations=operations, batch=_encode(batch)).SerializeToString()
@@ -55,7 +54,7 @@ class RankExecutor:
 
     def _launch(
         self, operations: Sequence[Operation], batch: ForwardBatch | None, draws: Sequence[Draw]
-    ) -> PendingStep | None:
+    ) -> Step | None:
         """Every rank launches the same work in the same order, which keeps NCCL from deadlock."""
         if self._cores:
             self._cores.use(busy=batch is not None)

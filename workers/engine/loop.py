@@ -19,7 +19,7 @@ from cluster.timeouts import ENGINE_WAKE_S
 from protos.rank_pb2 import ChunkReceived, ChunkSent, Send, Store, TransferEvent
 from protos.worker_pb2 import Commands, Load, Submit
 from workers.engine.reports import Reports, RouterSession
-from workers.runner.batch import ForwardBatch, StepOutput
+from workers.runner.batch import ForwardBatch, Step
 from workers.sampling.draw import Draw
 from workers.sampling.processors import LogitsProcessor
 from workers.scheduling import sequence as scheduling
@@ -30,10 +30,6 @@ from workers.scheduling.scheduler import Scheduler
 GRAMMAR_THREADS = 2
 # While streams only grow, routers hear of the capacity this often. Any other change reaches them at once.
 CAPACITY_EVERY_STEPS = 16
-
-
-class Step(Protocol):
-    def result(self) -> StepOutput: ...
 
 
 class Executor(Protocol):
@@ -163,6 +159,10 @@ class Engine:
         for row, drawn in output.logprobs.items():
             if not (sequence := plan.sampled[row]).finished:
                 self._reports.add_logprobs(sequence.attempt_id, len(sequence.tokens), drawn)
+        for row, vector in output.vectors.items():
+            if not (sequence := plan.sampled[row]).finished:
+                self._reports.about(sequence.attempt_id).vectors[sequence.attempt_id] = vector
+                self._scheduler.cancel(sequence.attempt_id)
         self._reports.add_tokens(self._scheduler.commit(plan, output.token_ids, self._step_began - began))
         self._reports.flush()
 

@@ -40,6 +40,8 @@ def scheduler_limits(
             if group.pool == pool
         )
         sharers = len({group.pool for group in groups})  # The pools share a CPU's limit equally.
+        if limits.whole_inputs:
+            return 0
         return settings.cache_pages(pages, max(page_bytes * sharers, 1), on_gpu)
 
     sizes = zip(
@@ -48,9 +50,10 @@ def scheduler_limits(
     return SchedulerLimits(
         page_count=page_count,
         page_size=PAGE_SIZE,
-        max_model_len=limits.max_model_len,
+        max_model_len=limits.max_model_len + (not settings.generates),  # A vector counts as a token.
         max_batch_size=limits.max_batch_size,
-        max_step_tokens=limits.max_step_tokens,
+        max_step_tokens=settings.step_size(on_gpu)[1] if limits.whole_inputs else limits.max_step_tokens,
+        whole_prompts=limits.whole_inputs,
         staging_tokens=cache.staging_tokens(limits.staging_tokens),
         local_prefill_tokens=settings.local_prefill_budget(on_gpu) if "decode" in roles_in(role) else 0,
         cache_pages=cache_pages(None, page_count),
@@ -77,9 +80,10 @@ def build_scheduler(settings: Settings, limits: SchedulerLimits, proposer: Propo
 
 def capacity_profile(limits: SchedulerLimits) -> Profile:
     """The part of a worker's profile that placement and autoscaling read."""
+    page_size, pages = (limits.page_size, limits.page_count) if limits.groups else (0, 0)
     return Profile(
-        compatibility=Compatibility(page_size=limits.page_size, max_model_len=limits.max_model_len),
-        kv_pages_total=limits.page_count,
+        compatibility=Compatibility(page_size=page_size, max_model_len=limits.max_model_len),
+        kv_pages_total=pages,
         max_batch_size=limits.max_batch_size,
         max_step_tokens=limits.max_step_tokens,
         local_prefill_tokens=limits.local_prefill_tokens,

@@ -67,6 +67,7 @@ class AttentionMetadata:
     # The same batch in each sparse pool: only `slots` and `page_table` differ. There, page 0 stands for a
     # page that the sequence does not hold, such as one that has left its window.
     sparse: tuple["AttentionMetadata", ...] = ()
+    token_types: Tensor | None = None  # [T] 1 in the second text of a pair. Only an encoder reads it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +145,9 @@ class Kernels(Protocol):
         activations as well, and return a `FusingLinear`.
         """
 
+    def with_gelu(self, linear: Linear) -> Linear:
+        """One of this back end's layers, followed by the exact GELU."""
+
     def experts(
         self,
         count: int,
@@ -166,6 +170,11 @@ class Kernels(Protocol):
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual [T, hidden]` in place, and returns the sum's RMSNorm."""
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        """Replaces `residual [T, hidden]` with the LayerNorm of `residual + update`, and returns a copy."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`[T, 2 * n] -> [T, n]`: SiLU of the first half times the second."""
@@ -207,6 +216,12 @@ class Kernels(Protocol):
         """Causal attention of `queries [T, heads, head_dim]` over the pages: `-> [T, heads * head_dim]`.
 
         `heads` is a multiple of `kv_heads`. A token sees the last `window` tokens, itself included; 0 is all.
+        """
+
+    def encoder_attention(self, qkv: Tensor, heads: int, metadata: AttentionMetadata) -> Tensor:
+        """Each token attends to all of its sequence, which is whole in this batch. Nothing is cached.
+
+        `[T, 3 * heads * head_dim] -> [T, heads * head_dim]`.
         """
 
     def latent_attention(

@@ -45,6 +45,9 @@ class ReferenceKernels:
 
         return linear
 
+    def with_gelu(self, linear: Linear) -> Linear:
+        return lambda x: F.gelu(linear(x))
+
     def experts(
         self,
         count: int,
@@ -82,6 +85,13 @@ class ReferenceKernels:
         if update is not None:
             residual += update
         return _rms_norm(residual, weight, eps).to(residual.dtype)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        out = F.layer_norm(residual.add_(update), weight.shape, weight, bias, eps)
+        residual.copy_(out)
+        return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
@@ -141,6 +151,11 @@ class ReferenceKernels:
                 kv[1] *= scales.value
             out[rows] = _attend(queries[rows].float(), kv[0], kv[1], window, scoring)
         return out.flatten(1)
+
+    def encoder_attention(self, qkv: Tensor, heads: int, metadata: AttentionMetadata) -> Tensor:
+        sequences = qkv.float().unflatten(1, (3, heads, -1)).split(metadata.query_starts.diff().tolist())
+        attended = [F.scaled_dot_product_attention(*each.permute(1, 2, 0, 3)) for each in sequences]
+        return torch.cat(attended, dim=1).transpose(0, 1).flatten(1).to(qkv.dtype).contiguous()
 
     def latent_attention(
         self,

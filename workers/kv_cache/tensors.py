@@ -25,7 +25,7 @@ class KvCache:
         device: torch.device,
         sparse_pages: Sequence[int] = (),
     ) -> None:
-        self.spec, self._kernels, self._device = spec, kernels, device
+        self.spec, self._kernels, self.device = spec, kernels, device
         counts = {None: pages} | dict(zip(spec.retentions, sparse_pages, strict=True))
         self.tensors = [  # one for each group
             torch.empty(

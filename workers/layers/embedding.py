@@ -45,6 +45,8 @@ class OutputHead:
     ) -> None:
         """`stored` describes a head that has a bias, or inputs of another width than the hidden states."""
         spec, self._group, self._vocab_size = context.spec, context.group, context.spec.vocab_size
+        if spec.pooling:  # Such a model is never asked for logits, and its checkpoint may have no head.
+            return
         outputs = Axis(spec.vocab_size, context.shard.vocab)
         head = replace(stored or Projection(HEAD, Axis.whole(spec.hidden_size), outputs), outputs=outputs)
         if tied_to is None:

@@ -22,12 +22,12 @@ from workers.layers.linear import Axis, Projection
 from workers.layers.mlp import GatedMLP
 from workers.layers.rope import rope_table
 from workers.layers.taps import Taps
-from workers.models.interface import Model
+from workers.models.interface import Decoder
 from workers.models.llama import Llama
 
 
 class Eagle3(Llama):
-    def __init__(self, context: BuildContext, target: Model, target_spec: ModelSpec, rows: int) -> None:
+    def __init__(self, context: BuildContext, target: Decoder, target_spec: ModelSpec, rows: int) -> None:
         """`rows` is the most tokens in a step."""
         spec, reader = context.spec, context.reader
         assert spec.eagle3

@@ -1,7 +1,7 @@
 """All that the runner knows of a model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ class Model(Protocol):
 
     hidden_size: int  # of what `forward` returns
     capturable: bool  # whether `forward` never waits for the device, so that a CUDA graph can hold it
-    embedding: Embedding
 
     def forward(
         self, token_ids: Tensor, metadata: AttentionMetadata, cache: Sequence[Tensor], rows: Tensor | None
@@ -26,7 +25,14 @@ class Model(Protocol):
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[R, hidden] -> [R, vocabulary]`."""
+        """`[R, hidden] -> [R, vocabulary]`, or a reranker's `[R, 1]`."""
+
+
+@runtime_checkable
+class Decoder(Model, Protocol):
+    """A model that an EAGLE-3 head can draft for."""
+
+    embedding: Embedding
 
     def tap(self, taps: Taps) -> None:
         """Makes `forward` fill `taps`. It is called before `forward` is recorded."""

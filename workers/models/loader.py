@@ -13,6 +13,7 @@ from cluster.errors import SetupError
 from cluster.model.cache_spec import RECURRENT, CacheSpec
 from cluster.model.eagle3 import is_head, read_head
 from cluster.model.memory import ShardSize
+from cluster.model.pooling import ENCODER_TYPES, PoolingSpec, read_pooling
 from cluster.model.quantization_config import refusal
 from cluster.model.sharding import Shard, shard_of, shards_of
 from cluster.model.spec import ModelSpec, Unsupported, read_model_config, spec_from_config, with_known_type
@@ -20,9 +21,9 @@ from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.select import DTYPES
 from workers.layers.context import BuildContext
-from workers.layers.weights import RandomWeights, WeightReader
+from workers.layers.weights import Checkpoint, RandomWeights, View, WeightReader
 from workers.models.eagle3 import Eagle3
-from workers.models.interface import Model
+from workers.models.interface import Decoder, Model
 from workers.models.registry import FAMILIES, check_supported
 from workers.process.groups import Group
 
@@ -33,7 +34,12 @@ def spec_for(settings: Settings, *, on_gpu: bool) -> ModelSpec:
     """`settings.model` is a folder, and so is any draft."""
     types, draft = (settings.quantization, settings.kv_cache_dtype), settings.draft
     return read_supported_spec(
-        Path(settings.model), *types, settings.model_impl, Path(draft) if draft else None, on_gpu=on_gpu
+        Path(settings.model),
+        *types,
+        settings.model_impl,
+        Path(draft) if draft else None,
+        on_gpu=on_gpu,
+        task=settings.task,
     )
 
 
@@ -45,11 +51,40 @@ def read_supported_spec(
     draft: Path | None = None,
     *,
     on_gpu: bool = False,
+    task: str = "auto",
 ) -> ModelSpec:
-    spec = choose_spec(read_model_config(folder), quantization, kv_cache_dtype, model_impl, on_gpu=on_gpu)
+    config, flags = read_model_config(folder), (quantization, kv_cache_dtype, model_impl)
+    if pooling := read_pooling(folder, task):
+        spec = _pooling_spec(config, pooling, *flags, on_gpu=on_gpu)
+    else:
+        spec = choose_spec(config, *flags, on_gpu=on_gpu)
     if spec.quantization and spec.quantization.unserved:
         raise refusal(spec.quantization.unserved)
     return with_draft(spec, draft, quantization, on_gpu=on_gpu) if draft else spec
+
+
+def _pooling_spec(
+    config: Mapping[str, object],
+    pooling: PoolingSpec,
+    quantization: str | None,
+    kv_cache_dtype: str,
+    model_impl: str,
+    *,
+    on_gpu: bool,
+) -> ModelSpec:
+    if pooling.is_encoder:
+        if model_impl == "native":
+            raise SetupError("an encoder runs on the transformers back end. Leave out --model-impl native")
+        spec = spec_from_config(config, quantization, on_gpu=on_gpu)
+        return replace(spec, model_impl="transformers", pooling=pooling)
+    try:  # It is served as its family's language model, whichever class it was saved from.
+        spec = choose_spec(
+            {**config, "architectures": None}, quantization, kv_cache_dtype, model_impl, on_gpu=on_gpu
+        )
+    except SetupError as error:
+        served = f"Baton embeds with {', '.join(ENCODER_TYPES)}, and with causal language models"
+        raise SetupError(f"{error}. {served}") from None
+    return replace(spec, pooling=pooling)
 
 
 def with_draft(target: ModelSpec, folder: Path, quantization: str | None, *, on_gpu: bool) -> ModelSpec:
@@ -152,6 +187,7 @@ def load_draft(
             max_positions=max_positions,
             caches=list(size.cache.layers),
         )
+        assert isinstance(target, Decoder)
         draft = Eagle3(context, target, size.spec, step_tokens) if spec.eagle3 else _build(context)
         both = context.size()
         if RECURRENT in both.cache.retentions:
@@ -163,8 +199,16 @@ def load_draft(
 
 
 def _build(context: BuildContext) -> Model:
+    pooling, weights = context.spec.pooling, context.reader.weights
     if context.spec.model_impl == "native":
+        if pooling and isinstance(weights, Checkpoint):  # It may have been saved without the outer model.
+            views = {f"model.{name}": View(name) for name in weights.names}
+            context.reader = replace(context.reader, weights=weights.with_views(views))
         return FAMILIES[context.spec.config.model_type](context)
+    if pooling and pooling.is_encoder:
+        from workers.models.generic.encoder import TransformersEncoder
+
+        return TransformersEncoder(context)
     from workers.models.generic.model import TransformersModel
     from workers.models.generic.trial import recipe_for
 

@@ -1,6 +1,7 @@
 """One step's input and output, as plain data on the host: the seam between scheduling and the model."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,7 @@ class ForwardBatch:
     earlier_draws: Ints = field(default_factory=lambda: NO_INTS)  # [D] its sequence's draw in the step before
     # The next token of each sequence that has no draw, because its prompt goes on.
     successors: Ints = field(default_factory=lambda: NO_INTS)
+    token_types: Ints = field(default_factory=lambda: NO_INTS)  # [T] if any is 1; see `AttentionMetadata`
 
 
 def decode_batch(
@@ -72,3 +74,12 @@ class StepOutput:
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by draw: one for each of its tokens
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # one for each of `logprob_rows`
     failures: dict[int, str] = field(default_factory=dict)  # by draw: why its logits processor gave up
+    # By draw, from a model that gives no tokens: the sequence's whole answer, as float32.
+    vectors: dict[int, bytes] = field(default_factory=dict)
+
+
+class Step(Protocol):
+    """A step that has been launched."""
+
+    def result(self) -> StepOutput:
+        """Waits for it."""

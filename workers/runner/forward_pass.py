@@ -32,7 +32,7 @@ class ForwardPass:
     ) -> None:
         self.model, self._layers, self._resolve = model, cache.layers, resolve
         self._options, self._sparse_pools = options, len(cache.spec.retentions)
-        self._device, layers = cache.tensors[0].device, cache.layers
+        self._device, layers = cache.device, cache.layers
         self.recorded = kernels.record(lambda ids, metadata, rows: model.forward(ids, metadata, layers, rows))
         self.graphs: StepGraphs | None = None
 

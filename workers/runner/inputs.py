@@ -30,15 +30,19 @@ def upload_batch(
         sparse_tables = [np.zeros_like(batch.page_table)] * sparse_pools
     # A graph reads all but the tables and rows in place, so they come before those, whose size varies.
     fixed = [batch.token_ids, batch.positions, batch.query_starts, batch.context_lens, batch.slots]
+    types = [batch.token_types] if len(batch.token_types) else []
     token_ids, positions, starts, context_lens, *paging, rows = upload(
-        [*fixed, *sparse_slots, batch.page_table, *sparse_tables, wanted], device, into
+        [*fixed, *sparse_slots, batch.page_table, *sparse_tables, *types, wanted], device, into
     )
+    token_types = paging.pop() if types else None
     slots, tables = paging[: 1 + sparse_pools], paging[1 + sparse_pools :]
     decode_count, longest = len(batch.context_lens), 1
     if len(batch.token_ids) != decode_count:
         query_lens = np.diff(batch.query_starts)
         decode_count, longest = int((query_lens > 1).argmax()), int(query_lens.max())
-    metadata = AttentionMetadata(positions, slots[0], starts, context_lens, tables[0], decode_count, longest)
+    metadata = AttentionMetadata(
+        positions, slots[0], starts, context_lens, tables[0], decode_count, longest, token_types=token_types
+    )
     if sparse_pools:
         pools = zip(slots[1:], tables[1:], strict=True)
         metadata = replace(metadata, sparse=tuple(replace(metadata, slots=s, page_table=t) for s, t in pools))

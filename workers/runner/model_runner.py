@@ -26,11 +26,11 @@ from workers.models.interface import Model
 from workers.models.loader import load_draft, load_model, read_supported_spec, size_shard
 from workers.process.groups import Group
 from workers.runner import sizing, warm_up
-from workers.runner.batch import ForwardBatch
+from workers.runner.batch import ForwardBatch, Step
 from workers.runner.drafters import drafter_for
 from workers.runner.forward_pass import ForwardPass
 from workers.runner.options import RunnerOptions
-from workers.runner.pending import PendingStep
+from workers.runner.pending import PendingStep, to_host
 from workers.sampling.draw import Draw
 from workers.sampling.host import HostSampler
 from workers.sampling.logprobs import PendingLogprobs, compute_logprobs
@@ -66,6 +66,7 @@ class ModelRunner:
             options.model_impl,
             options.draft,
             on_gpu=self.on_gpu,
+            task=options.task,
         )
         self.shard = shard_of(self.spec, *((0, 1) if group is None else (group.rank(), group.size())))
         self.dtype = resolve_dtype(options.dtype, self.device, quantized=self.spec.quantization is not None)
@@ -90,7 +91,7 @@ class ModelRunner:
                 f"--max-batch-size. {figures}"
             ) from None
 
-    def launch(self, batch: ForwardBatch, draws: Sequence[Draw]) -> PendingStep:
+    def launch(self, batch: ForwardBatch, draws: Sequence[Draw]) -> Step:
         """Starts a step. Rank 0 passes the draws; the others pass none and get no tokens."""
         leads, count = self.shard.rank == 0, len(batch.sample_rows)
         chains = Chains.of(batch.proposed) if len(batch.proposed) else None
@@ -114,11 +115,8 @@ class ModelRunner:
 
         widths = {row: own.top_logprobs for row, own in enumerate(row_draws) if own.top_logprobs is not None}
         draw_logprobs = self._draw_logprobs(logits, drawn, widths) if widths else []
-        accepted = (verdict.chains, _to_host(verdict.accepted)) if verdict and leads else None
-        tokens, finished = _to_host(drawn if leads else drawn[:0]), None
-        if self.on_gpu and leads:
-            finished = torch.cuda.Event()
-            finished.record()
+        accepted = (verdict.chains, to_host(verdict.accepted)) if verdict and leads else None
+        tokens, finished = to_host(drawn if leads else drawn[:0]), self._mark_end()
         if self.drafter and late:
             self.drafter.follow(batch, late, drawn, verdict.last_rows if verdict else None)
         return PendingStep(tokens, accepted, finished, list(widths), draw_logprobs, prompt_logprobs, failures)
@@ -128,6 +126,13 @@ class ModelRunner:
         self._claim_device()
         hidden = self.forward(batch)[: len(batch.sample_rows)]
         return self.model.logits(hidden) if len(hidden) else hidden.new_empty(0, self.spec.vocab_size)
+
+    def _mark_end(self) -> torch.cuda.Event | None:
+        if not (self.on_gpu and self.shard.rank == 0):
+            return None
+        finished = torch.cuda.Event()
+        finished.record()
+        return finished
 
     def _late_inputs(
         self, batch: ForwardBatch, chains: Chains | None, draws: Sequence[Draw]
@@ -265,7 +270,3 @@ def _sample_shifts(batch: ForwardBatch, late: LateInputs | None) -> Tensor | Non
         return None
     [rows] = upload([batch.sample_rows], late.shifts.device)
     return late.shifts[rows]
-
-
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -28,6 +28,8 @@ class RunnerOptions:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     model_impl: str = "auto"
+    task: str = "auto"
+    whole_inputs: bool = False
     speculates: bool = False  # whether steps may have proposals, so that warm-up must cover them
     draft: Path | None = None  # the folder of a draft model or an EAGLE-3 head
     gpu_memory_utilization: float = Settings.gpu_memory_utilization
@@ -45,7 +47,13 @@ class RunnerOptions:
             staging_buffers=self.staging_buffers,
             tier_tokens=self.tier_tokens,
             graph_tokens=min(self.graph_tokens, self.max_step_tokens),
+            whole_inputs=self.whole_inputs,
         )
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most that a sequence takes pages for. A vector follows a full input, and counts as a token."""
+        return self.max_model_len + (self.task in ("embed", "rerank"))
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,3 +44,24 @@ class PendingStep:
             prompt_logprobs=[logprobs for run in self.prompt_logprobs for logprobs in run.result()],
             failures=self.failures,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class PendingVectors:
+    vectors: Tensor  # float32 [draws, size], on the host, and valid once `finished` has fired
+    finished: torch.cuda.Event | None
+
+    def result(self) -> StepOutput:
+        if self.finished is not None:
+            self.finished.synchronize()
+        vectors = self.vectors.numpy()
+        overflowed = np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()
+        return StepOutput(
+            token_ids=[[] for _ in vectors],
+            failures=dict.fromkeys(overflowed, "the model overflowed on it; serve it in a wider --dtype"),
+            vectors={draw: vector.tobytes() for draw, vector in enumerate(vectors)},
+        )
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -87,7 +87,7 @@ def agree_on_pages(
     options: RunnerOptions, used: Footprint, room: int, pools: PoolPlan, group: Group | None
 ) -> int:
     """The pool's size, given this rank's `room` in bytes. All ranks return the same, or all raise."""
-    pages = _least(pools.pages_within(room, options.max_model_len), options.device, group)
+    pages = _least(pools.pages_within(room, options.sequence_tokens), options.device, group)
     needed = options.pages_for(options.kv_tokens or min(memory.LEAST_KV_TOKENS, options.max_model_len))
     if pages < needed:
         tokens = needed * options.page_size
@@ -102,7 +102,7 @@ def agree_on_pages(
         return needed
     if options.device.type == "cuda":
         return pages
-    return min(pages, options.max_batch_size * options.pages_for(options.max_model_len))
+    return min(pages, options.max_batch_size * options.pages_for(options.sequence_tokens))
 
 
 def _least(value: int, device: torch.device, group: Group | None) -> int:

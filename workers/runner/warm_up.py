@@ -60,6 +60,14 @@ def every_path(options: RunnerOptions, vocab_size: int, sequences: int, tokens: 
     yield replace(chunk, sample_rows=NO_INTS, successors=chunk.token_ids[:1]), []
 
 
+def prompts(options: RunnerOptions, tokens: int) -> Steps:
+    """Steps of this size: of the longest prompts, of the most, and with one of a single token."""
+    most = min(options.max_batch_size, tokens)
+    fewest = min(-(-tokens // options.max_model_len), most)
+    for lengths in (_even(tokens, fewest), _even(tokens, most), [1, 2][: min(most, tokens - 1)] or [1]):
+        yield _dummy_batch(options, lengths), [_GREEDY] * len(lengths)
+
+
 def with_proposals(options: RunnerOptions, vocab_size: int) -> Steps:
     """Steps that verify, with a logits processor and without, and steps that go on from their verdicts."""
     if (rows := min(3, options.max_batch_size, options.max_model_len)) < 2:

@@ -83,7 +83,7 @@ class ContinuousAdmission:
         under_way = list(step.under_way)
         for bucket in sorted(self._buckets, key=lambda bucket: (bucket != first, bucket)):
             for sequence in self._buckets[bucket]:
-                has_share = _has_share(self._pool.uncached(sequence), under_way, step.tokens)
+                has_share = self._has_share(self._pool.uncached(sequence), under_way, step.tokens)
                 if len(admitted) >= step.batch_slots or not has_share or not step.claim(sequence):
                     break
                 under_way.append(0 if sequence.loading else sequence.uncomputed)
@@ -106,9 +106,22 @@ class ContinuousAdmission:
     def wake_at(self) -> float:
         return math.inf
 
+    def _has_share(self, tokens: int, under_way: list[int], budget: int) -> bool:
+        """Whether the step has tokens left for a new prompt, after the prompts that it does not overtake."""
+        ahead = sum(left for left in under_way if left < OVERTAKE_RATIO * tokens)
+        overtaken = sum(under_way) - ahead
+        return ahead + min(overtaken, budget - budget // 2) < budget  # Those overtaken keep half of the step.
 
-def _has_share(tokens: int, under_way: list[int], budget: int) -> bool:
-    """Whether the step has tokens left for a new prompt, after the prompts that it does not overtake."""
-    ahead = sum(left for left in under_way if left < OVERTAKE_RATIO * tokens)
-    overtaken = sum(under_way) - ahead
-    return ahead + min(overtaken, budget - budget // 2) < budget  # Those overtaken keep half of the step.
+
+class WholePromptAdmission(ContinuousAdmission):
+    """For a model that cannot take a prompt in chunks. A prompt longer than a step gets one to itself."""
+
+    def __init__(self, pool: PagePool, step_tokens: int) -> None:
+        super().__init__(pool)
+        self._step_tokens = step_tokens
+
+    def share(self, prompts: list[Sequence], budget: int, batch_slots: int) -> dict[Sequence, int]:
+        return {prompt: prompt.uncomputed for prompt in prompts}
+
+    def _has_share(self, tokens: int, under_way: list[int], budget: int) -> bool:
+        return min(tokens, self._step_tokens) <= budget - sum(under_way)

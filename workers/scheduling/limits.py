@@ -25,5 +25,8 @@ class SchedulerLimits:
     cache_pages: int = 0  # the most idle pages that the prefix cache keeps
     local_prefill_tokens: int = 0  # If set, it caps a step's prompt tokens while streams are running.
     assumed_answer_tokens: int = 256  # See `AnswerLengths`.
+    whole_prompts: bool = False  # whether a prompt must be computed in one step
     sparse: tuple[SparseLimits, ...] = ()
-    groups: tuple[TransferGroup, ...] = (TransferGroup(),)
+    groups: tuple[TransferGroup, ...] = (
+        TransferGroup(),
+    )  # Empty if the model keeps no KV: pages then cost nothing.

@@ -22,7 +22,7 @@ def load_of(scheduler: Scheduler) -> Load:
         queued_prompt_tokens=sum(
             max(0, s.prompt_len - s.computed) for s in own if len(s.tokens) == s.prompt_len
         ),
-        kv_pages_held=pool.held,
+        kv_pages_held=pool.held if scheduler.limits.groups else 0,
         kv_pages_cached=pool.cached,
         kv_pages_reserved=sum(len(s.pages) - s.cached // pool.page_size for s in reserved),
         open_transfers=len(scheduler.window) + scheduler.tiers.unsaved,

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from protos.rank_pb2 import Send, Store
 from workers.kv_cache.page_pool import PagePool
-from workers.runner.batch import ForwardBatch, Ints, decode_batch
+from workers.runner.batch import NO_INTS, ForwardBatch, Ints, decode_batch
 from workers.sampling.draw import Draw
 from workers.scheduling.sequence import Sequence
 
@@ -112,6 +113,7 @@ def with_batch(plan: StepPlan, runs: list[Run], pool: PagePool, proposals: Propo
         sparse_tables=sparse_tables,
         sparse_slots=sparse_tables[:, rows, page_index] * pool.page_size + offset,
         successors=_ints(successors),
+        token_types=_token_types(runs, rows, positions),
     )
     if any(proposals.values()):
         chains = [proposals.get(sequence, []) for sequence, _ in runs]
@@ -127,6 +129,13 @@ def _with_chains(batch: ForwardBatch, chains: list[list[int]], page_size: int) -
     ahead = _ints([step for chain in chains for step in range(len(chain) + 1)])
     rows = decode_batch(batch, owners, _ints(token_ids), batch.positions[owners] + ahead, page_size)
     return replace(rows, proposed=proposed)
+
+
+def _token_types(runs: list[Run], rows: NDArray[np.integer], positions: Ints) -> Ints:
+    if not any(sequence.second_text_start for sequence, _ in runs):
+        return NO_INTS
+    starts = _ints([sequence.second_text_start or sequence.prompt_len for sequence, _ in runs])
+    return (positions >= starts[rows]).astype(np.int32)
 
 
 def _page_table(rows: list["array[int]"]) -> Ints:

@@ -23,7 +23,12 @@ from cluster.timeouts import LEASE_S
 from protos.rank_pb2 import ChunkReceived, Send
 from workers.kv_cache.page_pool import PagePool
 from workers.kv_cache.tiers.interface import Tiers
-from workers.scheduling.admission import AdmissionPolicy, ContinuousAdmission, StepBudget
+from workers.scheduling.admission import (
+    AdmissionPolicy,
+    ContinuousAdmission,
+    StepBudget,
+    WholePromptAdmission,
+)
 from workers.scheduling.answer_lengths import AnswerLengths
 from workers.scheduling.limits import SchedulerLimits
 from workers.scheduling.page_budget import PageBudget
@@ -78,6 +83,8 @@ class Scheduler:
         self._cached: dict[int, int] = {}
 
     def _admission_policy(self) -> AdmissionPolicy:
+        if self.limits.whole_prompts:
+            return WholePromptAdmission(self.pool, self.limits.max_step_tokens)
         return ContinuousAdmission(self.pool)
 
     def page_budget(self, background: bool) -> PageBudget:

@@ -29,7 +29,7 @@ class SendWindow:
 
     def __init__(self, limits: SchedulerLimits, counters: Counters) -> None:
         self._space, self._groups = StagingSpace(limits.staging_tokens), limits.groups
-        self._chunk_tokens = max(limits.max_step_tokens, *(group.staged_tokens for group in limits.groups))
+        self._chunk_tokens = max([limits.max_step_tokens, *(each.staged_tokens for each in limits.groups)])
         self._counters = counters
         self._ids = itertools.count()
         self._open: dict[int, _OpenSend] = {}

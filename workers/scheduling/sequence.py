@@ -28,6 +28,7 @@ class Sequence:
     loading: bool = False  # The cache tiers are filling its pages, and it sits out the steps meanwhile.
     local_prefill_up_to: int = 0  # It does not wait if at most this many prompt tokens are uncached.
     destination: Destination | None = None  # the decode worker that gets its KV
+    second_text_start: int = 0  # See `TokenRequest`.
 
     prompt_len: int = field(init=False)
     last_step_len: int = field(init=False)  # it takes part in steps until it knows this many tokens
@@ -75,6 +76,7 @@ class Sequence:
             awaits_kv=submit.awaits_kv,
             local_prefill_up_to=submit.local_prefill_up_to,
             destination=submit.destination if submit.destination.address else None,
+            second_text_start=submit.second_text_start,
         )
 
     @property

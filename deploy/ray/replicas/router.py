@@ -20,12 +20,17 @@ from deploy.ray.replicas.node import confine_to_node, control_client
 from protos.inference_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
+    EmbedRequest,
+    EmbedResponse,
     GenerateRequest,
     GenerateResponse,
+    RerankRequest,
+    RerankResponse,
     TokenizeRequest,
     TokenizeResponse,
 )
 from router.api.grpc import servicer as grpc_api
+from router.api.grpc.pooling import embed, rerank
 from router.api.http import build_app
 from router.api.listeners import Listeners
 from router.dispatch.cluster_backend import ClusterBackend
@@ -103,6 +108,14 @@ class RouterReplica:
     ) -> DetokenizeResponse:
         with self._proxied(request, grpc_context):
             return await grpc_api.detokenize(self._service, request)
+
+    async def Embed(self, request: EmbedRequest, grpc_context: RayServegRPCContext) -> EmbedResponse:
+        with self._proxied(request, grpc_context):
+            return await embed(self._service, request)
+
+    async def Rerank(self, request: RerankRequest, grpc_context: RayServegRPCContext) -> RerankResponse:
+        with self._proxied(request, grpc_context):
+            return await rerank(self._service, request)
 
     @contextmanager
     def _proxied(self, request: Message, context: RayServegRPCContext) -> Iterator[None]:

@@ -166,3 +166,27 @@ def speculation(
     )
     with recording("speculation", out) as (_, keep):
         compare(setup, say, keep)
+
+
+def embeddings(
+    python: Annotated[Path, typer.Option(help="A Python that has sentence-transformers.")],
+    model: Model = "sentence-transformers/all-MiniLM-L6-v2",
+    texts: Annotated[int, typer.Option(min=1, max=1_000_000, help="In the corpus.")] = 5000,
+    single_texts: Annotated[int, typer.Option(min=1, max=1_000_000, help="Sent one at a time.")] = 1500,
+    clients: Annotated[int, typer.Option(min=1, max=1024, help="That send those.")] = 32,
+    text_tokens: Annotated[
+        str, typer.Option(help="N, uniform:LOW,HIGH or lognormal:MEDIAN,SIGMA,CAP.")
+    ] = "lognormal:32,0.9,256",
+    pairs: Pairs = 3,
+    serve_flags: ServeFlags = "",
+    out: Out = None,
+) -> None:
+    """Compare the texts that Baton and sentence-transformers embed in a second."""
+    from loadgen.bench.cli.recording import recording
+    from loadgen.bench.paired.embeddings import Setup, compare
+    from loadgen.clients.local_cluster import split_flags
+    from loadgen.report.terminal import say
+
+    setup = Setup(model, texts, single_texts, clients, text_tokens, pairs, split_flags(serve_flags))
+    with recording("embeddings", out) as (_, keep):
+        compare(setup, python, say, keep)

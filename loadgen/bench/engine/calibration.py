@@ -31,9 +31,8 @@ from workers.kernels.interface import Kernels, Linear
 from workers.kernels.select import select_kernels
 from workers.process.lone_rank import LoneRank
 from workers.process.ranks import usable_cores
-from workers.runner.batch import ForwardBatch, StepOutput
+from workers.runner.batch import ForwardBatch, Step, StepOutput
 from workers.runner.model_runner import ModelRunner
-from workers.runner.pending import PendingStep
 from workers.sampling.draw import Draw
 from workers.sampling.processors import LogitsProcessorFactory
 from workers.scheduling.limits import SchedulerLimits
@@ -156,7 +155,7 @@ class _TimedExecutor:
     runner: ModelRunner
     overlaps: bool = False
     device_s: float = 0.0
-    _step: PendingStep | None = None
+    _step: Step | None = None
 
     def execute(
         self,

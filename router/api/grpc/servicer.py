@@ -21,12 +21,15 @@ from protos.admin_pb2 import DrainRequest, DrainResponse, RolloutRequest, ScaleR
 from protos.inference_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
+    EmbedRequest,
     GenerateRequest,
     GenerateResponse,
+    RerankRequest,
     TokenizeRequest,
     TokenizeResponse,
 )
 from router.api.grpc import messages
+from router.api.grpc.pooling import embed, rerank
 from router.api.grpc.size import check_field_count
 from router.inputs.api_keys import check_may_administer
 from router.inputs.caller import Caller, begin_call
@@ -163,6 +166,8 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         "Complete": unary(GenerateRequest, lambda request, call: complete(service, request, _deadline(call))),
         "Tokenize": unary(TokenizeRequest, lambda request, _: tokenize(service, request)),
         "Detokenize": unary(DetokenizeRequest, lambda request, _: detokenize(service, request)),
+        "Embed": unary(EmbedRequest, lambda request, call: embed(service, request, _deadline(call))),
+        "Rerank": unary(RerankRequest, lambda request, call: rerank(service, request, _deadline(call))),
     }
     admin = {
         "Status": unary(StatusRequest, lambda *_: service.status()),

@@ -53,11 +53,11 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _as_prompt_list(value: object) -> list:
+def as_prompt_list(value: object, field: str = "prompt", most: int = MAX_CHOICES) -> list:
     """Wraps a lone prompt in a list, and bounds the list before any token id is checked."""
     prompts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
-    check_count("prompt", len(prompts), MAX_CHOICES)
-    check_tokens_in_all("prompt", sum(len(prompt) for prompt in prompts if isinstance(prompt, list)))
+    check_count(field, len(prompts), most)
+    check_tokens_in_all(field, sum(len(prompt) for prompt in prompts if isinstance(prompt, list)))
     return prompts
 
 
@@ -80,7 +80,7 @@ StopStrings = Annotated[
 PromptList = Annotated[
     Array[str | Array[int]],
     must_be("a string, an array of token ids, or an array of either"),
-    BeforeValidator(_as_prompt_list),
+    BeforeValidator(as_prompt_list),
 ]
 LogitBias = Annotated[dict[int, float], PlainValidator(_read_logit_bias), at_most(MAX_LOGIT_BIASES)]
 

@@ -1,4 +1,4 @@
-"""OpenAI's endpoints, with vLLM's /tokenize and /detokenize."""
+"""OpenAI's endpoints, with Cohere's /v1/rerank and vLLM's /tokenize and /detokenize."""
 
 import logging
 import time
@@ -13,6 +13,7 @@ from cluster.errors import BatonError
 from router.api.asgi import EVENT_STREAM_HEADERS, Json, cancel_on_disconnect, json_response, send_json_pieces
 from router.api.body import BodyReader
 from router.api.openai.errors import describe_error
+from router.api.openai.pooling import EmbeddingsBody, PoolingEndpoint, RerankBody
 from router.api.openai.requests import ApiRequest, read_chat, read_completion, read_detokenize, read_tokenize
 from router.api.openai.writers import BodyWriter, EventWriter, event
 from router.outputs.generation import Generation
@@ -52,6 +53,9 @@ def openai_routes(service: Service, bodies: BodyReader) -> list[Route]:
     return [
         Route("/v1/completions", CompletionEndpoint(service, bodies, read_completion), methods=["POST"]),
         Route("/v1/chat/completions", CompletionEndpoint(service, bodies, read_chat), methods=["POST"]),
+        Route("/v1/embeddings", PoolingEndpoint(service, bodies, EmbeddingsBody), methods=["POST"]),
+        Route("/v1/rerank", PoolingEndpoint(service, bodies, RerankBody), methods=["POST"]),
+        Route("/v2/rerank", PoolingEndpoint(service, bodies, RerankBody), methods=["POST"]),
         Route("/tokenize", tokenize, methods=["POST"]),
         Route("/detokenize", detokenize, methods=["POST"]),
         Route("/v1/models", models),

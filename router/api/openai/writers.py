@@ -242,5 +242,8 @@ def _usage(usage: Usage) -> Json:
 
 
 def _stats(stats: FinalStats) -> Json:
-    timings = {stage: getattr(stats.timings, stage) for stage in _STAGES}
-    return {"usage": _usage(stats.usage), "timings": timings}
+    return {"usage": _usage(stats.usage), "timings": timings_of(stats.timings)}
+
+
+def timings_of(timings: StageTimings) -> Json:
+    return {stage: getattr(timings, stage) for stage in _STAGES}

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from cluster import rpc
+from cluster.config.settings import Settings
 from cluster.model.cache_spec import CacheSpec, LayerCache
 from cluster.model.sharding import shard_of
 from cluster.model.spec import spec_from_config
@@ -113,7 +114,10 @@ class Worker:
             heads = shard_of(rig.spec, rank, tp).kv_heads
             spec = CacheSpec((LayerCache("kv", rig.spec.kv_heads, heads, 2, "float32"),) * 2)
             self.runners.append(ChecksumRunner(spec, rig.gpus.group(worker_id, tp, (worker_id, rank), rank)))
-            stagings = {sends: StagingBuffer(spec, LIMITS.staging_tokens, CPU) for sends in directions(pool)}
+            stagings = {
+                sends: StagingBuffer(spec, LIMITS.staging_tokens, CPU)
+                for sends in directions(Settings(), pool)
+            }
             endpoints.append(
                 [
                     Endpoint(worker_id, sends, rank, tp, HOST, rig.spec, staging)

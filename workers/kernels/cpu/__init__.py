@@ -5,6 +5,7 @@ Importing this package raises ImportError where the extension was not built.
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -84,6 +85,11 @@ class CpuKernels:
     ) -> Linear:
         return PackedLinear(self._build, self._pack(weight, bias, dtype, gated=gated))
 
+    def with_gelu(self, linear: Linear) -> Linear:
+        if isinstance(linear, PackedLinear):
+            return replace(linear, gelu=True)
+        return lambda x: F.gelu(linear(x))
+
     def experts(
         self,
         count: int,
@@ -106,6 +112,11 @@ class CpuKernels:
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return launch(self._build, jobs.add_rms_norm, residual, update, weight, eps)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return launch(self._build, jobs.add_layer_norm, residual, update, weight, bias, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return launch(self._build, jobs.silu_mul, gate_up)
@@ -142,6 +153,9 @@ class CpuKernels:
         scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
         return launch(self._build, jobs.attention, queries, layer_cache, metadata, window, scales, scoring)
+
+    def encoder_attention(self, qkv: Tensor, heads: int, metadata: AttentionMetadata) -> Tensor:
+        return launch(self._build, jobs.encoder_attention, qkv, heads, metadata)
 
     def latent_attention(
         self,

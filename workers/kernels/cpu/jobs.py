@@ -56,10 +56,10 @@ def launch(build: int, describe: Callable[..., Job], x: Tensor, *args: object) -
     return out
 
 
-def linear(empty: Empty, x: Tensor, matrix: PackedMatrix) -> Job:
+def linear(empty: Empty, x: Tensor, matrix: PackedMatrix, gelu: bool = False) -> Job:
     dtype, rows = activation_type(x, matrix.dtype), x.shape[0]
     source, out = address("x", x, dtype, (rows, matrix.inputs)), empty(rows, matrix.outputs)
-    return Job("linear", (*matrix.fields, source, out.data_ptr(), type_code(dtype), rows), out)
+    return Job("linear", (*matrix.fields, source, out.data_ptr(), type_code(dtype), rows, gelu), out)
 
 
 def add_rms_norm(empty: Empty, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Job:
@@ -77,6 +77,22 @@ def add_rms_norm(empty: Empty, residual: Tensor, update: Tensor | None, weight: 
         float(eps),
     )
     return Job("add_rms_norm", fields, out)
+
+
+def add_layer_norm(
+    empty: Empty, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> Job:
+    dtype = residual.dtype
+    rows, width = shape = residual.shape
+    out = empty(rows, width)
+    fields = (
+        address("residual", residual, dtype, shape),
+        address("update", update, dtype, shape),
+        address("weight", weight, dtype, (width,)),
+        address("bias", bias, dtype, (width,)),
+        *(out.data_ptr(), type_code(dtype), rows, width, float(eps)),
+    )
+    return Job("add_layer_norm", fields, out)
 
 
 def silu_mul(empty: Empty, gate_up: Tensor) -> Job:
@@ -176,6 +192,19 @@ def attention(
         0 if scoring.sinks is None else address("sinks", scoring.sinks, torch.float32, (heads,)),
     )
     return Job("attention", fields, out)
+
+
+def encoder_attention(empty: Empty, qkv: Tensor, heads: int, metadata: AttentionMetadata) -> Job:
+    dtype, tokens, dim, count = qkv.dtype, len(qkv), qkv.shape[1] // (3 * heads), len(metadata.context_lens)
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
+        raise SetupError(f"the CPU kernels need an even head size up to {MAX_HEAD_DIM}, not {dim}")
+    out = empty(tokens, heads * dim)
+    fields = (
+        *(address("query_starts", metadata.query_starts, torch.int32, (count + 1,)), count),
+        address("qkv", qkv, dtype, (tokens, 3 * heads * dim)),
+        *(out.data_ptr(), type_code(dtype), tokens, heads, dim),
+    )
+    return Job("encoder_attention", fields, out)
 
 
 def latent_attention(

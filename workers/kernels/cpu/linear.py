@@ -51,9 +51,10 @@ def pack(
 class PackedLinear(MixedPrecisionLinear):
     build: int
     matrix: PackedMatrix
+    gelu: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        return jobs.launch(self.build, jobs.linear, x, self.matrix)
+        return jobs.launch(self.build, jobs.linear, x, self.matrix, self.gelu)
 
 
 def onednn_has_bfloat16() -> bool:

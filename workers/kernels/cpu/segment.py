@@ -22,6 +22,7 @@ from workers.kernels.interface import AttentionMetadata
 
 Values = dict[Node, Any]  # what each recorded operation has given so far
 LEAST_ROWS = 16
+NORMS = (jobs.add_rms_norm, jobs.add_layer_norm)
 
 
 class Workspace:
@@ -67,7 +68,7 @@ class Segment:
         self._pools = [node for node in self._last_use if node in pools]
         self._inputs = [node for node in self._last_use if node not in {*self._index, *pools, rows}]
         # The residual is added to in place, so whoever reads it after the segment needs the sum.
-        residuals = {node.args[2] for node in nodes if node.args[1] is jobs.add_rms_norm}
+        residuals = {node.args[2] for node in nodes if node.args[1] in NORMS}
         written = [*nodes, *(node for node in self._inputs if node in residuals)]
         self._outputs = [node for node in written if any(user > nodes[-1] for user in node.users)]
         # The outputs of `select_rows` and what follows have a row for each wanted row, not for each token.
@@ -148,7 +149,7 @@ class Segment:
 
     def _linear_fed_by(self, node: Node) -> Node | None:
         """A norm or a GEMM can write straight into the staged input of a GEMM that is its only reader."""
-        if node.args[1] in (jobs.add_rms_norm, jobs.linear) and len(node.users) == 1:
+        if node.args[1] in (*NORMS, jobs.linear) and len(node.users) == 1:
             [reader] = node.users
             if reader in self._index and reader.args[1] is jobs.linear:
                 matrix = cast(jobs.PackedMatrix, reader.args[3])

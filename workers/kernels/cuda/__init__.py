@@ -12,7 +12,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.cuda import attention, delta, experts, paging, rowwise
+from workers.kernels.cuda import attention, delta, encoder, experts, paging, rowwise
 from workers.kernels.cuda.linear import quantized_linear
 from workers.kernels.interface import Forward, Linear
 
@@ -23,11 +23,13 @@ class CudaKernels:
     quantized_linear = staticmethod(quantized_linear)
     experts = staticmethod(experts.experts)
     add_rms_norm = staticmethod(rowwise.add_rms_norm)
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
     silu_mul = staticmethod(rowwise.silu_mul)
     rope_and_store = staticmethod(paging.rope_and_store)
     store = staticmethod(paging.store)
     latent_attention = staticmethod(attention.latent_attention)
     attention = staticmethod(attention.attention)
+    encoder_attention = staticmethod(encoder.encoder_attention)
     gated_delta = staticmethod(delta.gated_delta)
     gather = staticmethod(paging.gather)
     scatter = staticmethod(paging.scatter)
@@ -37,6 +39,9 @@ class CudaKernels:
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda x: self.silu_mul(F.linear(x, weight, bias))
+
+    def with_gelu(self, linear: Linear) -> Linear:
+        return lambda x: F.gelu(linear(x))
 
     def record(self, forward: Forward) -> Forward:
         return forward  # The runner's CUDA graphs already remove the cost of separate calls.

@@ -41,10 +41,16 @@ def class_name(model_type: str, architectures: object, *, multimodal: bool) -> s
     raise refusal(model_type, f"its architectures are {architectures!r}, not {' or '.join(known)}")
 
 
-def build(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """Its weights are on the meta device. The buffers that no checkpoint holds are computed, on `device`."""
+def build(
+    config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, name: str = ""
+) -> PreTrainedModel:
+    """Its weights are on the meta device. The buffers that no checkpoint holds are computed, on `device`.
+
+    `name` is its class, if that is not the causal language model.
+    """
     multimodal = hasattr(config, "text_config")
-    kind = getattr(transformers, class_name(config.model_type, config.architectures, multimodal=multimodal))
+    name = name or class_name(config.model_type, config.architectures, multimodal=multimodal)
+    kind = getattr(transformers, name)
     config = deepcopy(config)
     config.return_dict = config.get_text_config().return_dict = True
     with torch.device("meta"):

@@ -54,7 +54,7 @@ def recipe_for(spec: ModelSpec, tp: int) -> Recipe:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would warn of slow kernels that only the survey uses.
     try:
-        return _recipe_for(replace(spec, quantization=None, kv_cache_dtype="auto"), tp)
+        return _recipe_for(replace(spec, quantization=None, kv_cache_dtype="auto", pooling=None), tp)
     finally:
         transformers.logging.set_verbosity(verbosity)
 

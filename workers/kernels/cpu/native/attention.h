@@ -4,6 +4,7 @@
  * keys in spans with a running softmax. Spans start at fixed positions and a hidden key adds exactly zero, so
  * a row's result does not depend on how its sequence was cut into chunks.
  */
+#pragma once
 #include "vector.h"
 
 enum { SPAN_PAGES = 4, SPAN = SPAN_PAGES * PAGE, HEAD_ROWS = 6 };

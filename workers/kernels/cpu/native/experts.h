@@ -47,7 +47,8 @@ static Linear linear_of(const Product *job, const Group *group) {
     const Matrix *matrix = job->matrices + group->expert;
     const long row = group->first - job->wave->first;
     char *out = job->out + row * matrix->outputs * SIZE(job->out_type);
-    return (Linear){*matrix, NULL, out, job->out_type, group->rows, job->staged + row * staged_floats(matrix)};
+    float *staged = job->staged + row * staged_floats(matrix);
+    return (Linear){*matrix, NULL, out, job->out_type, group->rows, .staged = staged};
 }
 
 static void stage_group(const void *arg, long task) {

@@ -24,12 +24,19 @@ static const char *token_fault(const Rope *job) {
     return slot_fault(job->slots, job->tokens, &job->cache);
 }
 
+static const char *starts_fault(const int32_t *starts, long count, long tokens) {
+    if (starts[0] != 0 || starts[count] != tokens) return "query_starts does not span the tokens";
+    for (long s = 0; s < count; s++)
+        if (starts[s + 1] < starts[s]) return "query_starts decreases";
+    return NULL;
+}
+
 static const char *sequence_fault(const Sequences *all, long all_tokens, long pages) {
     const int32_t *starts = all->query_starts;
-    if (starts[0] != 0 || starts[all->count] != all_tokens) return "query_starts does not span the tokens";
+    const char *fault = starts_fault(starts, all->count, all_tokens);
+    if (fault) return fault;
     for (long s = 0; s < all->count; s++) {
         long tokens = (long)starts[s + 1] - starts[s], context = all->context_lens[s];
-        if (tokens < 0) return "query_starts decreases";
         if (context != 0 && context < tokens) return "a context is shorter than its new tokens";
         if (CEIL_DIV(context, PAGE) > all->table_width) return "a context is longer than its page table";
         if (!within(all->page_table + s * all->table_stride, CEIL_DIV(context, PAGE), 0, pages))

@@ -61,6 +61,7 @@ typedef struct Linear {
     const void *x;
     void *out;
     long type, rows;
+    long gelu;                  /* whether GELU is applied to the result */
     float *staged;              /* x as the product reads it; see stage.h */
     const struct Linear *feeds; /* if set, the result is staged for that job instead of going to `out` */
 } Linear;
@@ -85,6 +86,15 @@ typedef struct {
     double eps;
     const Linear *feeds;
 } Norm;
+
+typedef struct {
+    char *residual;
+    const char *update, *weight, *bias;
+    char *out;
+    long type, rows, width;
+    double eps;
+    const Linear *feeds;
+} LayerNorm;
 
 typedef struct {
     const char *gate_up;
@@ -142,6 +152,14 @@ typedef struct {
     const QueryBlock *blocks;
 } Attention;
 
+typedef struct {
+    const int32_t *starts;
+    long count;
+    const char *qkv;
+    char *out;
+    long type, tokens, heads, dim;
+} EncoderAttention;
+
 /* Its cache is one plane of one head, whose tiles are laid out as values are. */
 typedef struct {
     const char *latents;
@@ -173,7 +191,7 @@ typedef struct {
     const char *name;
     long task_columns, takes_pairs, takes_amx, products; /* a bit for each product that it has */
     Task *pack, *stage, *linear, *norm, *silu, *rope, *store, *attention, *transfer;
-    Task *store_latent, *latent_attention, *convolve, *delta_rule;
+    Task *store_latent, *latent_attention, *convolve, *delta_rule, *layer_norm, *encoder_attention;
     void (*stage_row)(const Linear *job, long row, const char *from, long type);
 } Build;
 

@@ -28,5 +28,6 @@ static void linear(const void *arg, long task) {
     for (float *gate = sums; matrix->gated && gate < sums + rows * COLUMNS; gate += COLUMNS)
         UNROLLED (int c = 0; c < PANEL; c += LANES)
             store(gate, c, F32, silu_of(load(gate, c, F32)) * load(gate, PANEL + c, F32));
+    for (long i = 0; job->gelu && i < rows * COLUMNS; i += LANES) store(sums, i, F32, gelu_of(load(sums, i, F32)));
     EACH_TYPE(out_type, write_sums(out, stride, sums, rows, MIN(width, matrix->outputs - column), N))
 }

@@ -91,6 +91,12 @@ KERNEL(add_rms_norm) {
     Py_RETURN_NONE;
 }
 
+KERNEL(add_layer_norm) {
+    PARSE(LayerNorm, offsetof(LayerNorm, feeds));
+    WITHOUT_GIL(run(call, call.build->layer_norm, &job, job.rows, job.rows * job.width))
+    Py_RETURN_NONE;
+}
+
 KERNEL(silu_mul) {
     PARSE(Silu, sizeof job);
     WITHOUT_GIL(run(call, call.build->silu, &job, job.rows, 2 * job.rows * job.width))
@@ -131,6 +137,14 @@ static PyObject *attend(Call call, Phase first, Task *task, const void *job, Att
 KERNEL(attention) {
     PARSE(Attention, offsetof(Attention, blocks));
     return attend(call, (Phase){0}, call.build->attention, &job, &job);
+}
+
+KERNEL(encoder_attention) {
+    PARSE(EncoderAttention, sizeof job);
+    REFUSE(starts_fault(job.starts, job.count, job.tokens))
+    const long elements = 3 * job.tokens * job.heads * job.dim;
+    WITHOUT_GIL(run(call, call.build->encoder_attention, &job, job.count * job.heads, elements))
+    Py_RETURN_NONE;
 }
 
 KERNEL(latent_attention) {
@@ -213,7 +227,8 @@ static PyObject *request_amx(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     METHOD(pack), METHOD(linear), METHOD(add_rms_norm), METHOD(silu_mul), METHOD(rope_and_store),
     METHOD(attention), METHOD(select_rows), METHOD(replay), METHOD(transfer), METHOD(store),
-    METHOD(experts), METHOD(latent_attention), METHOD(gated_delta),
+    METHOD(experts), METHOD(latent_attention), METHOD(gated_delta), METHOD(add_layer_norm),
+    METHOD(encoder_attention),
     {"use_openmp", use_openmp, METH_O, NULL}, {"request_amx", request_amx, METH_NOARGS, NULL},
     {"share_cores", share_cores, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
 };

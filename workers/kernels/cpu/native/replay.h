@@ -5,9 +5,10 @@
 #include "indices.h"
 #include "team.h"
 
-enum { LINEAR, NORM, SILU, SELECT, ROPE, ATTENTION, KERNEL_COUNT };
+enum { LINEAR, NORM, SILU, SELECT, ROPE, ATTENTION, LAYER_NORM, ENCODER_ATTENTION, KERNEL_COUNT };
 static const char *const kernel_names[KERNEL_COUNT] = {
     "linear", "add_rms_norm", "silu_mul", "select_rows", "rope_and_store", "attention",
+    "add_layer_norm", "encoder_attention",
 };
 
 typedef struct {
@@ -24,6 +25,8 @@ typedef struct {
         Select select;
         Rope rope;
         Attention attention;
+        LayerNorm layer_norm;
+        EncoderAttention encoder_attention;
     };
 } Op;
 
@@ -102,6 +105,18 @@ static const char *plan_replay(const Build *build, const Replay *step, ReplayPla
             }
             job->blocks = plan->blocks[plan->block_lists - 1];
             PHASE(build->attention, *job, block_count * job->cache.kv_heads);
+            break;
+        }
+        case LAYER_NORM:
+            op->layer_norm.rows = rows, op->layer_norm.feeds = feeds;
+            PHASE(build->layer_norm, op->layer_norm, rows);
+            break;
+        case ENCODER_ATTENTION: {
+            EncoderAttention *job = &op->encoder_attention;
+            const Sequences *all = &step->pools[op->pool].sequences;
+            job->starts = all->query_starts, job->count = all->count;
+            fault = starts_fault(job->starts, job->count, rows);
+            PHASE(build->encoder_attention, *job, job->count * job->heads);
             break;
         }
         }

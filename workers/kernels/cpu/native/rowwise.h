@@ -33,6 +33,32 @@ static void norm(const void *arg, long row) {
     if (job->feeds) stage_row(job->feeds, row, out, job->type);
 }
 
+static void layer_norm(const void *arg, long row) {
+    const LayerNorm *job = arg;
+    const long width = job->width, type = job->type, at = row * width * SIZE(type);
+    float x[width + LANES] __attribute__((aligned(64)));
+    vec sums = splat(0), squares = splat(0);
+    EACH_TYPE(type, for (long i = 0; i < width; i += LANES) {
+        vec sum = load_until(job->residual + at, i, width, N) + load_until(job->update + at, i, width, N);
+        store(x, i, F32, sum);
+        sums += sum;
+    })
+    const float mean = sum_lanes(sums) / width;
+    store(x, width, F32, splat(mean)); /* so that the lanes past the end add nothing */
+    for (long i = 0; i < width; i += LANES) {
+        vec centred = load(x, i, F32) - mean;
+        squares = FMA(centred, centred, squares);
+    }
+    const float scale = 1 / sqrtf(sum_lanes(squares) / width + job->eps);
+    EACH_TYPE(type, for (long i = 0; i < width; i += LANES) {
+        vec weight = load_until(job->weight, i, width, N);
+        vec bias = load_until(job->bias, i, width, N);
+        store_until(job->residual + at, i, width, N, FMA((load(x, i, F32) - mean) * scale, weight, bias));
+    })
+    if (job->feeds) stage_row(job->feeds, row, job->residual + at, type);
+    else memcpy(job->out + at, job->residual + at, width * SIZE(type));
+}
+
 static void silu(const void *arg, long row) {
     const Silu *job = arg;
     const long width = job->width, bytes = width * SIZE(job->type);
