@@ -15,6 +15,7 @@ from time import monotonic
 import aiohttp
 import orjson
 
+from loadgen.batch.bundler import Bundler, Post
 from loadgen.batch.grouping import grouped
 from loadgen.batch.journal import OutputJournal, Result
 from loadgen.batch.pace import Pace
@@ -72,6 +73,7 @@ class Job:
         if wanted and set(wanted).isdisjoint(client.models):
             raise LoadError(f"{client.url} serves {', '.join(client.models)}, not {wanted[0]:.200}: {remedy}")
         self._source, self._journal, self._client, self._options = source, journal, client, options
+        self._post: Post = lambda route, body: client.post(route, orjson.dumps(body))
         self._pace = Pace(options.concurrency)
         self._fresh = grouped(self._unanswered())
         self._again: deque[Row] = deque()
@@ -93,6 +95,8 @@ class Job:
                 f"the task of {self._client.url} is to {served}, and the rows ask it to {min(wanted)}: "
                 "give the --url of another cluster, or start one for the job with --serve-flags ''"
             )
+        if status:  # The server is Baton.
+            self._post = Bundler(self._client).post
         watcher = asyncio.create_task(self._watch())
         try:
             while self._fill():
@@ -187,7 +191,7 @@ class Job:
         body["service_tier"] = "flex"  # The lowest priority class yields to interactive requests.
         retry_s = RETRY_S
         try:
-            status, headers, content = await self._client.post(row.route, orjson.dumps(body))
+            status, headers, content = await self._post(row.route, body)
         except (aiohttp.ClientError, OSError) as error:
             result = Result(row, error=("connection_error", str(error) or "the connection failed"))
         else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from loadgen.clients import connect
+from loadgen.clients.base import task_of
 from loadgen.clients.local_cluster import READY_LINE, LocalCluster, free_ports
 from loadgen.clients.process_tree import ProcessTree
 from loadgen.errors import LoadError
@@ -126,11 +127,12 @@ def _launch(name: str, command: str, log: Path) -> "subprocess.Popen[bytes]":
 
 
 async def _probe(url: str, timeout_s: float = START_TIMEOUT_S) -> str | None:
-    """Returns why the server does not complete a prompt, or None if it does."""
+    """Returns why the server does not answer a prompt, or None if it does."""
     record = Record(scheduled=0)
     try:
         async with connect(url, timeout_s=timeout_s) as client:
-            await client.send(Request("Warm up.", max_tokens=4), record)
+            task = task_of(await client.status())
+            await client.send(Request("Warm up.", max_tokens=4, task=task, query="Is it up?"), record)
     except LoadError as error:
         return str(error)
     return record.error and f"{record.error}: {record.detail}"

@@ -26,6 +26,7 @@ class Vectors:
     id: str
     model_name: str
     rows: NDArray[np.float32]  # one for each input
+    token_counts: list[int]  # likewise
     usage: Usage
     timings: StageTimings  # of the last input
 
@@ -53,7 +54,8 @@ class VectorCollector:
 
     async def collect(self, asks: Sequence[TokenRequest], model_name: str) -> Vectors:
         """If one input fails, or the caller is cancelled, the others are stopped."""
-        tokens, streams = sum(len(ask.prompt_ids) for ask in asks), list[TokenStream]()
+        counts = [len(ask.prompt_ids) for ask in asks]
+        tokens, streams = sum(counts), list[TokenStream]()
         with ExitStack() as cleanup:
             if len(asks) > 1:
                 self._waiting.take(charge := max(tokens, self._least_charge))
@@ -62,7 +64,7 @@ class VectorCollector:
         rows = np.frombuffer(b"".join(stream.vector for stream in streams), "<f4").reshape(len(asks), -1)
         cached = sum(stream.cached_tokens for stream in streams)
         usage = Usage(prompt_tokens=tokens, total_tokens=tokens, cached_tokens=cached)
-        return Vectors(streams[0].id, model_name, rows, usage, streams[-1].timings())
+        return Vectors(streams[0].id, model_name, rows, counts, usage, streams[-1].timings())
 
     async def _run(
         self, asks: Sequence[TokenRequest], streams: list[TokenStream], cleanup: ExitStack

@@ -163,7 +163,9 @@ def rank_environment(settings: Settings, placement: Placement) -> dict[str, str]
     on_cpu = placement.devices[0] == "cpu"
     threads = str(settings.threads or (max(1, usable_cores() // placement.sharers) if on_cpu else 1))
     defaults = {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "60"}  # seconds for a channel to connect
-    if _lends_cores(settings, placement):  # By default an idle thread spins for milliseconds on a lent core.
+    # By default an idle thread spins for milliseconds: on a lent core, or on the one that the router needs
+    # between the steps of an embedding model.
+    if _lends_cores(settings, placement) or (on_cpu and not settings.generates):
         defaults["GOMP_SPINCOUNT"] = "20000"
     # Left to itself, NCCL may listen on any interface, such as docker0. "=" asks for exactly this one.
     for name, addresses in psutil.net_if_addrs().items():

@@ -72,6 +72,7 @@ class EmbeddingsBody(PoolingBody):
     prompt_name: str | None = None
     add_special_tokens: bool = True
     cache_salt: str = ""
+    return_token_counts: bool = False
 
     def to_request(self) -> PoolingRequest:
         return PoolingRequest(
@@ -88,6 +89,8 @@ class EmbeddingsBody(PoolingBody):
         for index, row in enumerate(vectors.rows):
             embedding = base64.b64encode(row.data).decode() if self.encoding_format == "base64" else row
             item = {"object": "embedding", "index": index, "embedding": embedding}
+            if self.return_token_counts:
+                item["prompt_tokens"] = vectors.token_counts[index]
             pieces.append(b"," * bool(index) + orjson.dumps(item, option=orjson.OPT_SERIALIZE_NUMPY))
             if len(pieces) % ITEMS_A_TURN == 0:
                 await asyncio.sleep(0)

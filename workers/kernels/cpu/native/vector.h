@@ -68,15 +68,6 @@ INLINE vec silu_of(vec x) {
     return x * choose(x < 0.f, decay, splat(1)) / (1.f + decay);
 }
 
-/* x times the normal distribution's integral, by formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7). */
-INLINE vec gelu_of(vec x) {
-    const vec size = (vec)((bits)x & 0x7fffffff), t = 1.f / FMA(size, splat(0.3275911f * M_SQRT1_2), splat(1));
-    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    vec series = splat(1.061405429f / 2);
-    UNROLLED (int i = 0; i < 4; i++) series = FMA(series, t, splat(terms[i] / 2));
-    return choose(x < 0.f, splat(0), x) - size * t * series * exp_negative(-0.5f * x * x);
-}
-
 INLINE vec tanh_of(vec x) {
     vec decay = exp_negative(2.f * (vec)((bits)x | 0x80000000));
     return (vec)((bits)((1.f - decay) / (1.f + decay)) | ((bits)x & 0x80000000));
