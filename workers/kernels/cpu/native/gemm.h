@@ -89,7 +89,13 @@ INLINE void linear_tile(float *sums, const float *x, const char *weights, long d
             store(sums, r * COLUMNS + v * LANES, F32, acc[v / 2][r][v % 2]);
 }
 
-INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows,
+/* Where a task's results go. Fetching those lines beside the arithmetic spares the wait when they are written. */
+typedef struct {
+    char *first;
+    long stride, bytes;
+} Destination;
+
+INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows, Destination to,
                         const long type) {
     const long line = LINE(type), tiles = CEIL_DIV(rows, TILE_ROWS);
     if (rows <= 2) { /* too few sums in one panel to hide the latency of an FMA */
@@ -104,6 +110,9 @@ INLINE void linear_pass(float *sums, const float *x, const char *weights, long d
         for (long t = 0; t < tiles; t++) {
             long count = (rows - row) / (tiles - t);
             const char *ahead = weights + depth * line + depth * line * t / tiles;
+            for (long r = row; r < row + count; r++)
+                for (long byte = 64 * p; byte < to.bytes; byte += 64 * PANELS)
+                    __builtin_prefetch(to.first + r * to.stride + byte, 1);
 #define TILE linear_tile(sums + row * COLUMNS, x + row * DEPTH, weights, depth, ahead, step, N, 1, type)
             UP_TO_6(0, count, TILE)
 #if TILE_ROWS == 12
@@ -114,21 +123,21 @@ INLINE void linear_pass(float *sums, const float *x, const char *weights, long d
     }
 }
 
-OUTLINE void float32_pass(float *sums, const float *x, const char *weights, long depth, long rows) {
-    linear_pass(sums, x, weights, depth, rows, F32);
+OUTLINE void float32_pass(float *sums, const float *x, const char *weights, long depth, long rows, Destination to) {
+    linear_pass(sums, x, weights, depth, rows, to, F32);
 }
 
 /* Adds the products of `rows` rows from `first` on with the task's columns from `column` on. */
-INLINE void multiply_floats(float *sums, const Linear *job, long first, long rows, long column) {
+INLINE void multiply_floats(float *sums, const Linear *job, long first, long rows, long column, Destination to) {
     const Matrix *matrix = &job->matrix;
     for (long start = 0; start < matrix->inputs; start += DEPTH) {
         const long depth = MIN(DEPTH, matrix->inputs - start);
         const float *x = (const float *)staged_at(job, first, start);
         const char *weights = matrix->packed + (column * matrix->inputs + start * COLUMNS) * SIZE(matrix->type);
-        if (matrix->type == F32) float32_pass(sums, x, weights, depth, rows);
-        WHEN(BF16, matrix->type, linear_pass(sums, x, weights, depth, rows, N))
-        WHEN(F16, matrix->type, linear_pass(sums, x, weights, depth, rows, N))
+        if (matrix->type == F32) float32_pass(sums, x, weights, depth, rows, to);
+        WHEN(BF16, matrix->type, linear_pass(sums, x, weights, depth, rows, to, N))
+        WHEN(F16, matrix->type, linear_pass(sums, x, weights, depth, rows, to, N))
         if (TAKES_AMX && matrix->amx) amx_pass(sums, x, weights, depth / 2, rows);
-        else if (TAKES_PAIRS && matrix->type == PAIRS) linear_pass(sums, x, weights, depth / 2, rows, PAIRS);
+        else if (TAKES_PAIRS && matrix->type == PAIRS) linear_pass(sums, x, weights, depth / 2, rows, to, PAIRS);
     }
 }

@@ -43,7 +43,7 @@ static void linear(const void *arg, long task) {
     float sums[ROW_BLOCK * COLUMNS] __attribute__((aligned(64)));
     memset(sums, 0, rows * COLUMNS * sizeof(float));
     if (matrix->scales) multiply_quantized(sums, job, first, rows, packed_column);
-    else multiply_floats(sums, job, first, rows, packed_column);
+    else multiply_floats(sums, job, first, rows, packed_column, (Destination){out, stride, width * SIZE(out_type)});
     for (long r = 0; matrix->bias && r < rows; r++)
         for (long c = 0; c < COLUMNS; c++) sums[r * COLUMNS + c] += matrix->bias[packed_column + c];
     for (float *gate = sums; matrix->gated && gate < sums + rows * COLUMNS; gate += COLUMNS)

@@ -304,6 +304,6 @@ OUTLINE void multiply_quantized(float *sums, const Linear *job, long first, long
         float weights[SLICE * COLUMNS] __attribute__((aligned(64)));
         if (type == FP8) unpack_floats(weights, codes, matrix, group_at, start, depth, FP8);
         else EACH_INTEGER_CODE(type, unpack_floats(weights, codes, matrix, group_at, start, depth, N))
-        float32_pass(sums, (const float *)staged_at(job, first, start), (const char *)weights, depth, rows);
+        float32_pass(sums, (const float *)staged_at(job, first, start), (const char *)weights, depth, rows, (Destination){0});
     }
 }
