@@ -72,6 +72,8 @@ def read_pooling(folder: Path, task: str) -> PoolingSpec | None:
     found, wanted = task_of(folder), "generate" if task == "auto" else task
     config = read_json_object(folder / "config.json")
     is_encoder = config.get("model_type") in ENCODER_TYPES and not config.get("is_decoder")
+    if found != "generate" or wanted == "embed":
+        _check_model(config, is_encoder, found)
     if found == "generate" and is_encoder:
         if wanted != "embed":
             raise SetupError(
@@ -85,7 +87,6 @@ def read_pooling(folder: Path, task: str) -> PoolingSpec | None:
         )
     if wanted == "generate":
         return None
-    _check_model(config, is_encoder, wanted)
     shared = _optional(folder / "config_sentence_transformers.json")
     if wanted == "rerank":
         spec = PoolingSpec(
@@ -115,8 +116,8 @@ def _modules(folder: Path) -> dict[str, Path]:
 
 def _check_model(config: Mapping[str, Any], is_encoder: bool, task: str) -> None:
     if task == "rerank" and not is_encoder:
-        what = f"a reranker of model_type {config.get('model_type')!r}"
-        raise _unsupported(what, "config.json", ", ".join(ENCODER_TYPES))
+        what = f"{config.get('architectures')} of model_type {config.get('model_type')!r}"
+        raise _unsupported(what, "config.json", f"rerankers of the types {', '.join(ENCODER_TYPES)}")
     if task == "rerank" and (labels := config.get("num_labels") or len(config.get("id2label") or "01")) != 1:
         raise _unsupported(f"a classifier with {labels} labels", "config.json", "rerankers, which have one")
     if (kind := config.get("position_embedding_type", "absolute")) != "absolute" and is_encoder:

@@ -38,7 +38,9 @@ class Bundler:
                 return replies[place]
         return await self._client.post(route, orjson.dumps(body))
 
-    async def _send(self, route: str, body: dict[str, object], key: bytes, texts: list[str]) -> list[Reply] | None:
+    async def _send(
+        self, route: str, body: dict[str, object], key: bytes, texts: list[str]
+    ) -> list[Reply] | None:
         """None means that each row must go alone, as when one of them may be at fault."""
         if key in self._forming and self._forming[key][0] is texts:
             del self._forming[key]

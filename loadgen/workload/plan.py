@@ -13,7 +13,6 @@ from loadgen.workload.tokens import TokenCounter
 CHAT_TEMPLATE_TOKENS = 64
 TURN_TEMPLATE_TOKENS = 24
 OPENING_TOKENS = 32
-QUERY_TOKENS = 16
 
 QUERY = "Who repaired the old clock?"  # A reranker scores every prompt against it.
 
@@ -107,7 +106,9 @@ class Workload:
     def fitted(self, context: int) -> "Workload":
         """Shortens generated first turns that overflow the context, and drops other turns that overflow."""
         kept, clipped = [], 0
-        reserved = CHAT_TEMPLATE_TOKENS if self.chat else QUERY_TOKENS * (self.task == "rerank")
+        counter, reserved = self.writer.counter, CHAT_TEMPLATE_TOKENS if self.chat else 0
+        if self.task == "rerank":
+            reserved = counter.count(QUERY) + counter.special_tokens
         for conversation in self.conversations:
             room, turns = context - reserved, list[Turn]()
             for turn in conversation.turns:

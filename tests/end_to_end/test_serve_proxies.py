@@ -2,8 +2,9 @@
 
 import urllib.request
 
-from protos.inference_pb2 import TokenizeRequest
+from protos.inference_pb2 import EmbedRequest, Prompt, TokenizeRequest
 from tests.support.checkpoints import reference_tokens
+from tests.support.embedders import assert_close, reference_embedding, tiny_embedder
 from tests.support.live import greedy
 
 
@@ -22,3 +23,18 @@ def test_the_application_answers_through_serves_own_proxies(declared_cluster, ti
         request = urllib.request.Request(f"{proxies.http_url}/v1/models", headers={"X-Request-Id": "mine"})
         with urllib.request.urlopen(request) as response:
             assert response.headers.get_all("X-Request-Id") == ["mine"]
+
+
+def test_an_embedding_model_is_recognised_and_wakes_its_only_pool(declared_cluster, tmp_path):
+    folder = tiny_embedder(tmp_path)
+    arguments = {"model": str(folder), "dtype": "float32", "device": "cpu", "prefill": "0:1"}
+    with declared_cluster.second_application(**arguments) as proxies:
+        assert [(pool["role"], pool["target_workers"]) for pool in proxies.status()["pools"]] == [
+            ("prefill", 0)
+        ]
+        [found] = proxies.grpc.Embed(EmbedRequest(inputs=[Prompt(text="Relay")])).embeddings
+        assert_close(list(found.values), reference_embedding(folder, "Relay"))
+        assert (
+            proxies.openai.embeddings.create(model=proxies.model, input="Relay").data[0].embedding
+            == found.values
+        )

@@ -44,7 +44,7 @@ def three(tmp_path):
         (request(9) | {"custom_id": 9}, "invalid_custom_id", "custom_id is 9"),
         (request(9) | {"max_tokens": 5}, "unknown_parameter", "'max_tokens'"),
         (request(9) | {"method": "GET"}, "invalid_method", "POST"),
-        (request(9) | {"url": "/v1/embeddings"}, "invalid_url", "/v1/embeddings"),
+        (request(9) | {"url": "/v1/moderations"}, "invalid_url", "/v1/moderations"),
         (request(9) | {"body": "hello"}, "invalid_body", "object"),
         (request(0), "duplicate_custom_id", "line 1 already"),
     ],

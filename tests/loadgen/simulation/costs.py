@@ -28,7 +28,7 @@ class FlatCost:
     on_gpu: bool = False
     gpus_per_node: int = 8
     cache = CacheSpec((LayerCache("kv", 1, range(1), 125, "float32"),))  # 1,000 bytes a token
-    shape = SimpleNamespace(spec=SimpleNamespace(max_positions=8192, draft=None))
+    shape = SimpleNamespace(spec=SimpleNamespace(max_positions=8192, draft=None, pooling=None))
 
     @property
     def hardware(self):

@@ -121,6 +121,17 @@ def test_latents_offsets_pass_32_bits(run):
     assert run(latent_faults, *LATENT_CASES["no tail"], torch.float16, 90, 2**31) == {}
 
 
+def encoder_faults(*case):
+    from tests.gpu.encoder_errors import encoder_faults
+
+    return encoder_faults(*case, DEVICE)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 26), (torch.float16, 32)], ids=str)
+def test_an_encoders_kernels_match_the_oracle(run, dtype, dim):
+    assert run(encoder_faults, [1, 150, 17], 2, dim, dtype) == {}
+
+
 def scatter(first_head, shape):
     from workers.kernels.cuda import CudaKernels
 

@@ -154,6 +154,26 @@ def test_attention_uses_the_matrix_units_unless_they_would_round_float32(builds,
         assert re.search(r"cp\.async\.cg\.shared\.global .* 0x10", ptx[kernel]), "no 16-byte prefetch"
 
 
+def launch_encoder(heads, dim, dtype):
+    from workers.kernels.cuda import CudaKernels
+
+    for batch in BATCHES[:-1]:
+        metadata, kernels = step_metadata(*batch), CudaKernels()
+        rows, gain = on_meta(len(metadata.slots), heads * dim, dtype=dtype), on_meta(heads * dim, dtype=dtype)
+        kernels.encoder_attention(on_meta(len(rows), 3 * heads * dim, dtype=dtype), heads, metadata)
+        kernels.add_layer_norm(rows, rows, gain, gain, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str
+)
+@pytest.mark.parametrize("shape", [(16, 64), pytest.param((12, 32), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("card", [pytest.param(c, marks=[pytest.mark.long] * (c != "sm_90")) for c in CARDS])
+def test_an_encoders_kernels_compile_once_and_fit(build, card, shape, dtype):
+    builds = build(card, launch_encoder, *shape, dtype)
+    assert len(builds) == 2 and misfits(builds) == []
+
+
 # torch's own version for the meta device works only inside its compiler.
 INT4_ON_META = patch("torch._weight_int4pack_mm", lambda x, packed, *_: x.new_empty(len(x), 8 * len(packed)))
 

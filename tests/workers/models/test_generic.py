@@ -171,7 +171,7 @@ def test_kimis_own_model_type_is_served_as_the_class_that_it_names(tiny, tmp_pat
 def test_what_would_be_wrong_is_refused_without_weights(tmp_path, config, message):
     given = {key: value for key, value in (TINY_CONFIG | config).items() if value is not None}
     with pytest.raises(SetupError, match=message):
-        size_worker(read_supported_spec(config_folder(tmp_path, given)), 1, "float32")
+        size_worker(read_supported_spec(config_folder(tmp_path, given), task="generate"), 1, "float32")
 
 
 def test_a_block_is_split_only_if_its_trial_passes(tmp_path):

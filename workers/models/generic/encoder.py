@@ -25,7 +25,10 @@ from workers.models.generic.names import StoredNames
 from workers.models.generic.skeleton import Foreign
 from workers.models.generic.survey import Survey
 
-CLASS_NAMES: Foreign = {"embed": MODEL_MAPPING_NAMES, "rerank": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES}
+CLASS_NAMES: Foreign = {
+    "embed": MODEL_MAPPING_NAMES,
+    "rerank": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+}
 
 
 class TransformersEncoder:
