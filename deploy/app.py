@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -41,9 +40,8 @@ def build(args: Mapping[str, object]) -> serve.Application:
     settings = parse_settings(values)
     if settings.kv_disk and not Path(settings.kv_disk).is_absolute():
         raise SetupError("kv_disk must be an absolute path, because each worker has its own working folder")
-    if not (settings.decode or settings.colocated or settings.workers):
-        with suppress(SetupError):  # The model may be only on the cluster. The control plane checks it there.
-            settings = with_task(settings)
+    # The model may be only on the cluster, where the control plane checks that it suits the task.
+    settings = with_task(settings, must_read=False)
     gpus = cluster_gpu_count() if ray.is_initialized() else local_gpus(settings).count
     settings = with_default_pools(settings, gpus)
     devices = choose_devices(settings, gpus, may_grow=True)

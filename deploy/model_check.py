@@ -15,17 +15,25 @@ from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_draft, fetch_model, fetch_tokenizer
 from cluster.model.memory import check_host_memory, limits_of
-from cluster.model.pooling import task_of
+from cluster.model.pooling import detect_task
 from router.inputs.model_export import describe_model
 
 HOST_MEMORY_FLAG = "--host-memory"
 
 
-def with_task(settings: Settings) -> Settings:
-    """Replaces the task `auto` if the model embeds or reranks, since that decides which pools there are."""
+def with_task(settings: Settings, *, must_read: bool = True) -> Settings:
+    """Replaces the task `auto` if the model embeds or reranks, since that decides which pools there are.
+
+    Unless it `must_read` the model, one that cannot be fetched here keeps `auto`.
+    """
     if settings.task != "auto":
         return settings
-    task = task_of(fetch_model(settings.model, weights=False, revision=settings.revision))
+    try:
+        task = detect_task(fetch_model(settings.model, weights=False, revision=settings.revision))
+    except SetupError:
+        if must_read:
+            raise
+        return settings
     return settings if task == "generate" else replace(settings, task=task)
 
 

@@ -137,7 +137,7 @@ class Service:
                 )
                 for ids, second_text_start in encoded
             ]
-            vectors = await self._vectors.collect(asks, model.name)
+            vectors = await self._vectors.collect(asks, encoder.vector_size, model.name)
         if request.dimensions:
             return vectors.shortened(request.dimensions, normalize=encoder.spec.normalize)
         return vectors

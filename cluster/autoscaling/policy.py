@@ -60,7 +60,7 @@ def demand(role: str, observed: Observation) -> Demand:
         "decode": _decode_demands,
         "colocated": _colocated_demands,
         FLEXIBLE: _flexible_demands,
-    }[role](_with_any_pool_assigned(observed))
+    }[role](_with_any_pool_assigned(observed, role))
     return max(measures, key=lambda measure: measure.workers, default=IDLE)
 
 
@@ -86,14 +86,15 @@ def role_demands(observed: Observation) -> tuple[float, float]:
     return max(busy, demand("prefill", observed).workers), max(requests / observed.batch_slots, kv)
 
 
-def _with_any_pool_assigned(observed: Observation) -> Observation:
-    """Counts the requests that wait for their turn as the queue of the pool that holds them up."""
+def _with_any_pool_assigned(observed: Observation, role: str) -> Observation:
+    """Counts the requests that wait for their turn as the queue of the pool that holds them up.
+
+    Without decode workers there is only one pool, which is that of `role`.
+    """
     if not (waiting := observed.pending.get(ANY_POOL)):
         return observed
     if decode_pool := _pool(observed, "decode"):
         role = "decode" if any(_is_bottleneck(worker, observed) for worker in decode_pool) else "prefill"
-    else:
-        role = "colocated"
     own = observed.pending.get(role, PendingRequests())
     total = PendingRequests(
         requests=own.requests + waiting.requests, prompt_tokens=own.prompt_tokens + waiting.prompt_tokens

@@ -277,7 +277,8 @@ class Settings:
         if given := given + ["speculate"] * (self.speculate not in (None, "off")):
             raise SetupError(
                 f"{flag(given[0])} is for generating text, and this model's task is to {self.task}: "
-                "leave it out. Such a model has only a prefill pool, which --prefill sizes"
+                "leave it out, and size its only pool with --prefill. "
+                "If it can generate too, give --task generate"
             )
 
     def _check_tiers(self) -> None:

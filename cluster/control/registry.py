@@ -95,7 +95,7 @@ class Registry:
         return {
             member_id: WorkerLoad(entry.member.role, entry.member.profile, entry.load)
             for member_id, entry in self._entries.items()
-            if entry.member.profile.kv_pages_total
+            if entry.member.profile.max_batch_size
         }
 
     def membership(self) -> Membership:

@@ -20,8 +20,8 @@ from cluster.errors import SetupError
 from cluster.model.checkpoint import weight_files
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "*.bpe.model"]
-POOLING_FILES = "*_Pooling/config.json"
-SUBFOLDER_FILES = ["additional_chat_templates/*.jinja", POOLING_FILES]  # No other subfolder is fetched.
+MODULE_FILES = ["*_Pooling/config.json", "*_Normalize/config.json"]  # of sentence-transformers
+SUBFOLDER_FILES = ["additional_chat_templates/*.jinja", *MODULE_FILES]  # No other subfolder is fetched.
 # Some repositories hold the weights twice, the second time as consolidated.safetensors.
 WEIGHT_FILES = ["model*.safetensors"]
 DOWNLOAD_THREADS = 8

@@ -13,7 +13,7 @@ from cluster.errors import SetupError
 from cluster.model.checkpoint import weight_files, weights_fingerprint
 from cluster.model.hub import (
     DESCRIPTION_FILES,
-    POOLING_FILES,
+    MODULE_FILES,
     commit_of,
     fetch_draft,
     fetch_model,
@@ -61,7 +61,7 @@ def pin(settings: Settings) -> ModelGeneration:
         if not generation.draft_commit:
             digest.update(_times_of_weights(folders[-1]))
     files = [path for each in folders for pattern in DESCRIPTION_FILES for path in sorted(each.glob(pattern))]
-    files += sorted(folder.glob(POOLING_FILES))
+    files += [path for pattern in MODULE_FILES for path in sorted(folder.glob(pattern))]
     for path in [*files, *([Path(settings.chat_template)] if settings.chat_template else [])]:
         try:
             digest.update(path.read_bytes())

@@ -4,6 +4,7 @@ Each default is that of sentence-transformers. A setting that would change a res
 refused by name.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,10 +28,11 @@ MODES = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-_PIPELINES = [["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]]
+_OWN_PACKAGE = re.compile(r"^sentence_transformers\.(.*\.)?")
+_PIPELINE = ["Transformer", "Pooling", "Normalize"]
 _UNSUPPORTED_OPTIONS = (
-    *("processing_kwargs", "query_length", "document_length", "query_expansion", "model_args"),
-    *("tokenizer_args", "config_args", "tokenizer_name_or_path"),
+    *("processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path"),
+    *("model_kwargs", "processor_kwargs", "config_kwargs", "model_args", "tokenizer_args", "config_args"),
 )
 
 
@@ -55,9 +57,11 @@ class PoolingSpec:
         return self.is_encoder or self.modes != ("lasttoken",)
 
 
-def task_of(folder: Path) -> Literal["generate", PoolingTask]:
+def detect_task(folder: Path) -> Literal["generate", PoolingTask]:
     """What the model's files say that it is for."""
-    modules = _modules(folder)
+    modules = dict(_listed_modules(folder))
+    if "LogitScore" in modules:  # It is a language model that is asked for the logprobs of yes and no.
+        return "generate"
     classes = read_json_object(folder / "config.json").get("architectures")
     is_classifier = isinstance(classes, list) and any("ForSequenceClassification" in str(c) for c in classes)
     if is_classifier and "Pooling" not in modules:
@@ -66,51 +70,54 @@ def task_of(folder: Path) -> Literal["generate", PoolingTask]:
 
 
 def read_pooling(folder: Path, task: str) -> PoolingSpec | None:
-    """None if the model is to generate. `task` is the setting, in which `auto` has found nothing else."""
+    """Returns None for a language model. Raises unless the model suits `task`, where `auto` generates."""
     if task == "generate":
         return None
-    found, wanted = task_of(folder), "generate" if task == "auto" else task
-    config = read_json_object(folder / "config.json")
+    found, config = detect_task(folder), read_json_object(folder / "config.json")
     is_encoder = config.get("model_type") in ENCODER_TYPES and not config.get("is_decoder")
-    if found != "generate" or wanted == "embed":
-        _check_model(config, is_encoder, found)
-    if found == "generate" and is_encoder:
-        if wanted != "embed":
+    if is_encoder and found == "generate":
+        if task != "embed":
             raise SetupError(
                 "the model is an encoder with no sentence-transformers files, so its pooling is unknown. "
                 "--task embed serves the mean of its tokens"
             )
-    elif found != wanted:
+        found = "embed"
+    if (found, task) == ("generate", "auto"):
+        return None
+    # What no cluster could serve is named before the advice to use another cluster.
+    modules = _checked_modules(folder)
+    _check_model(config, is_encoder, found)
+    if found != task:
         raise SetupError(
-            f"the model is {KINDS[found]}, but {KINDS[wanted]} is needed here. "
+            f"the model is {KINDS[found]}, but {KINDS.get(task, KINDS['generate'])} is needed here. "
             f"Serve it on a cluster of its own, with --task {found}"
         )
-    if wanted == "generate":
-        return None
     shared = _optional(folder / "config_sentence_transformers.json")
-    if wanted == "rerank":
-        spec = PoolingSpec(
-            task="rerank", is_encoder=True, modes=("cls",), sigmoid=_has_sigmoid(config, shared)
-        )
+    if task == "rerank":
+        sigmoid = _has_sigmoid(config, shared)
+        spec = PoolingSpec(task="rerank", is_encoder=True, modes=("cls",), sigmoid=sigmoid)
     else:
-        spec = _embedding_spec(folder, is_encoder, shared)
+        spec = _embedding_spec(modules, is_encoder, shared)
     return _with_input_settings(spec, folder, shared)
 
 
-def _modules(folder: Path) -> dict[str, Path]:
-    """The folder of each module in modules.json, by its class."""
+def _listed_modules(folder: Path) -> list[tuple[str, Path]]:
+    """Each module's name and folder. One that is not sentence-transformers' own keeps its whole path."""
     if not (path := folder / "modules.json").is_file():
-        return {}
+        return []
     listed: Any = read_json(path)
     try:
-        modules = [(each["type"].rpartition(".")[2], folder / each["path"]) for each in listed]
-        foreign = [each["type"] for each in listed if not each["type"].startswith("sentence_transformers.")]
-    except (TypeError, KeyError, AttributeError):
+        return [(_OWN_PACKAGE.sub("", each["type"]), folder / each["path"]) for each in listed]
+    except (TypeError, KeyError):
         raise SetupError(f"{path} must be a list of modules, each with a type and a path") from None
-    if foreign or (names := [name for name, _ in modules]) not in _PIPELINES:
-        unknown = foreign or [name for name in names if name not in _PIPELINES[-1]]
-        what = f"the module {unknown[0]}" if unknown else f"the modules {names}"
-        raise _unsupported(what, "modules.json", "Transformer, then Pooling, then Normalize")
+
+
+def _checked_modules(folder: Path) -> dict[str, Path]:
+    modules = _listed_modules(folder)
+    if (names := [name for name, _ in modules]) != _PIPELINE[: len(names)]:
+        unknown = [name for name in names if name not in _PIPELINE]
+        what = f"the module {unknown[0]}" if unknown else f"the order {names}"
+        raise _unsupported(what, "modules.json", ", then ".join(_PIPELINE))
     return dict(modules)
 
 
@@ -138,8 +145,7 @@ def _has_sigmoid(config: Mapping[str, Any], shared: Mapping[str, Any]) -> bool:
     return name == "Sigmoid"
 
 
-def _embedding_spec(folder: Path, is_encoder: bool, shared: Mapping[str, Any]) -> PoolingSpec:
-    modules = _modules(folder)
+def _embedding_spec(modules: Mapping[str, Path], is_encoder: bool, shared: Mapping[str, Any]) -> PoolingSpec:
     if modules and "Pooling" not in modules:
         raise _unsupported("a model with no Pooling module", "modules.json", "one vector for an input")
     pooling: Mapping[str, Any] = read_json_object(modules["Pooling"] / "config.json") if modules else {}
@@ -149,6 +155,10 @@ def _embedding_spec(folder: Path, is_encoder: bool, shared: Mapping[str, Any]) -
         raise _unsupported(f"pooling_mode {unknown[0]!r}", "the Pooling module", ", ".join(MODES))
     if pooling.get("include_prompt") is False and any(_prompts(shared).values()):
         raise _unsupported("include_prompt false", "the Pooling module", "pooling over all tokens")
+    normalizing = _optional(modules["Normalize"] / "config.json") if "Normalize" in modules else {}
+    for key in ("module_input_name", "module_output_name"):
+        if normalizing.get(key) not in (None, "sentence_embedding"):
+            raise _unsupported(f"{key} {normalizing[key]!r}", "the Normalize module", "sentence_embedding")
     return PoolingSpec(
         task="embed",
         is_encoder=is_encoder,

@@ -12,6 +12,7 @@ from cluster.config.settings import PAGE_SIZE, Settings
 from cluster.errors import SetupError
 from cluster.model import memory
 from cluster.model.memory import GIB, Footprint, Limits, ShardSize, size_text
+from cluster.model.pooling import KINDS, detect_task
 from cluster.model.pools import PoolPlan
 from cluster.model.spec import ModelSpec, spec_from_config
 from loadgen.simulation.cost.cards import CARDS
@@ -106,7 +107,9 @@ def fit(
         raise SetupError(f"--gpus-per-node must be at least 1, not {gpus_per_node}")
     if settings.draft:
         settings = replace(settings, speculate=str(fetch_draft(settings.draft, weights=False)))
-    spec = spec_for(replace(settings, model=str(fetch_model(model, weights=False))), on_gpu=True)
+    if (task := detect_task(folder := fetch_model(model, weights=False))) != "generate":
+        raise SetupError(f"`baton fit` sizes only language models, and this is {KINDS[task]}: just serve it")
+    spec = spec_for(replace(settings, model=str(folder)), on_gpu=True)
     limits = memory.limits_of(settings, "decode", spec, gpu=True)
     worker = WorkerFit(spec, card_bytes, tp, dtype, limits, gpus_per_node, gpu_memory_utilization)
     print(json.dumps(_summary(worker), indent=2) if as_json else _report(worker, model))

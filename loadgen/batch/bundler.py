@@ -17,7 +17,7 @@ Post = Callable[[str, dict[str, object]], Awaitable[Reply]]
 class Bundler:
     """Joins the rows that are posted in one turn of the event loop, and that differ only in their text.
 
-    Each gets the reply that it would have had alone. That takes Baton's `return_token_counts`.
+    Each gets a reply with only its own vector and tokens, which takes Baton's `return_token_counts`.
     """
 
     def __init__(self, client: OpenAIClient) -> None:

@@ -4,7 +4,7 @@ The ids are those that sentence-transformers gives. Texts are tokenised bare and
 tokens, so that a query is tokenised once for all its documents, and a cut never takes a special token.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding
@@ -56,6 +56,8 @@ class InputEncoder:
         pooled = len(spec.modes) * exported["hidden_size"]
         self.vector_size: int = min(pooled, spec.dimensions or pooled)
         self._cuts_left = exported["truncation_side"] == "left"
+        if spec.lower_case:
+            tokenizer.fold_case()
         if spec.task == "rerank":
             self._frame = _Frame.of(tokenizer.encode_pair("a", "b"), exported["has_token_types"])
         else:
@@ -69,7 +71,8 @@ class InputEncoder:
         for index, given in enumerate(request.inputs):
             field = f"{request.field}[{index}]"
             if not isinstance(given, str):
-                encoded.append(EncodedInput(self._from_ids(list(given), kept)))
+                _check_length(request, field, min(len(given), kept or len(given)), limit)  # before a copy
+                encoded.append(EncodedInput(self._from_ids(given, kept)))
             elif query is None:
                 ids = self._cut(self._bare_ids(field, prompt + given), kept and kept - frame.size)
                 encoded.append(EncodedInput(frame.before + ids + frame.after))
@@ -96,19 +99,19 @@ class InputEncoder:
         return prompts[request.prompt_name]
 
     def _bare_ids(self, field: str, text: str) -> list[int]:
-        text = text.lower() if self.spec.lower_case else text
         check_token_count(self._tokenizer, field, text)
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
-    def _from_ids(self, ids: list[int], kept: int | None) -> list[int]:
+    def _from_ids(self, ids: Sequence[int], kept: int | None) -> list[int]:
         """A cut spares the special tokens that the ids begin and end with."""
         if kept is None or len(ids) <= kept:
-            return ids
+            return list(ids)
         before, after = self._frame.before, self._frame.after
-        start = len(before) if ids[: len(before)] == before else 0
-        stop = len(ids) - len(after) if ids[len(ids) - len(after) :] == after else len(ids)
+        start = len(before) if list(ids[: len(before)]) == before else 0
+        stop = len(ids) - len(after) if list(ids[len(ids) - len(after) :]) == after else len(ids)
         room = max(0, kept - start - (len(ids) - stop))
-        return ids[:start] + self._cut(ids[start:stop], room) + ids[stop:]
+        middle = ids[stop - room : stop] if self._cuts_left else ids[start : start + room]
+        return [*ids[:start], *middle, *ids[stop:]]
 
     def _pair(self, query: list[int], document: list[int], kept: int | None) -> EncodedInput:
         frame = self._frame

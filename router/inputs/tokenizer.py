@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from cluster.errors import InvalidRequest
 from router.inputs.chat_format import ChatFormat, RenderedChat
@@ -33,6 +34,11 @@ class ModelTokenizer:
         if source := chat_template or exported["chat_template"]:
             tool_source = chat_template or exported["tool_template"]
             self.chat_format = ChatFormat(source, tool_source, exported["special_tokens"], self.added_tokens)
+
+    def fold_case(self) -> None:
+        """Makes every later text lower case, apart from its special tokens. Call it before any thread."""
+        steps = filter(None, [normalizers.Lowercase(), self._tokenizer.normalizer])
+        self._tokenizer.normalizer = normalizers.Sequence(list(steps))
 
     def spellings_with(self, tags: frozenset[str]) -> Spellings:
         """Spellings that hide special tokens, except the `tags` that a parser needs to see."""

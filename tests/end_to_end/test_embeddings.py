@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -241,6 +242,16 @@ def test_a_decoder_embedder_loads_a_prefix_from_a_cache_tier(tmp_path):
             144,
         ]
         cluster.assert_clean()
+
+
+def test_the_autoscaler_sees_an_encoders_work(folder):
+    with Bare(folder, task="embed", prefill="0:1", places=1, scale_down_delay=1) as cluster:
+        embed(cluster, TEXTS)
+        over = time.monotonic() + 3
+        while time.monotonic() < over:
+            embed(cluster, TEXTS * 20)
+        assert [each["to_workers"] for each in cluster.status()["decisions"]] == [1]
+        eventually(lambda: not cluster.workers())
 
 
 def test_a_rollout_moves_to_another_embedding_model_and_to_no_other_kind(folder, tiny_model, tmp_path):

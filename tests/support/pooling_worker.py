@@ -7,7 +7,7 @@ import numpy as np
 
 from cluster.config.settings import Settings
 from cluster.model.memory import limits_of
-from cluster.model.pooling import task_of
+from cluster.model.pooling import detect_task
 from protos.worker_pb2 import Commands, Submit
 from tests.support.runner_driver import CPU, on_ranks, options
 from workers.engine.loop import Engine, Inbox
@@ -20,7 +20,7 @@ from workers.scheduling.scheduler import Scheduler
 
 class PoolingWorker:
     def __init__(self, folder, *, device=CPU, overlaps=False, **given):
-        settings = Settings(model=str(folder), **{"task": task_of(folder), "dtype": "float32"} | given)
+        settings = Settings(model=str(folder), **{"task": detect_task(folder), "dtype": "float32"} | given)
         spec = spec_for(settings, on_gpu=False)
         limits = limits_of(settings, "prefill", spec, gpu=False)
         shared = {name: getattr(settings, name) for name in ("task", "dtype", "quantization", "model_impl")}

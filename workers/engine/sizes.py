@@ -34,14 +34,14 @@ def scheduler_limits(
     )
 
     def cache_pages(pool: int | None, pages: int) -> int:
+        if limits.whole_inputs:
+            return 0
         page_bytes = sum(
             group.entry_bytes * spec.entries_in_page(PAGE_SIZE)
             for group, spec in zip(groups, cache.groups, strict=True)
             if group.pool == pool
         )
         sharers = len({group.pool for group in groups})  # The pools share a CPU's limit equally.
-        if limits.whole_inputs:
-            return 0
         return settings.cache_pages(pages, max(page_bytes * sharers, 1), on_gpu)
 
     sizes = zip(

@@ -27,6 +27,5 @@ class SchedulerLimits:
     assumed_answer_tokens: int = 256  # See `AnswerLengths`.
     whole_prompts: bool = False  # whether a prompt must be computed in one step
     sparse: tuple[SparseLimits, ...] = ()
-    groups: tuple[TransferGroup, ...] = (
-        TransferGroup(),
-    )  # Empty if the model keeps no KV: pages then cost nothing.
+    # Empty if the model keeps no KV. Its pages then cost nothing.
+    groups: tuple[TransferGroup, ...] = (TransferGroup(),)

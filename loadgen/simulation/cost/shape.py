@@ -13,7 +13,7 @@ from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.hub import fetch_draft
 from cluster.model.memory import ShardSize
-from cluster.model.pooling import task_of
+from cluster.model.pooling import detect_task
 from cluster.model.spec import ModelSpec, read_model_config
 
 
@@ -42,7 +42,7 @@ class ModelShape:
 
 
 def read_model_shape(folder: Path, settings: Settings, *, on_gpu: bool = True) -> ModelShape:
-    if not settings.generates or (settings.task == "auto" and task_of(folder) != "generate"):
+    if not settings.generates or (settings.task == "auto" and detect_task(folder) != "generate"):
         raise SetupError("only generation is simulated: serve this model, and measure it with `baton load`")
     types = settings.dtype, settings.quantization, settings.kv_cache_dtype
     shape = shape_from_config(read_model_config(folder), *types, settings.model_impl, on_gpu=on_gpu)

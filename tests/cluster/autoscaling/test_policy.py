@@ -64,6 +64,7 @@ def test_requests_that_wait_for_their_turn_are_the_load_of_the_pool_that_holds_t
     awaiting_prompts = worker("decode", running=2, reserved=2)
     assert [each.workers for each in demands(awaiting_prompts, pending=pending)] == [2, 0]
     assert demand("colocated", Observation([worker("colocated")], pending, BATCH_SLOTS, SPEED)).workers == 3
+    assert demand("prefill", Observation([worker("prefill")], pending, BATCH_SLOTS, SPEED)).workers == 2
 
 
 def test_an_idle_cluster_asks_for_nothing_whatever_it_caches():

@@ -8,13 +8,14 @@ from cluster.config.parsing import parse_settings
 from cluster.config.settings import Settings
 from cluster.errors import SetupError
 from cluster.model.memory import limits_of
-from cluster.model.pooling import read_pooling, task_of
+from cluster.model.pooling import detect_task, read_pooling
 from deploy.model_check import with_task
 from deploy.ray.devices import with_default_pools
 from tests.support.checkpoints import TINY_CONFIG
 from tests.support.embedders import ENCODER_CONFIG, amend
 from workers.models.loader import size_worker, spec_for
 
+PIPELINE = ("Transformer", "Pooling", "Normalize")
 RERANKER = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
 SHARED, OPTIONS, POOLING = (
     "config_sentence_transformers.json",
@@ -27,7 +28,7 @@ def described(folder, modules=("Transformer", "Pooling"), files=(), **config):
     amend(folder / "config.json", **{"model_type": "bert"} | ENCODER_CONFIG | config)
     if modules:
         types = [name if "." in name else f"sentence_transformers.models.{name}" for name in modules]
-        listed = [{"path": "1_Pooling" * kind.endswith("Pooling"), "type": kind} for kind in types]
+        listed = [{"path": f"1_{kind.rpartition('.')[2]}", "type": kind} for kind in types]
         (folder / "modules.json").write_text(json.dumps(listed))
         amend(folder / POOLING)
     for name, settings in dict(files).items():
@@ -74,7 +75,7 @@ def test_the_length_limit_is_the_models_own_unless_a_flag_raises_it(tmp_path):
         ({"modules": ("Transformer", "Pooling", "Dense", "Normalize")}, "the module Dense"),
         ({"modules": ("StaticEmbedding",)}, "the module StaticEmbedding"),
         ({"modules": ("custom_st.Transformer", "Pooling")}, "the module custom_st.Transformer"),
-        ({"modules": ("Transformer", "Normalize", "Pooling")}, "the modules"),
+        ({"modules": ("Transformer", "Normalize", "Pooling")}, "the order"),
         ({"modules": ("Transformer",)}, "no Pooling module"),
         ({"files": {POOLING: {"pooling_mode": "median"}}}, "pooling_mode 'median'"),
         (
@@ -85,6 +86,11 @@ def test_the_length_limit_is_the_models_own_unless_a_flag_raises_it(tmp_path):
         ({"files": {OPTIONS: {"query_length": 32}}}, "query_length"),
         ({"files": {OPTIONS: {"modality_config": {"message": {}}}}}, "'message'"),
         ({"files": {OPTIONS: {"max_seq_length": "long"}}}, "max_seq_length"),
+        ({"files": {OPTIONS: {"processor_kwargs": {"model_max_length": 16}}}}, "processor_kwargs"),
+        (
+            {"modules": PIPELINE, "files": {"1_Normalize/config.json": {"module_input_name": "x"}}},
+            "module_input_name 'x'",
+        ),
         ({"position_embedding_type": "alibi"}, "alibi"),
         ({"auto_map": {"AutoModel": "modeling.Own"}}, "auto_map"),
         ({"model_type": "mpnet"}, "mpnet model.*Baton embeds with bert"),
@@ -104,11 +110,11 @@ def test_what_baton_lacks_is_refused_by_name(tmp_path, model, named):
         limits(described(tmp_path, **model))
 
 
-@pytest.mark.parametrize("content", ["{}", "[1]", '[{"type": 1, "path": ""}]', "[", "[]"])
+@pytest.mark.parametrize("content", ["7", "[1]", '[{"type": 1, "path": ""}]', "["])
 def test_a_damaged_list_of_modules_is_named(tmp_path, content):
     (described(tmp_path) / "modules.json").write_text(content)
     with pytest.raises(SetupError, match=r"modules\.json"):
-        task_of(tmp_path)
+        detect_task(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -138,3 +144,16 @@ def test_the_task_can_be_forced(tmp_path):
     assert read_pooling(described(tmp_path, ()), "embed").modes == ("mean",)
     assert read_pooling(described(tmp_path, model_type="llama"), "generate") is None
     assert parse_settings({"task": "score", "runner": "pooling"}).task == "rerank"
+
+
+def test_a_language_model_that_scores_by_its_logits_still_generates(tmp_path):
+    folder = described(tmp_path, ("Transformer", "LogitScore"), model_type="qwen3")
+    assert with_task(Settings(model=str(folder))).generates and read_pooling(folder, "auto") is None
+    with pytest.raises(SetupError, match="the module LogitScore"):
+        read_pooling(folder, "rerank")
+
+
+def test_a_serve_config_is_refused_for_its_flags_but_not_for_a_model_that_is_elsewhere(tmp_path):
+    assert with_task(Settings(model=str(tmp_path)), must_read=False).task == "auto"
+    with pytest.raises(SetupError, match="--speculate"):
+        with_task(Settings(model=str(described(tmp_path)), speculate="ngram"), must_read=False)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.errors import ContextExceeded, InvalidRequest
-from cluster.model.pooling import read_pooling, task_of
+from cluster.model.pooling import detect_task, read_pooling
 from router.inputs.model_export import describe_model
 from router.inputs.pooling import InputEncoder
 from router.inputs.request import PoolingRequest
@@ -24,7 +24,7 @@ quick = settings(max_examples=150, derandomize=True, deadline=None)
 @cache
 def encoder_of(folder):
     exported = json.loads(describe_model(str(folder)))
-    return InputEncoder(read_pooling(folder, task_of(folder)), ModelTokenizer(exported), exported)
+    return InputEncoder(read_pooling(folder, detect_task(folder)), ModelTokenizer(exported), exported)
 
 
 def encode(folder, *inputs, **fields):
@@ -81,6 +81,7 @@ def test_the_models_prompts_and_its_lower_case_apply(tmp_path):
     amend(folder / "config_sentence_transformers.json", prompts=prompts, default_prompt_name="passage")
     for name, text in {None: b"p:x", "query": b"q:x", "bare": b"x"}.items():
         assert encode(folder, "X", prompt_name=name)[0].ids == [257, *text, 258]
+    assert encode(folder, "ΟΣ", prompt_name="bare")[0].ids[1:-1] == list("οσ".encode())  # Python would say ς.
     with pytest.raises(InvalidRequest, match="whose prompts are query, passage, bare"):
         encode(folder, "X", prompt_name="other")
     with pytest.raises(InvalidRequest, match="token ids are used as they are"):

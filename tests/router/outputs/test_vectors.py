@@ -8,7 +8,8 @@ import pytest
 from cluster.errors import InvalidRequest, Overloaded
 from cluster.requests import TokenRequest
 from protos.worker_pb2 import Failure
-from router.outputs.vectors import VectorCollector
+from router.inputs.caller import begin_call
+from router.outputs.vectors import BYTES_A_KEY, VectorCollector
 from tests.router.dispatch.scripted import scripted_cluster
 
 MAX_QUEUE = 8
@@ -20,10 +21,11 @@ class Rig:
         self.dispatcher, self.workers = scripted_cluster(*names, task="embed", max_queue=MAX_QUEUE)
         self._collector = VectorCollector(self.dispatcher, MAX_QUEUE, 1)
 
-    async def call(self, numbers):
+    async def call(self, numbers, key="", size=1):
         """Each input is one token, and its vector will be that token's number."""
         asks = [TokenRequest([number], 1) for number in numbers]
-        task = asyncio.create_task(self._collector.collect(asks, "model"))
+        begin_call(None, None, None).key = key
+        task = asyncio.create_task(self._collector.collect(asks, size, "model"))
         await self.settle()
         return task
 
@@ -87,3 +89,25 @@ async def test_a_lost_workers_inputs_go_to_the_other():
     while not call.done():
         await rig.answer(1)
     assert call.result().rows[:, 0].tolist() == list(range(10))
+
+
+async def test_a_key_with_many_calls_gets_no_more_places_than_a_key_with_one():
+    rig = Rig()
+    calls = [await rig.call([1] * 100, "many") for _ in range(3)] + [await rig.call([2] * 100, "one")]
+    for _ in range(5):
+        await rig.answer()
+        assert sorted(each.token_ids[0] for each in rig.open()) == [1, 1, 2, 2]
+    for call in calls:
+        call.cancel()
+
+
+async def test_a_key_whose_calls_hold_too_much_memory_is_refused_alone():
+    rig, size = Rig(), BYTES_A_KEY // 4 // 3
+    held, refused, other = [await rig.call([1, 1], key, size) for key in ("a", "a", "b")]
+    assert isinstance(refused.exception(), Overloaded) and not other.done()
+    held.cancel()
+    await rig.settle()
+    again = await rig.call([1, 1], "a", size)
+    assert not again.done()
+    again.cancel()
+    other.cancel()

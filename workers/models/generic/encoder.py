@@ -5,6 +5,7 @@ that they take a ragged batch and a CPU replays them as one segment.
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +39,8 @@ class TransformersEncoder:
         spec, reader = context.spec, context.reader
         assert spec.pooling
         kind = CLASS_NAMES[spec.pooling.task][spec.config.model_type]
-        self._model: Foreign = skeleton.build(spec.config, reader.dtype, reader.device, kind)
-        self._body: Foreign = self._model.base_model
-        self.hidden_size = spec.hidden_size
+        self._model = cast(Foreign, skeleton.build(spec.config, reader.dtype, reader.device, kind))
+        self._body, self.hidden_size = self._model.base_model, spec.hidden_size
         self._pad_id = spec.config.pad_token_id if spec.config.model_type in ROBERTA_TYPES else None
         names = {module: name for name, module in self._model.named_modules()}
         stored = StoredNames(self._model, reader.weights)
