@@ -31,22 +31,22 @@ INLINE vec load_keys(const char *keys, long d, const int odd, const long type) {
 OUTLINE float softmax_step(Row *row, float *scores, long start, float soft_cap) {
     for (long i = 0; soft_cap && i < SPAN; i += LANES)
         store(scores, i, F32, soft_cap * tanh_of(load(scores, i, F32)));
-    if (row->begin > start || row->end < start + SPAN) { /* also hides whatever unwritten slots gave */
-        for (long i = 0; i < MIN(row->begin - start, SPAN); i++) scores[i] = -INFINITY;
-        for (long i = MAX(row->end - start, 0); i < SPAN; i++) scores[i] = -INFINITY;
+    const int begin = MAX(row->begin - start, 0), end = MIN(row->end - start, SPAN);
+    vec peak = splat(row->peak);
+    for (int i = 0; i < end; i += LANES) { /* Hiding a key also hides whatever an unwritten slot gave. */
+        const ints keys = lane_numbers() + i;
+        const vec seen = choose((keys >= begin) & (keys < end), load(scores, i, F32), splat(-INFINITY));
+        store(scores, i, F32, seen);
+        peak = larger(seen, peak);
     }
-    vec peaks = load(scores, 0, F32);
-    UNROLLED (int i = LANES; i < SPAN; i += LANES)
-        peaks = choose(load(scores, i, F32) > peaks, load(scores, i, F32), peaks);
-    float peak = row->peak;
-    UNROLLED (int i = 0; i < LANES; i++) peak = MAX(peaks[i], peak);
-    vec shrink = exp_negative(splat(row->peak - peak)), total = row->total * shrink;
+    peak = largest_lane(peak);
+    vec shrink = exp_negative(row->peak - peak), total = row->total * shrink;
     UNROLLED (int i = 0; i < SPAN; i += LANES) {
-        vec weights = exp_negative(load(scores, i, F32) - peak);
+        const vec weights = i < end ? exp_negative(load(scores, i, F32) - peak) : splat(0);
         store(scores, i, F32, weights);
         total += weights;
     }
-    row->peak = peak, row->total = total;
+    row->peak = peak[0], row->total = total;
     return shrink[0];
 }
 

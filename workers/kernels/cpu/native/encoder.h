@@ -7,6 +7,16 @@
 
 enum { BLOCK_FLOATS = 16384 }; /* of the queries that share one such copy */
 
+/* A head's rows lie too far apart for the processor to foresee. Fetches this head's output and the next's input. */
+INLINE void fetch_ahead(const char *qkv, char *out, long rows, long width, long head_bytes) {
+    for (long r = 0; r < rows; r++)
+        for (long byte = 0; byte < head_bytes; byte += 64) {
+            UNROLLED (int part = 0; part < 3; part++)
+                __builtin_prefetch(qkv + (3 * r + part) * width + head_bytes + byte, 0, 2);
+            __builtin_prefetch(out + r * width + byte, 1, 2);
+        }
+}
+
 static void encoder_attention(const void *arg, long task) {
     const EncoderAttention *job = arg;
     const long dim = job->dim, type = job->type, head_bytes = dim * SIZE(type), width = job->heads * head_bytes;
@@ -38,7 +48,11 @@ static void encoder_attention(const void *arg, long task) {
                 for (long d = 0; d < dim; d++) tiles[(i / PAGE * dim + d) * PAGE + i % PAGE] = key[d];
                 read_row(tiles + (SPAN + i) * dim, token + 2 * width, dim, type);
             }
-            attend_rows(&span, state, queries, sums, rows, F32);
+            for (long r = 0; r < rows; r += HEAD_ROWS) {
+                const long count = MIN(HEAD_ROWS, rows - r), at = (start + r) * width;
+                if (!span.start) fetch_ahead(qkv + 3 * at, out + at, count, width, head_bytes);
+                attend_rows(&span, state + r, queries + r * dim, sums + r * dim, count, F32);
+            }
         }
         for (long r = 0; r < rows; r++) {
             const float inverse = 1 / sum_lanes(state[r].total);

@@ -64,20 +64,21 @@ INLINE void add_pairs(vec acc[][2], const float *x, vec left, vec right, const i
 #define ALONG_DEPTH _Pragma("GCC unroll 2") for
 #endif
 
-/* Adds `rows` rows of x times `panels` panels to `sums`. Prefetches `step` bytes an input from `ahead`. */
-INLINE void linear_tile(float *sums, const float *x, const char *weights, long depth, const char *ahead,
-                        long step, const int rows, const int panels, const long type) {
+/* Adds `rows` rows of x times `panels` panels, which start `apart` bytes from each other, to `sums`.
+ * Prefetches `step` bytes an input from `ahead`. */
+INLINE void linear_tile(float *sums, const float *x, const char *weights, long apart, long depth,
+                        const char *ahead, long step, const int rows, const int panels, const long type) {
     const long line = LINE(type);
     const char *other = ahead + depth / 2 * step; /* memory serves two streams faster than one */
     vec acc[PANELS][TILE_ROWS][2];
+    if (depth < 1) __builtin_unreachable(); /* gcc spills the sums around a loop that might not run */
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < 2 * panels; v++)
             acc[v / 2][r][v % 2] = load(sums, r * COLUMNS + v * LANES, F32);
     ALONG_DEPTH (long k = 0; k < depth; k++) {
         UNROLLED (int p = 0; p < panels; p++) {
-            UNROLLED (int byte = 0; byte < line; byte += 64)
-                __builtin_prefetch(ahead + p * depth * line + byte);
-            const char *from = weights + (p * depth + k) * line;
+            UNROLLED (int byte = 0; byte < line; byte += 64) __builtin_prefetch(ahead + p * apart + byte);
+            const char *from = weights + p * apart + k * line;
             if (type == PAIRS) add_pairs(acc[p], x + k, load(from, 0, F32), load(from, LANES, F32), rows);
             else add_products(acc[p], x + k, DEPTH, load_half(from, 0, type), load_half(from, 1, type), rows);
         }
@@ -95,31 +96,42 @@ typedef struct {
     long stride, bytes;
 } Destination;
 
+enum { WIDE_SLICE = 96 }; /* inputs for which both panels of float32 fit in L1 */
+
 INLINE void linear_pass(float *sums, const float *x, const char *weights, long depth, long rows, Destination to,
                         const long type) {
-    const long line = LINE(type), tiles = CEIL_DIV(rows, TILE_ROWS);
+    const long line = LINE(type), apart = depth * line;
     if (rows <= 2) { /* too few sums in one panel to hide the latency of an FMA */
-        const char *ahead = weights + PANELS * depth * line;
-        WHEN(1, rows, linear_tile(sums, x, weights, depth, ahead, line, N, PANELS, type))
-        WHEN(2, rows, linear_tile(sums, x, weights, depth, ahead, line, N, PANELS, type))
+        const char *ahead = weights + PANELS * apart;
+        WHEN(1, rows, linear_tile(sums, x, weights, apart, depth, ahead, line, N, PANELS, type))
+        WHEN(2, rows, linear_tile(sums, x, weights, apart, depth, ahead, line, N, PANELS, type))
         return;
     }
-    for (long p = 0; p < PANELS; p++, weights += depth * line, sums += PANEL) {
-        /* Each tile fetches its share of the next panel, so that memory is busy throughout. */
-        long step = CEIL_DIV(line, tiles), row = 0;
-        for (long t = 0; t < tiles; t++) {
-            long count = (rows - row) / (tiles - t);
-            const char *ahead = weights + depth * line + depth * line * t / tiles;
+    /* A sweep takes all rows through one panel, or through a slice of both. Six rows of both need fewer loads
+     * than twelve of one, but would widen 16-bit weights twice as often. */
+    const int wide = type == F32 && TILE_ROWS == 12, panels = wide ? PANELS : 1;
+    const long sweeps = wide ? CEIL_DIV(depth, WIDE_SLICE) : PANELS;
+    const long tiles = CEIL_DIV(rows, TILE_ROWS / panels), step = CEIL_DIV(line, tiles);
+    for (long sweep = 0, left = depth; sweep < sweeps; sweep++) {
+        const long inputs = wide ? left / (sweeps - sweep) : depth;
+        /* Each tile fetches its share of the next sweep's weights, so that memory is busy throughout. */
+        const char *next = weights + inputs * line + (wide && inputs == left ? apart : 0);
+        for (long t = 0, row = 0; t < tiles; t++) {
+            const long count = (rows - row) / (tiles - t);
+            const char *ahead = next + inputs * line * t / tiles;
             for (long r = row; r < row + count; r++)
-                for (long byte = 64 * p; byte < to.bytes; byte += 64 * PANELS)
+                for (long byte = 64 * sweep; byte < to.bytes; byte += 64 * sweeps)
                     __builtin_prefetch(to.first + r * to.stride + byte, 1);
-#define TILE linear_tile(sums + row * COLUMNS, x + row * DEPTH, weights, depth, ahead, step, N, 1, type)
+#define TILE linear_tile(sums + row * COLUMNS, x + row * DEPTH, weights, apart, inputs, ahead, step, N, panels, type)
             UP_TO_6(0, count, TILE)
 #if TILE_ROWS == 12
-            UP_TO_6(6, count, TILE)
+            if (!wide) { UP_TO_6(6, count, TILE) }
 #endif
             row += count;
         }
+        weights = next;
+        if (wide) x += inputs, left -= inputs;
+        else sums += PANEL;
     }
 }
 

@@ -46,10 +46,30 @@ enum { PANEL = 2 * LANES, COLUMNS = PANELS * PANEL };
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
 
+INLINE ints lane_numbers(void) {
+    ints numbers;
+    UNROLLED (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+/* Swaps each run of `run` lanes with its neighbour. */
+INLINE vec swap_lanes(vec v, const int run) {
+    vec swapped;
+    UNROLLED (int i = 0; i < LANES; i++) swapped[i] = v[i ^ run];
+    return swapped;
+}
+
 INLINE float sum_lanes(vec v) {
-    float sum = 0;
-    UNROLLED (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
+    UNROLLED (int run = LANES / 2; run; run /= 2) v += swap_lanes(v, run);
+    return v[0];
+}
+
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+/* The result is in every lane. */
+INLINE vec largest_lane(vec v) {
+    UNROLLED (int run = LANES / 2; run; run /= 2) v = larger(swap_lanes(v, run), v);
+    return v;
 }
 
 /* e^x for x <= 0: exactly 1 at 0, exactly 0 far below, and within 3e-7 of the truth in between. */
