@@ -27,27 +27,37 @@ INLINE vec load_keys(const char *keys, long d, const int odd, const long type) {
     return SIZE(type) != 2 ? load(from, odd * PAGE, type) : load_half(from, odd, type);
 }
 
-/* Turns one row's scores into weights. Returns the factor by which its earlier weights shrink. */
-OUTLINE float softmax_step(Row *row, float *scores, long start, float soft_cap) {
-    for (long i = 0; soft_cap && i < SPAN; i += LANES)
-        store(scores, i, F32, soft_cap * tanh_of(load(scores, i, F32)));
+/* Caps and hides one row's scores. Returns its highest so far, in every lane. */
+INLINE vec settle_scores(const Row *row, float *scores, long start, float soft_cap) {
     const int begin = MAX(row->begin - start, 0), end = MIN(row->end - start, SPAN);
     vec peak = splat(row->peak);
-    for (int i = 0; i < end; i += LANES) { /* Hiding a key also hides whatever an unwritten slot gave. */
+    for (int i = 0; i < end; i += LANES) {
         const ints keys = lane_numbers() + i;
-        const vec seen = choose((keys >= begin) & (keys < end), load(scores, i, F32), splat(-INFINITY));
+        vec seen = load(scores, i, F32);
+        if (soft_cap) seen = soft_cap * tanh_of(seen);
+        seen = choose((keys >= begin) & (keys < end), seen, splat(-INFINITY)); /* also hides unwritten slots */
         store(scores, i, F32, seen);
         peak = larger(seen, peak);
     }
-    peak = largest_lane(peak);
-    vec shrink = exp_negative(row->peak - peak), total = row->total * shrink;
-    UNROLLED (int i = 0; i < SPAN; i += LANES) {
-        const vec weights = i < end ? exp_negative(load(scores, i, F32) - peak) : splat(0);
-        store(scores, i, F32, weights);
-        total += weights;
+    return largest_lane(peak);
+}
+
+/* Turns the rows' scores into weights, and gives the factor by which each row's earlier weights shrink.
+ * All rows go through one stage before the next, which hides the latency of each. */
+OUTLINE void softmax_step(Row *state, float *scores, float *shrink, long rows, long start, float soft_cap) {
+    vec peaks[HEAD_ROWS];
+    for (long r = 0; r < rows; r++) peaks[r] = settle_scores(state + r, scores + r * SPAN, start, soft_cap);
+    for (long r = 0; r < rows; r++) {
+        shrink[r] = exp_negative(state[r].peak - peaks[r])[0];
+        state[r].peak = peaks[r][0], state[r].total *= shrink[r];
     }
-    row->peak = peak[0], row->total = total;
-    return shrink[0];
+    for (long i = 0; i < SPAN; i += LANES)
+        for (long r = 0; r < rows; r++) {
+            vec weights = splat(0);
+            if (start + i < state[r].end) weights = exp_negative(load(scores, r * SPAN + i, F32) - peaks[r]);
+            store(scores, r * SPAN + i, F32, weights);
+            state[r].total += weights;
+        }
 }
 
 /* Scoring the keys prefetches their values, and summing the values prefetches the next keys. */
@@ -78,8 +88,7 @@ INLINE void attend_span(const Span *span, Row *state, const float *queries, floa
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < 2; v++) store(scores, r * SPAN + i + v * LANES, F32, acc[r][v]);
     }
-    for (int r = 0; r < rows; r++)
-        shrink[r] = softmax_step(state + r, scores + r * SPAN, span->start, span->soft_cap);
+    softmax_step(state, scores, shrink, rows, span->start, span->soft_cap);
 
     long d = 0;
     for (; d + 2 * LANES <= dim; d += 2 * LANES) {

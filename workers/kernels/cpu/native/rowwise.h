@@ -40,6 +40,9 @@ static void layer_norm(const void *arg, long row) {
     vec sums = splat(0), squares = splat(0);
     EACH_TYPE(type, for (long i = 0; i < width; i += LANES) {
         vec sum = load_until(job->residual + at, i, width, N) + load_until(job->update + at, i, width, N);
+        const long ahead = at + (2 * width + i) * SIZE(type); /* A step's rows do not all fit in L2. */
+        __builtin_prefetch(job->residual + ahead, 1, 2);
+        __builtin_prefetch(job->update + ahead, 0, 2);
         store(x, i, F32, sum);
         sums += sum;
     })
