@@ -11,6 +11,7 @@ import pytest
 from cluster.model.hub import fetch_model
 from protos.inference_pb2 import EmbedRequest, Prompt, RerankRequest
 from tests.end_to_end.declared import until
+from tests.end_to_end.test_benchmarks import bench
 from tests.end_to_end.test_embeddings import embed, post
 from tests.support.bare import Bare
 from tests.support.embedders import amend, assert_close, tiny_embedder
@@ -27,9 +28,12 @@ QUERY, CUT, TOLERANCE = "How do I serve a model?", {"truncate_prompt_tokens": -1
 
 
 @pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    python = python_with(tmp_path_factory.mktemp("reference"), ["sentence-transformers"])
+def python(tmp_path_factory):
+    return python_with(tmp_path_factory.mktemp("reference"), ["sentence-transformers"])
 
+
+@pytest.fixture(scope="module")
+def reference(python):
     def run(model, **job):
         jobs = json.dumps([{"model": str(model), "texts": TEXTS, **job}])
         script = Path(__file__).parents[1] / "support/with_sentence_transformers.py"
@@ -121,3 +125,12 @@ def test_the_pool_grows_under_load_replaces_a_killed_worker_and_shrinks_again():
         assert cluster.metric("baton_request_migrations_total")
         until(lambda: len(cluster.workers()) == 1)
         cluster.assert_clean()
+
+
+def test_bench_embeddings(python, tmp_path):
+    sizes = "--texts", 40, "--single-texts", 8, "--clients", 4, "--pairs", 2
+    results = bench("embeddings", tmp_path, "--python", python, "--serve-flags", "--dtype float32", *sizes)
+    assert 0 < results["largest_difference"] < TOLERANCE
+    for way, ratio in results["ratios"].items():
+        pairs = zip(results[way]["Baton"], results[way]["sentence-transformers"], strict=True)
+        assert [ratio["lowest"], ratio["highest"]] == sorted(ours / theirs for ours, theirs in pairs)
