@@ -35,10 +35,14 @@ WORKER_CHECKS = [
     Part("soak", 100, RUN_TESTS, (f"{TESTS}/test_soak.py",)),
 ]
 MODEL_CHECKS = [
-    Part("families", 75, RUN_TESTS, (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py")),
+    Part(
+        "families",
+        95,
+        RUN_TESTS,
+        (f"{TESTS}/test_families.py", f"{TESTS}/test_generic.py", f"{TESTS}/test_embeddings.py"),
+    ),
     Part("speculation", 40, RUN_TESTS, (f"{TESTS}/test_speculation.py",)),
     Part("tiers", 80, RUN_TESTS, (f"{TESTS}/test_tiers.py",)),
-    Part("embeddings", 40, RUN_TESTS, (f"{TESTS}/test_embeddings.py",)),
 ]
 CHECKS = [*RANK_CHECKS, *MODEL_CHECKS, *WORKER_CHECKS]
 # Each group's limits add up to less than ten minutes, for machines that cap a job's time.
