@@ -5,7 +5,6 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -24,7 +23,7 @@ from tests.support.embedders import (
     tiny_reranker,
     tokenizer_of,
 )
-from tests.support.live import BATON, eventually, frozen, greedy
+from tests.support.live import BATON, eventually, greedy, survivors
 
 
 @pytest.fixture(scope="module")
@@ -140,14 +139,10 @@ def test_a_model_refuses_the_tasks_of_other_models(cluster):
 def test_a_call_larger_than_the_queue_survives_a_workers_death(cluster, folder):
     victim, migrations = cluster.workers()[0], cluster.rise("baton_request_migrations_total")
     [rank] = cluster.ranks_of(victim)
-    with ThreadPoolExecutor() as threads:
-        with frozen(rank.pid):
-            others = cluster.rise("baton_requests_total", outcome="finished")
-            call = threads.submit(embed, cluster, TEXTS * 100)
-            assert others(1) and not call.done()
-            rank.kill()
-        assert_close(call.result(), references(folder).repeat(100, 1))
-    assert migrations(1)
+    rank.suspend()  # It still holds its share of the inputs when its supervisor kills it.
+    reply = cluster.grpc.Embed(EmbedRequest(inputs=[Prompt(text=text) for text in TEXTS * 100]))
+    assert_close([list(each.values) for each in reply.embeddings], references(folder).repeat(100, 1))
+    assert migrations(1) and not survivors([rank])
 
 
 def test_a_batch_job_resumes_and_answers_each_row_as_if_it_were_alone(cluster, folder, tmp_path):
