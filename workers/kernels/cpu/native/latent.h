@@ -57,7 +57,7 @@ OUTLINE void attend_page(RowLanes *rows, const vec *queries, vec *sums, const fl
     }
     for (int i = 0; i < PAGE; i++) {
         weights[i] = choose(rows->ends > start + i, weights[i], splat(-INFINITY));
-        peaks = choose(weights[i] > peaks, weights[i], peaks);
+        peaks = larger(weights[i], peaks);
     }
     const vec shrink = exp_negative(rows->peaks - peaks);
     vec total = splat(0);
