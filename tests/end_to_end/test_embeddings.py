@@ -5,6 +5,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -33,7 +34,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def embedding_cluster(folder):
-    with Bare(folder, task="embed", prefill=2, max_queue=64, time_scale=0.5) as cluster:
+    # A test scrapes while a rank is frozen. That is slow, and must end before the watchdog kills the rank.
+    with Bare(folder, task="embed", prefill=2, max_queue=64, time_scale=2) as cluster:
         yield cluster
 
 
@@ -139,9 +141,13 @@ def test_a_model_refuses_the_tasks_of_other_models(cluster):
 def test_a_call_larger_than_the_queue_survives_a_workers_death(cluster, folder):
     victim, migrations = cluster.workers()[0], cluster.rise("baton_request_migrations_total")
     [rank] = cluster.ranks_of(victim)
-    rank.suspend()  # It still holds its share of the inputs when its supervisor kills it.
-    reply = cluster.grpc.Embed(EmbedRequest(inputs=[Prompt(text=text) for text in TEXTS * 100]))
-    assert_close([list(each.values) for each in reply.embeddings], references(folder).repeat(100, 1))
+    others = cluster.rise("baton_requests_total", outcome="finished")
+    with ThreadPoolExecutor() as threads:
+        rank.suspend()
+        call = threads.submit(embed, cluster, TEXTS * 100)
+        assert others(1) and not call.done()
+        rank.kill()
+        assert_close(call.result(), references(folder).repeat(100, 1))
     assert migrations(1) and not survivors([rank])
 
 
